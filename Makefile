@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+# Set TORCH_INDEX to PyTorch's CPU index to keep pip from fetching CUDA on Linux; see the README.
+TORCH_INDEX ?=
+
+.PHONY: lab test lint
+
+lab: .venv/installed
+	$(BIN)/workbench
+
+test: .venv/installed
+	$(BIN)/python -m pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --no-deps -c constraints.txt torch --index-url $(TORCH_INDEX))
+	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,90 @@
+"""Starts JupyterLab under a URL prefix and opens the workbench notebook in Chromium."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import expect, sync_playwright
+
+NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "00-workbench.ipynb"
+CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+LONG = 300_000
+
+
+@contextmanager
+def server(folder, model=None):
+    """Gives the base URL, the token and the server's process."""
+    notebook = json.loads(NOTEBOOK.read_text())
+    if model:
+        cell = notebook["cells"][0]
+        cell["source"] = "".join(cell["source"]).replace("Workbench()", f"Workbench({str(model)!r})")
+    (folder / NOTEBOOK.name).write_text(json.dumps(notebook))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    token, runtime = secrets.token_hex(), folder / ".jupyter" / "runtime"
+    options = [
+        f"--port={port}",
+        "--ip=127.0.0.1",
+        "--no-browser",
+        "--allow-root",
+        "--ServerApp.base_url=/user/x/",
+        f"--IdentityProvider.token={token}",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.news_url=",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    homes = {"JUPYTER_CONFIG_DIR": str(runtime.parent), "JUPYTER_RUNTIME_DIR": str(runtime)}
+    settings = runtime.parent / "lab" / "user-settings" / "@jupyterlab" / "apputils-extension"
+    settings.mkdir(parents=True, exist_ok=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
+    with (folder / ".log").open("w") as log:
+        command = [sys.executable, "-m", "jupyterlab", *options]
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | homes, stdout=log, stderr=log)
+    try:
+        for _ in range(600):
+            if (runtime / f"jpserver-{process.pid}.json").exists():
+                break
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}/user/x/", token, process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@contextmanager
+def panels(url, token):
+    """A page of 1366 by 768 in which the notebook's first cell has been run."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        context = browser.new_context(viewport={"width": 1366, "height": 768})
+        context.grant_permissions(["clipboard-read", "clipboard-write"])
+        page = context.new_page()
+        page.set_default_timeout(90_000)
+        page.goto(f"{url}lab/tree/{NOTEBOOK.name}?token={token}")
+        show_panels(page)
+        yield page
+        browser.close()
+
+
+def show_panels(page):
+    page.get_by_text("| Idle").wait_for()
+    page.locator(".jp-CodeCell .cm-content").first.click()
+    page.keyboard.press("Control+Enter")
+    page.locator(".wb").wait_for()
+
+
+def tab(page, name):
+    page.locator(".wb .lm-TabBar-tab", has_text=name).click()
+
+
+def run(page, label):
+    page.locator(".wb").get_by_role("button", name="Run", exact=True).click()
+    expect(page.locator(".wb-side .wb-status")).to_contain_text(f"Done: {label}.", timeout=LONG)

@@ -1,0 +1,75 @@
+"""Tiny models of real architectures, built from their configs."""
+
+import re
+from collections import Counter
+
+import torch
+import transformers
+
+from workbench.tasks import data
+
+TASK = "text-classification"
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+VOCABULARY = 600
+BERT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+RELATIVE = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "pooler_hidden_size": 64}
+FAMILIES = {
+    "bert": BERT,
+    "distilbert": {"dim": 64, "n_layers": 2, "n_heads": 4, "hidden_dim": 128},
+    "roberta": BERT,
+    "xlm-roberta": BERT,
+    "mpnet": BERT,
+    "electra": BERT | {"embedding_size": 32},
+    "deberta": BERT | RELATIVE,
+    "deberta-v2": BERT | RELATIVE | {"position_buckets": 16},
+    "big_bird": BERT | {"attention_type": "original_full"},
+    "albert": BERT | {"embedding_size": 32, "num_hidden_layers": 3},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_inner": 128},
+    "llama": BERT | {"num_key_value_heads": 2},
+}
+
+
+def sample(role):
+    return data.read(None, role, ["negative", "positive"])[0]
+
+
+def tokenizer():
+    counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(sample("calibration").texts).lower()))
+    words = SPECIAL + [word for word, _ in counts.most_common(VOCABULARY - len(SPECIAL))]
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+
+
+def build(family, auto=transformers.AutoModelForSequenceClassification, **changes):
+    torch.manual_seed(0)
+    settings = {
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 300,
+        "initializer_range": 0.2,  # large enough for a wrong result to show
+        "pad_token_id": 0,
+        "id2label": {0: "NEGATIVE", 1: "POSITIVE"},
+    }
+    config = transformers.AutoConfig.for_model(family, **settings | FAMILIES[family] | changes)
+    model = auto.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def trained():
+    """A BERT that has learned the calibration sample, so that its answers have margins."""
+    model, examples = build("bert", initializer_range=0.05), sample("calibration")
+    inputs = tokenizer()(examples.texts, padding=True, truncation=True, max_length=32, return_tensors="pt")
+    labels, optimizer = torch.tensor(examples.labels), torch.optim.AdamW(model.parameters(), 2e-3)
+    for _ in range(8):
+        for rows in torch.randperm(len(labels)).split(64):
+            model(**{name: ids[rows] for name, ids in inputs.items()}, labels=labels[rows]).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model

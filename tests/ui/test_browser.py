@@ -1,0 +1,56 @@
+import datetime
+import os
+import urllib.error
+import urllib.request
+import zipfile
+
+import lab
+import pytest
+from playwright.sync_api import expect
+
+pytestmark = [
+    pytest.mark.browser,
+    pytest.mark.skipif(not lab.CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH, or $CHROMIUM"),
+]
+
+
+def test_the_main_job_under_a_url_prefix(trained, tmp_path):
+    with lab.server(tmp_path, trained) as (url, token, _), lab.panels(url, token) as page:
+        page.get_by_label("Quantize", exact=True).uncheck()
+        lab.run(page, "fp32")
+        page.get_by_label("Quantize", exact=True).check()
+        page.get_by_label("Prune", exact=True).check()
+        lab.run(page, "structured 50% + int8-dynamic")
+        for text in ("Size", "Latency", "Quality against latency", "Pareto front", "#2"):
+            expect(page.locator(".wb-plot svg").first).to_contain_text(text)
+        expect(page.locator(".jp-OutputArea-output")).to_have_count(1)
+
+        page.get_by_role("button", name="Copy as Python").click()
+        assert "prune='structured'" in page.evaluate("navigator.clipboard.readText()")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download").click()
+        assert "model.onnx" in zipfile.ZipFile(download.value.path()).namelist()
+
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.clock.set_system_time(datetime.datetime.now() + datetime.timedelta(days=800))  # Netron must not expire
+        lab.tab(page, "Graph")
+        page.get_by_label("Beside it").select_option(label="#1 fp32")
+        for index, operator in enumerate(("MatMulInteger", "MultiHeadAttention")):
+            frame = page.frame_locator(f".wb-graph:nth-child({index + 1}) iframe")
+            frame.locator(".graph-node", has_text=operator).first.wait_for()
+            expect(frame.locator("#message")).to_be_hidden()
+        assert all(request.startswith((url, "blob:", "data:")) for request in requests)
+        fetched = {request.partition("?")[0] for request in requests if request.startswith(f"{url}workbench/files/")}
+        assert [address.rpartition("/")[2] for address in fetched] == ["graph.onnx"] * 2
+
+        graph = fetched.pop()
+        for address in (graph, f"{url}workbench/netron/"):
+            assert "/login" in urllib.request.urlopen(address).url
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            urllib.request.urlopen(f"{graph.replace('graph.onnx', 'run.json')}?token={token}")
+
+        lab.tab(page, "Try it")
+        page.get_by_placeholder("Type a sentence").fill("a dull film")
+        page.keyboard.press("Enter")
+        expect(page.locator(".wb meter")).to_have_count(4, timeout=lab.LONG)

@@ -1,0 +1,67 @@
+import zipfile
+
+import pytest
+
+import workbench as wb
+from workbench.ui.app import App
+from workbench.ui.plots import pareto_front
+
+
+@pytest.fixture
+def app(bench, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
+    return App(bench)
+
+
+def press(app, button):
+    button.click()
+    app.activity.thread.join()
+
+
+def test_the_controls_make_a_recipe_and_say_why_they_are_off(app):
+    controls = app.controls
+    assert controls.recipe() == wb.Recipe(quantize="int8-dynamic")
+    controls.quantize.kind.value, controls.prune.on.value, controls.sparsity.value = "fp16", True, 0.7
+    assert controls.recipe() == wb.Recipe(quantize="fp16", prune="structured", sparsity=0.7)
+    assert controls.options["per_channel"].control.disabled
+    assert "INT8 only" in controls.options["per_channel"].about.value
+
+
+def test_select_compare_download_and_delete(app):
+    press(app, app.run)
+    app.controls.quantize.on.value = False
+    press(app, app.run)
+    results, (first, second) = app.results, app.bench.runs
+    assert results.current == second
+    assert "Pareto front" in results.plot.value
+
+    results.table.ticked = [first.id, second.id]
+    assert "<td>quantize</td><td>int8-dynamic</td><td>none</td>" in results.notes.value
+    results.table.current, results.table.ticked = first.id, []
+    assert "int8-dynamic" in results.copy.text
+    results._pack()
+    with zipfile.ZipFile(next(app.bench.store.folder.glob("downloads/*.zip"))) as archive:
+        assert archive.getinfo("model.onnx").file_size == first.size_bytes
+
+    results.delete.click()
+    assert len(app.bench.runs) == 2
+    results.delete.click()
+    assert app.bench.runs == [second]
+
+
+def test_a_wrong_call_shows_as_text(app):
+    app.inputs.data.path.value = "<b>.csv"
+    press(app, app.run)
+    assert "no data file &lt;b&gt;.csv" in app.activity.status.value
+    assert not app.run.disabled
+
+
+def test_an_upload_comes_in_pieces_and_stays_in_the_workspace(app):
+    for start, piece in ((0, b"text\ngo"), (7, b"od\n")):
+        app.inputs.data._receive(None, {"name": "../mine.csv", "size": 10, "start": start}, [piece])
+    (path,) = app.bench.store.folder.glob("uploads/*/mine.csv")
+    assert (app.bench.settings.data, path.read_text()) == (str(path), "text\ngood\n")
+
+
+def test_pareto_front():
+    assert pareto_front([(9, 91), (3, 88), (5, 87), (3, 86), (6, 90)]) == [(3, 88), (6, 90), (9, 91)]

@@ -1,0 +1,127 @@
+"""The workbench: a model, its data and its runs, free of widgets."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workbench import machine, pipeline
+from workbench.errors import WorkbenchError
+from workbench.jobs import DEFAULT_MODEL, Settings
+from workbench.progress import Listener
+from workbench.recipe import Recipe
+from workbench.run import Run
+from workbench.steps import Steps
+from workbench.store import Store
+from workbench.tasks.data import Data
+from workbench.worker import Failed
+
+IDLE_SECONDS = 120
+"""How long `predict` keeps its models in memory."""
+
+
+class Workbench:
+    """Shows as the panels when it is the last line of a cell. Nothing is loaded until the first run."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        data: Data = None,
+        calibration: Data = None,
+        workspace: str | os.PathLike[str] = "workbench-runs",
+        task: str | None = None,
+        batch_size: int = 1,
+        length: int | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise WorkbenchError(f"The model is a Hub name or a folder, not a {type(model).__name__}.")
+        self.settings = Settings(os.fspath(model), data, calibration, task, batch_size, length, threads)
+        self.settings.check()
+        self.store = Store(Path(workspace))
+        self._cancel, self._busy = threading.Event(), threading.RLock()
+        self._kept: tuple[Steps, threading.Timer] | None = None
+        self._panels: Any = None
+
+    @property
+    def runs(self) -> list[Run]:
+        """Every run of this workspace, oldest first."""
+        return self.store.runs()
+
+    def run(self, recipe: Recipe | None = None, *, progress: Listener | None = None) -> Run:
+        """Carry out a recipe. `progress` is called with the stage's name and the share done, or None."""
+        recipe = Recipe() if recipe is None else recipe
+        if not isinstance(recipe, Recipe):
+            raise WorkbenchError('run() takes a recipe, as in bench.run(wb.Recipe(quantize="int8-dynamic")).')
+        with self._working(progress) as steps:
+            job = self.settings.job(steps)
+            return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
+
+    def predict(
+        self, run: Run, text: str, pair: str | None = None, *, progress: Listener | None = None
+    ) -> dict[str, dict[str, float]]:
+        """The share that each label gets for a text, under "original" and under "run"."""
+        run.require_ok("try")
+        with self._busy:
+            steps, timer = self._kept or (self._steps(progress), None)
+            if timer:
+                timer.cancel()
+            self._cancel.clear()
+            steps.listener = progress or _ignore
+            self._kept = steps, threading.Timer(IDLE_SECONDS, self._release)
+            self._kept[1].daemon = True
+            try:
+                inputs = (self.settings.job_of(steps, run.job), run.recipe.target, run.folder, text, pair)
+                return steps.call("Asking both models", "tasks.predict:predict", *inputs, torch=True)
+            except Failed as failure:
+                raise WorkbenchError(f"The models could not answer. {failure}") from None
+            finally:
+                self._kept[1].start()
+
+    def delete(self, run: Run) -> None:
+        """Remove a run and its files from the workspace."""
+        self.store.delete(run)
+
+    def cancel(self) -> None:
+        """Stop the work that another thread is waiting for. That call raises `Cancelled`."""
+        self._cancel.set()
+
+    def _steps(self, progress: Listener | None) -> Steps:
+        return Steps(self.store, self.settings.threads or machine.cpu_count(), self._cancel, progress or _ignore)
+
+    def _release(self) -> None:
+        with self._busy:
+            if self._kept:
+                self._kept[1].cancel()
+                self._kept[0].rest()
+            self._kept = None
+
+    @contextmanager
+    def _working(self, progress: Listener | None) -> Iterator[Steps]:
+        with self._busy:
+            self._cancel.clear()
+            self._release()
+            try:
+                with self._steps(progress).session() as steps:
+                    yield steps
+            except Failed as failure:
+                raise WorkbenchError(str(failure.finding or failure)) from None
+            except OSError as error:
+                raise WorkbenchError(f"Cannot use the workspace {self.store.folder}: {error}.") from None
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from workbench.ui.app import App
+
+        self._panels = self._panels or App(self)
+        self._panels.refresh()
+        return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+
+    def __repr__(self) -> str:
+        return f"Workbench({self.settings.model!r}, workspace={str(self.store.folder)!r})"
+
+
+def _ignore(stage: str, fraction: float | None) -> None:
+    pass

@@ -1,0 +1,59 @@
+"""What leaves the workbench: a folder that runs without it, and the Python that makes a run again."""
+
+import filecmp
+import shutil
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.run import Run
+from workbench.targets import TARGETS
+from workbench.tasks.data import SAMPLE
+
+SCRIPT = Path(__file__).with_name("samples") / "run_model.py"
+RECIPE = "recipe.json"
+
+
+def contents(run: Run) -> dict[str, Path | bytes]:
+    run.require_ok("save")
+    private = ("run.json", TARGETS[run.recipe.target].outline)
+    files: dict[str, Path | bytes] = {p.name: p for p in sorted(run.folder.iterdir()) if p.name not in private}
+    return files | {SCRIPT.name: SCRIPT, RECIPE: run.recipe.to_json().encode()}
+
+
+def save(run: Run, folder: Path) -> Path:
+    """Replaces an earlier export, and never a file of the user's."""
+    files, folder = contents(run), folder.expanduser()
+    earlier_export = (folder / RECIPE).exists() and (folder / SCRIPT.name).exists()
+    try:
+        clashes = [name for name, new in files.items() if (folder / name).exists() and not _same(folder / name, new)]
+        if clashes and not earlier_export:
+            raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}. Choose another folder, or move them.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            if isinstance(content, Path):
+                shutil.copyfile(content, folder / name)
+            else:
+                (folder / name).write_bytes(content)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    return folder
+
+
+def _same(path: Path, content: Path | bytes) -> bool:
+    return filecmp.cmp(path, content, shallow=False) if isinstance(content, Path) else path.read_bytes() == content
+
+
+def reproduction(run: Run) -> str:
+    job = run.job
+    options = {
+        "data": job.data.name if job.data.name != SAMPLE else None,
+        "calibration": job.calibration.name if job.calibration.name != SAMPLE else None,
+        "batch_size": job.batch_size if job.batch_size != 1 else None,
+        "length": job.length,
+        "threads": job.threads,
+    }
+    arguments = ", ".join([repr(job.model.name), *(f"{name}={value!r}" for name, value in options.items() if value)])
+    return (
+        f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
+        f"run = bench.run(wb.{run.recipe!r})\nrun.save('out')\n"
+    )

@@ -1,0 +1,80 @@
+"""Stage outputs on disk, each under a key made of all that it depends on."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from workbench.run import Rows, Source
+
+LIMIT_BYTES = 4 * 10**9
+RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A finished stage: the files that it wrote and the value that it returned."""
+
+    folder: Path
+    result: Any
+
+
+def digest(*inputs: Any) -> str:
+    """Models, rows and earlier stages count by their content, wherever they lie and whatever they are called."""
+
+    def identity(value: Any) -> Any:
+        match value:
+            case Entry():
+                return value.folder.name
+            case Source():
+                return value.fingerprint
+            case Rows():
+                return value.digest
+            case BaseModel():
+                return dict(value)
+        raise TypeError(f"{type(value).__name__} cannot be part of a cache key")
+
+    return hashlib.sha256(json.dumps(inputs, default=identity, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def disk_use(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+class Cache:
+    """Callers hold the workspace's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def fetch(self, key: str, make: Callable[[Path], Any]) -> Entry:
+        """The entry under `key`. If there is none, `make` fills a folder, which appears whole or not at all."""
+        folder = self.folder / key
+        if not (folder / RESULT).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            try:
+                (folder / "partial").write_bytes(to_json(make(folder)))
+                (folder / "partial").replace(folder / RESULT)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+        os.utime(folder)
+        return Entry(folder, json.loads((folder / RESULT).read_bytes()))
+
+    def trim(self, limit: int = LIMIT_BYTES) -> None:
+        """Remove unfinished entries, and those used longest ago until the rest fit. Runs keep their own copies."""
+        kept = 0
+        for folder in sorted(self.folder.glob("*"), key=lambda path: -path.stat().st_mtime):
+            finished = (folder / RESULT).exists()
+            kept += disk_use(folder) if finished else 0
+            if kept > limit or not finished:
+                (folder / RESULT).unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)

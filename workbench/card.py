@@ -1,0 +1,81 @@
+"""A run in a few lines, as text and as HTML."""
+
+from html import escape
+
+from workbench.run import Finding, Run
+
+MUTED = "color:var(--jp-ui-font-color2,#666)"
+COLOURS = {
+    "error": "var(--jp-error-color1,#c62828)",
+    "warning": "var(--jp-warn-color1,#b26a00)",
+    "info": "var(--jp-border-color1,#999)",
+}
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"
+
+
+def _times(ratio: float, better: str, worse: str) -> str:
+    if 0.95 < ratio < 1.05:
+        return f"no {better}"
+    return f"{ratio:.1f}\u00d7 {better}" if ratio > 1 else f"{1 / ratio:.1f}\u00d7 {worse}"
+
+
+def headlines(run: Run) -> list[tuple[str, str, str]]:
+    """For each figure: its value, how it compares with the original, and how it was measured."""
+    figures = []
+    if size := run.size:
+        zipped = f", {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
+        ratio = _times(size.original / size.total, "smaller", "larger")
+        figures.append((megabytes(size.total), ratio, f"from {megabytes(size.original)}{zipped}"))
+    if latency := run.latency:
+        setting = f"{latency.batch_size} \u00d7 {latency.length} tokens, {latency.threads} thread"
+        ratio = _times(latency.speedup, "faster", "slower")
+        figures.append((f"{latency.median_ms:.1f} ms", ratio, setting + "s" * (latency.threads > 1)))
+    if quality := run.quality:
+        low, high = quality.interval
+        value = quality.agreement if quality.value is None else quality.value
+        change = f"{0 - quality.drop:+.1f} ({0 - high:+.1f} to {0 - low:+.1f})"
+        figures.append((f"{value:.1f} %", change, f"{quality.metric}, {quality.rows:,} rows, 95% interval"))
+    if not run.ok:
+        figures.append(("failed", run.stage or "", ""))
+    elif check := run.verification:
+        figures.append(("verified", f"error {check.max_error:.0e}", f"float export, {len(check.shapes)} shapes"))
+    return figures
+
+
+def as_text(run: Run) -> str:
+    figures = [f"  {value:<10} {change:<22} {method}".rstrip() for value, change, method in headlines(run)]
+    return "\n".join([f"{run.job.model.name}: {run.recipe.label}", *figures, *map(str, run.findings)])
+
+
+def figures_html(run: Run) -> str:
+    cells = "".join(
+        f'<div style="flex:1 1 auto;line-height:1.3"><div style="font-size:1.6em;font-weight:600">{escape(value)}</div>'
+        f'<div>{escape(change)}</div><div style="font-size:.85em;{MUTED}">{escape(method)}</div></div>'
+        for value, change, method in headlines(run)
+    )
+    return f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px">{cells}</div>'
+
+
+def finding_html(finding: Finding) -> str:
+    where = f" <code>{escape(finding.where)}</code>" if finding.where else ""
+    return (
+        f'<div style="border-left:3px solid {COLOURS[finding.severity]};padding-left:8px;margin:4px 0;'
+        f'line-height:1.35;overflow-wrap:anywhere"><b>{finding.severity} \u00b7 {escape(finding.code)}</b>{where} '
+        f"{escape(finding.message)} <i>{escape(finding.fix)}</i></div>"
+    )
+
+
+def findings_html(run: Run) -> str:
+    findings = sorted(run.findings, key=lambda finding: list(COLOURS).index(finding.severity))
+    trace = (
+        f"<details><summary>Traceback</summary><pre>{escape(run.traceback)}</pre></details>" if run.traceback else ""
+    )
+    return "".join(map(finding_html, findings)) + trace
+
+
+def as_html(run: Run) -> str:
+    title = f'<div><b>{escape(run.recipe.label)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings_html(run)}</div>'

@@ -1,0 +1,107 @@
+"""The command line."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from workbench.bench import Workbench
+from workbench.errors import WorkbenchError
+from workbench.progress import Listener
+from workbench.recipe import Recipe
+from workbench.run import Run
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+NOTEBOOK = Path("notebooks") / "00-workbench.ipynb"
+
+
+Model = Annotated[str, typer.Argument(help="A Hub name or a folder.")]
+Task = Annotated[str | None, typer.Option(help="Found from the checkpoint if not given.")]
+Data = Annotated[str | None, typer.Option(help="The file that quality is reported on.")]
+Calibration = Annotated[str | None, typer.Option(help="The text that pruning and INT8 are fitted on.")]
+BatchSize = Annotated[int, typer.Option(help="For timing and scoring.")]
+Length = Annotated[int | None, typer.Option(help="Tokens to time at; the data's median if not given.")]
+Threads = Annotated[int | None, typer.Option(help="Every core if not given.")]
+Workspace = Annotated[Path, typer.Option(help="Where runs and the cache are kept.")]
+Out = Annotated[Path | None, typer.Option(help="Save the model to this folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.callback(invoke_without_command=True)
+def main(context: typer.Context) -> None:
+    """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
+    if context.invoked_subcommand is None:
+        notebook = Path(__file__).parent.parent / NOTEBOOK
+        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
+
+
+@app.command()
+def run(
+    model: Model,
+    recipe: Annotated[Path | None, typer.Option(help="A recipe as JSON; the flags below override it.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="none, int8-dynamic, int8-static, int4-weights or fp16.")] = None,
+    embeddings: Annotated[str | None, typer.Option(help="auto, fp32, fp16, int8 or int4.")] = None,
+    prune: Annotated[str | None, typer.Option(help="none, structured or magnitude.")] = None,
+    sparsity: Annotated[float | None, typer.Option(help="The share of the blocks' weights to remove.")] = None,
+    target: Annotated[str | None, typer.Option(help="onnx.")] = None,
+    task: Task = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    batch_size: BatchSize = 1,
+    length: Length = None,
+    threads: Threads = None,
+    workspace: Workspace = Path("workbench-runs"),
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Carry out one recipe, verify it and measure it."""
+    flags = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity, "target": target}
+
+    def work() -> Run:
+        chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
+        settings: dict[str, Any] = {"task": task, "batch_size": batch_size, "length": length, "threads": threads}
+        bench = Workbench(model, data=data, calibration=calibration, workspace=workspace, **settings)
+        return bench.run(chosen, progress=_stage_printer())
+
+    _finish(work, out, as_json)
+
+
+def _read_recipe(path: Path | None) -> Recipe:
+    try:
+        return Recipe.from_json(path.read_text(encoding="utf-8-sig", errors="replace")) if path else Recipe()
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
+
+
+def _stage_printer() -> Listener:
+    last = [""]
+
+    def show(stage: str, fraction: float | None) -> None:
+        if (title := stage.partition(":")[0]) != last[0]:
+            last[0] = title
+            print(f"{title}...", file=sys.stderr)
+
+    return show
+
+
+def _finish(work: Callable[[], Run], out: Path | None, as_json: bool) -> None:
+    try:
+        result = work()
+        if out and result.ok:
+            result.save(out)
+    except WorkbenchError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        if as_json:
+            finding = {"code": "wrong-call", "severity": "error", "message": str(error), "fix": ""}
+            print(json.dumps({"ok": False, "findings": [finding]}))
+        raise typer.Exit(2) from None
+    summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes}
+    summary |= {"latency_ms": result.latency and result.latency.median_ms}
+    summary |= result.model_dump(mode="json", include={"id", "recipe", "quality", "latency", "findings", "stage"})
+    print(json.dumps(summary) if as_json else result)
+    raise typer.Exit(0 if result.ok else 1)

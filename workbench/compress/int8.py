@@ -1,0 +1,99 @@
+"""INT8 linear layers: integer weights, and activations rounded on the way in.
+
+Only the inputs of weight products are quantized. The residual stream, normalisations, softmax and attention
+products stay in float: they hold the outliers that a transformer needs, and they take little of the time.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.compress.calibrate import Ranges
+from workbench.compress.numbers import asymmetric_grid, symmetric
+from workbench.compress.smooth import choose_factors
+from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
+from workbench.progress import track
+from workbench.recipe import Recipe
+
+
+def weight_grid(recipe: Recipe) -> tuple[int, int | None]:
+    """The largest integer, and the axis that shares a scale.
+
+    Without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits. 2 * 255 * 64 fits there; 2 * 255 * 127 does not.
+    """
+    return 64 if recipe.reduce_range else 127, 0 if recipe.per_channel else None
+
+
+def sharing_inputs(products: list[ir.Node]) -> list[list[ir.Node]]:
+    """Groups that must be smoothed alike: query, key and value, and every call of a shared layer."""
+    group_of: dict[ir.Value, list[ir.Node]] = {}
+    groups: list[list[ir.Node]] = []
+    for product in products:
+        x, weight = product.inputs
+        group = group_of.get(weight) or group_of.get(x) or []
+        if not group:
+            groups.append(group)
+        group.append(product)
+        group_of[x] = group_of[weight] = group
+    return groups
+
+
+def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+    for group in track(sharing_inputs(products)):
+        weights = {product.inputs[1]: read(product.inputs[1]) for product in group}
+        seen = ranges.get(layer_of(group[0]))
+        factors = None
+        if recipe.smooth and seen:
+            factors = choose_factors(np.hstack(list(weights.values())), seen, *weight_grid(recipe))
+        _rewrite(group, weights, factors, recipe, seen)
+
+
+def _rewrite(
+    group: list[ir.Node],
+    weights: dict[ir.Value, np.ndarray],
+    factors: np.ndarray | None,
+    recipe: Recipe,
+    seen: Ranges | None,
+) -> None:
+    static = recipe.quantize == "int8-static"
+    inputs: dict[ir.Value, list[ir.Value]] = {}
+    stored: dict[ir.Value, list[ir.Value]] = {}
+    smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
+    gain = np.ones(len(next(iter(weights.values()))), np.float32) if factors is None else factors
+    for product in group:
+        add, (x, weight), layer = Builder(product), product.inputs, layer_of(product)
+        if x not in inputs:
+            smooth = x if smoothing is None else add("Mul", x, smoothing)
+            if static:
+                assert seen
+                grid = [add.constant(part) for part in asymmetric_grid(*seen.bounds(gain, recipe.calibration_method))]
+                inputs[x] = [add("QuantizeLinear", smooth, *grid), *grid]
+            else:
+                inputs[x] = add.many("DynamicQuantizeLinear", [smooth], 3)
+        if weight not in stored:
+            scaled = weights[weight] / gain[:, None]
+            integers, scale = symmetric(scaled, *weight_grid(recipe))
+            stored[weight] = [
+                add.constant(integers, f"{layer}.weight.int8"),
+                add.constant(scale.squeeze(), f"{layer}.weight.scale"),
+                add.constant(np.int8(0), f"{layer}.weight.zero_point"),
+            ]
+            if seen and recipe.smooth:
+                _correct_bias(product, (seen.mean * gain) @ (scaled - integers * scale))
+        (x8, x_scale, x_zero), (w8, w_scale, w_zero) = inputs[x], stored[weight]
+        found = bias_of(product)
+        if static:
+            operands = (x8, w8, x_scale, w_scale, x_zero, w_zero, *(found[1:] if found else ()))
+            replace((found[0] if found else product).outputs[0], add("MatMulIntegerToFloat", *operands, domain=CONTRIB))
+        else:
+            # Standard operators, which the runtime fuses into one when it loads the file.
+            sums = add("Cast", add("MatMulInteger", x8, w8, x_zero, w_zero), to=ir.DataType.FLOAT)
+            replace(product.outputs[0], add("Mul", sums, add("Mul", x_scale, w_scale)))
+
+
+def _correct_bias(product: ir.Node, shift: np.ndarray) -> None:
+    """Rounding the weights shifts the average output, most where a channel is always large. The bias undoes it."""
+    if found := bias_of(product):
+        corrected = Builder(product).constant(read(found[1]) + shift, f"{layer_of(product)}.bias.corrected")
+        for other in product.inputs[1].consumers():
+            if (twin := bias_of(other)) and twin[1] is found[1]:
+                twin[0].replace_input_with(list(twin[0].inputs).index(found[1]), corrected)

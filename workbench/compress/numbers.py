@@ -1,0 +1,38 @@
+"""The arithmetic of quantization: a float is stored as a small integer, times a scale that many share."""
+
+import numpy as np
+
+TINY = 1e-12
+
+
+def symmetric(values: np.ndarray, limit: int, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Integers from -limit to limit, and one scale for each slice along `axis`, or one for all."""
+    scale = np.maximum(np.abs(values).max(axis=axis, keepdims=True), TINY) / np.float32(limit)
+    return np.rint(values / scale).astype(np.int8), scale
+
+
+def asymmetric_grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
+    """The scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
+    low, high = min(low, 0.0), max(high, 0.0)
+    scale = max(high - low, TINY) / 255
+    return np.float32(scale), np.uint8(round(-low / scale))
+
+
+def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Integers from 0 to 15 that stand for -8 to 7, and one scale for each group along the last axis.
+
+    The value furthest from zero takes -8, the end that has no twin, so no level is wasted; the scale may be
+    negative. It is then refitted to the chosen integers by least squares.
+    """
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], axis=-1)
+    scale = np.where(extreme == 0, np.float32(1), extreme / -8)
+    for _ in range(2):
+        levels = np.clip(np.rint(groups / scale), -8, 7)
+        norm = np.einsum("...i,...i", levels, levels)[..., None]
+        scale = np.where(norm > 0, np.einsum("...i,...i", levels, groups)[..., None] / np.maximum(norm, 1), scale)
+    return (levels + 8).astype(np.uint8), scale.astype(np.float32)
+
+
+def pack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Two 4-bit integers in each byte."""
+    return low | (high << 4)

@@ -1,0 +1,65 @@
+"""Shares a budget of weights among the sub-layers, from their measured loss and measured time."""
+
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+Described = dict[str, Any]
+"""A sub-layer as `statistics.gather` describes it."""
+
+
+def allocate(sublayers: list[Described], times: list[tuple[float, float]], remove: float) -> list[int]:
+    """Units kept in each sub-layer once `remove` weights are gone.
+
+    `times` holds each sub-layer's fixed time and its time for each unit. The step that loses least for what it
+    saves is taken, again and again. Time and bytes count alike, each as a share of the whole. Dropping a
+    sub-layer also saves its fixed time, so a nearly empty one tends to go altogether.
+    """
+    kept = [len(sublayer["order"]) for sublayer in sublayers]
+    each = [sublayer["weights"] / units for sublayer, units in zip(sublayers, kept, strict=True)]
+    losses = [dict(sublayer["losses"]) for sublayer in sublayers]
+    all_weights = sum(sublayer["weights"] for sublayer in sublayers)
+    all_time = sum(fixed + slope * units for (fixed, slope), units in zip(times, kept, strict=True))
+
+    def cost(index: int, units: int) -> float:
+        fixed, slope = times[index]
+        return (fixed * bool(units) + slope * units) / all_time + each[index] * units / all_weights
+
+    while remove > 0 and any(kept):
+        steps = [(i, units) for i, curve in enumerate(losses) for units in curve if units < kept[i]]
+        saved = {(i, units): each[i] * (kept[i] - units) for i, units in steps}
+        # Never go further past the budget than the smallest step must.
+        most = max(remove, min(saved.values()))
+        index, units = min(
+            (step for step in steps if saved[step] <= most),
+            key=lambda step: (
+                (losses[step[0]][step[1]] - losses[step[0]][kept[step[0]]])
+                / (cost(step[0], kept[step[0]]) - cost(*step))
+            ),
+        )
+        remove -= saved[index, units]
+        kept[index] = units
+    return kept
+
+
+def by_kind(sublayers: list[Described], kept: list[int]) -> dict[str, tuple[int, ...]]:
+    """As a recipe holds them: heads and neurons, one count for each layer."""
+    return {
+        kind: tuple(units for sublayer, units in zip(sublayers, kept, strict=True) if sublayer["kind"] == kind)
+        for kind in ("heads", "neurons")
+    }
+
+
+def from_recipe(sublayers: list[Described], counts: dict[str, tuple[int, ...]]) -> list[int]:
+    for kind, whole in by_kind(sublayers, [len(sublayer["order"]) for sublayer in sublayers]).items():
+        if len(counts[kind]) != len(whole) or any(map(int.__gt__, counts[kind], whole)):
+            raise WorkbenchError(
+                f"{kind}={counts[kind]} does not fit this model, which has {kind}={whole}. "
+                "Give one count for each layer, none above the model's own."
+            )
+    remaining = {kind: iter(units) for kind, units in counts.items()}
+    return [next(remaining[sublayer["kind"]]) for sublayer in sublayers]
+
+
+def removed(sublayers: list[Described], kept: list[int]) -> float:
+    return sum(s["weights"] * (1 - units / len(s["order"])) for s, units in zip(sublayers, kept, strict=True))

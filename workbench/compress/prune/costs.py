@@ -1,0 +1,56 @@
+"""The stage that measures what a head and a neuron cost in time, as INT8 on this machine."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.cache import Entry
+from workbench.compress.quantize import quantize
+from workbench.graph.edit import CONTRIB, Builder
+from workbench.graph.runtime import open_session
+from workbench.measure.timing import race
+from workbench.recipe import Recipe
+
+
+def measure(out: Path, statistics: Entry, length: int, threads: int) -> dict[str, Any]:
+    """Each sub-layer's fixed milliseconds and its milliseconds for each unit: a line through two sizes."""
+    keys = [
+        (s["kind"], s["width"], s["size"], len(s["order"]), s["first_token_only"])
+        for s in statistics.result["sublayers"]
+    ]
+    lines = {}
+    for key in dict.fromkeys(keys):
+        kind, width, size, units, first_only = key
+        counts = (max(1, units // 12), units)
+        sessions = [open_session(_sublayer(kind, width, size, count, first_only), threads) for count in counts]
+        x = np.random.default_rng(0).normal(size=(1, length, width)).astype(np.float32)
+        times = race([partial(session.run, None, {"x": x}) for session in sessions], seconds=0.3, pause=0)
+        few, whole = np.median(times, axis=(1, 2))
+        # For a tiny layer the difference drowns in noise; it can be neither free nor faster when larger.
+        slope = float(np.clip((whole - few) / max(1, units - counts[0]), 0.1 * whole / units, whole / units))
+        lines[key] = (float(whole) - slope * units, slope)
+    calls = [sublayer["calls"] for sublayer in statistics.result["sublayers"]]
+    return {"times": [[count * part for part in lines[key]] for key, count in zip(keys, calls, strict=True)]}
+
+
+def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool) -> ir.Model:
+    x = ir.val("x", ir.DataType.FLOAT, [1, "length", width])
+    end = ir.node("Identity", [x], outputs=[ir.val("y", ir.DataType.FLOAT)])
+    model = ir.Model(ir.Graph([x], end.outputs, nodes=[end], opset_imports={"": 20}, name="sublayer"), ir_version=9)
+    add, inner = Builder(end), units * size
+
+    def linear(value: ir.Value, inputs: int, outputs: int) -> ir.Value:
+        return add("Add", add("MatMul", value, np.ones((inputs, outputs), np.float32)), np.ones(outputs, np.float32))
+
+    stream = add("Slice", x, [0], [1], [1]) if first_only else x
+    if kind == "heads":
+        parts = [linear(value, width, inner) for value in (stream, x, x)]
+        mixed = add("MultiHeadAttention", *parts, domain=CONTRIB, num_heads=units)
+    else:
+        mixed = add("Gelu", linear(stream, width, inner))
+    end.replace_input_with(0, add("Sum", stream, linear(mixed, inner, width)))
+    quantize(model, Recipe(quantize="int8-dynamic", embeddings="fp32"), {})
+    return model

@@ -1,0 +1,116 @@
+"""Cuts sub-layer by sub-layer, and refits each mixer so that the residual stream matches the original's.
+
+Matching the original's stream, and not just the sub-layer's own output, lets each mixer also make up for
+what was lost before it. Hidden states wait on disk between blocks, so memory holds one batch at a time.
+"""
+
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.compress.prune import ranking
+from workbench.compress.prune.checkpoint import Kept
+from workbench.compress.prune.surgery import Sublayer, assign, find_blocks, find_sublayers, matrix
+from workbench.compress.prune.watch import real, skipping, watching
+from workbench.progress import report
+from workbench.tasks.model import Module, tensors
+from workbench.tasks.tokens import Tokens
+
+
+class Fit:
+    """The weighted least-squares problem of one mixer. A column of ones stands for the bias."""
+
+    def __init__(self, columns: int, width: int) -> None:
+        self.gram, self.cross = torch.zeros(columns + 1, columns + 1), torch.zeros(columns + 1, width)
+
+    def add(self, units: torch.Tensor, errors: torch.Tensor, weights: torch.Tensor, bias: bool) -> None:
+        units = torch.nn.functional.pad(units, (0, 1), value=float(bias))
+        weighted = (units * weights[:, None]).T
+        self.gram.addmm_(weighted, units)
+        self.cross.addmm_(weighted, errors)
+
+    def apply(self, mixer: Any) -> None:
+        change = ranking.refit(self.gram, self.cross)
+        weight = matrix(mixer) + change[:, :-1] if change.shape[1] > 1 else matrix(mixer)
+        assign(mixer, weight, None if mixer.bias is None else mixer.bias.data + change[:, -1])
+
+
+class _Done(Exception):
+    pass
+
+
+def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, statistics: Path, scratch: Path, shared: bool) -> None:
+    groups = tokens.by_length(384)
+    batches = [tensors(tokens.batch(group)) for group in groups]
+    sublayers = find_sublayers(module.model)
+
+    def weights(index: int, sublayer: Sublayer) -> torch.Tensor:
+        return torch.load(statistics / f"importance-{index}.pt", weights_only=True)[sublayer.name]
+
+    if shared:
+        return _refit_shared(module, batches, sublayers, kept, weights)
+
+    for index, batch in enumerate(batches):
+        report("recording the original", index / len(batches))
+        with watching(sublayers) as seen:
+            module(**batch)
+        for position, (call,) in enumerate(seen.values()):
+            torch.save(real(call.stream + call.output, batch["attention_mask"]), scratch / f"{position}-{index}.pt")
+
+    blocks = list(find_blocks(module.model).values())
+    done: list[Any] = []
+
+    def resume(index: int) -> Any:
+        return skipping(done, torch.load(scratch / f"state-{index}.pt", weights_only=True) if done else None)
+
+    for block, members in groupby(enumerate(sublayers), lambda member: member[1].block):
+        for position, sublayer in members:
+            report(f"layer {blocks.index(block) + 1} of {len(blocks)}", position / len(sublayers))
+            sublayer.cut(kept[sublayer.name])
+            fit = Fit(len(kept[sublayer.name]) * sublayer.size, len(matrix(sublayer.mixer)))
+            for index, batch in enumerate(batches):
+                with resume(index), watching([sublayer], stop=True) as seen:
+                    module(**batch)
+                (call,), mask = seen[sublayer.name], batch["attention_mask"]
+                errors = torch.load(scratch / f"{position}-{index}.pt", weights_only=True)
+                errors -= real(call.stream + call.output, mask)
+                units = real(call.units, mask)[:, : len(fit.gram) - 1]
+                fit.add(units, errors, weights(index, sublayer), sublayer.mixer.bias is not None)
+            fit.apply(sublayer.mixer)
+        if block is not blocks[-1]:
+            for index, batch in enumerate(batches):
+                with resume(index):
+                    torch.save(_output_of(block, module, batch), scratch / f"state-{index}.pt")
+            done = blocks[: blocks.index(block) + 1]
+
+
+def _output_of(block: Any, module: Module, batch: dict[str, torch.Tensor]) -> Any:
+    def stop(_: Any, __: Any, output: Any) -> None:
+        raise _Done(output)
+
+    try:
+        with block.register_forward_hook(stop):
+            module(**batch)
+    except _Done as done:
+        return done.args[0]
+
+
+def _refit_shared(module: Module, batches: list[Any], sublayers: list[Sublayer], kept: Kept, weights: Any) -> None:
+    """A layer that runs at every depth has no one place in the stream: it is fitted to its own output at them all."""
+    fits = {s.name: Fit(len(kept[s.name]) * s.size, len(matrix(s.mixer))) for s in sublayers}
+    for index, batch in enumerate(batches):
+        report("shared layers", index / len(batches))
+        with watching(sublayers) as seen:
+            module(**batch)
+        for sublayer in sublayers:
+            units = torch.cat([real(call.units, batch["attention_mask"]) for call in seen[sublayer.name]])
+            columns = sublayer.columns(kept[sublayer.name])
+            errors = units.index_fill(1, columns, 0) @ matrix(sublayer.mixer).T
+            fits[sublayer.name].add(
+                units[:, columns], errors, weights(index, sublayer), sublayer.mixer.bias is not None
+            )
+    for sublayer in sublayers:
+        sublayer.cut(kept[sublayer.name])
+        fits[sublayer.name].apply(sublayer.mixer)

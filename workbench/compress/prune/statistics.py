@@ -1,0 +1,153 @@
+"""The stage that ranks every head and neuron and measures what losing them costs. It needs no labels.
+
+It runs once for a model and its calibration text. Its result is small, and serves every sparsity.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.cache import Entry
+from workbench.compress.prune import ranking
+from workbench.compress.prune.surgery import Sublayer, block_linears, find_sublayers, matrix
+from workbench.compress.prune.watch import real, watching
+from workbench.progress import report, track
+from workbench.run import Fault, Finding, Source
+from workbench.tasks import TASKS
+from workbench.tasks.model import Module, load, tensors
+from workbench.tasks.tokens import Tokens
+
+HELD_OUT_EVERY = 4
+NEURON_STEP = 32
+"""Widths in multiples of this fill the integer kernels' tiles."""
+FLOOR = float(os.environ.get("X_FLOOR", 0.1))
+POWER = float(os.environ.get("X_POWER", 1))
+
+
+def importance(gradients: torch.Tensor) -> torch.Tensor:
+    """How much each token counts. Every token counts a little, or the few that matter most are overfitted."""
+    size = gradients.norm(dim=-1) ** POWER
+    return size + FLOOR * size.mean()
+
+
+class Moments:
+    """Running sums for one sub-layer, of a size that does not depend on the number of tokens."""
+
+    def __init__(self, sublayer: Sublayer) -> None:
+        width, columns = matrix(sublayer.mixer).shape
+        self.gram, self.metric = torch.zeros(columns, columns), torch.zeros(width, width)
+        self.total, self.mass = torch.zeros(columns), 1e-30
+
+    def add(self, units: torch.Tensor, gradients: torch.Tensor, weights: torch.Tensor) -> None:
+        weighted = units * weights[:, None]
+        half = units.shape[1] // 2  # the matrix is symmetric, so its lower left quarter is filled in later
+        self.gram[:half].addmm_(weighted[:, :half].T, units)
+        self.gram[half:, half:].addmm_(weighted[:, half:].T, units[:, half:])
+        self.metric.addmm_(gradients.T, gradients)
+        self.total += weighted.sum(0)
+        self.mass += float(weights.sum())
+
+    def finish(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The Gram matrix about the mean, which the bias carries; that mean; and a root of the output metric."""
+        half, mean = len(self.gram) // 2, self.total / self.mass
+        self.gram[half:, :half] = self.gram[:half, half:].T
+        gram = self.gram.div_(self.mass).addr_(mean, mean, alpha=-1)
+        return ranking.damp(gram), mean, torch.linalg.cholesky(ranking.damp(self.metric)).T
+
+
+def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int) -> dict[str, Any]:
+    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget)
+    sublayers = find_sublayers(module.model)
+    if not sublayers:
+        raise Fault(
+            "unsupported-op",
+            f"No heads or neurons could be identified safely in a {module.model.config.model_type} model.",
+            'Use prune="magnitude", or quantize without pruning.',
+        )
+    moments = {sublayer.name: Moments(sublayer) for sublayer in sublayers}
+    groups = tokens.by_length(384)
+    held_out = range(min(1, len(groups) - 1), len(groups), HELD_OUT_EVERY)
+    first_token_only, calls_per_pass = dict.fromkeys(moments, True), {}
+    for index, group in enumerate(track(groups, "following the gradients")):
+        batch, weights = tensors(tokens.batch(group)), {}
+        mask = batch["attention_mask"]
+        for position, (name, calls) in enumerate(_observe(module, task, sublayers, batch).items()):
+            units, gradients = (torch.cat([real(call[i], mask) for call in calls]) for i in (0, 1))
+            weights[name], calls_per_pass[name] = importance(gradients), len(calls)
+            first_token_only[name] &= not any(gradient[:, 1:].any() for _, gradient in calls)
+            if index not in held_out or len(groups) == 1:
+                moments[name].add(units, gradients, weights[name])
+            if index in held_out:
+                owner = mask.nonzero()[:, 0].repeat(len(calls))
+                torch.save((units, gradients, owner), out / f"held-{position}-{index}.pt")
+        torch.save(weights, out / f"importance-{index}.pt")
+
+    described = []
+    for position, sublayer in enumerate(sublayers):
+        report(f"ranking sub-layer {position + 1} of {len(sublayers)}", position / len(sublayers))
+        gram, mean, metric = moments.pop(sublayer.name).finish()
+        order = ranking.rank(gram, metric @ matrix(sublayer.mixer), sublayer.size)
+        files = [out / f"held-{position}-{index}.pt" for index in held_out]
+        described.append(
+            {
+                "name": sublayer.name,
+                "block": sublayer.block_name,
+                "kind": sublayer.kind,
+                "size": sublayer.size,
+                "width": len(metric),
+                "weights": sublayer.weights,
+                "calls": calls_per_pass[sublayer.name],
+                "first_token_only": first_token_only[sublayer.name],
+                "order": order,
+                "losses": _losses(sublayer, order, gram, mean, files),
+            }
+        )
+    weights_in_blocks = sum(layer.weight.numel() for layer in block_linears(module.model))
+    return {"sublayers": described, "weights": weights_in_blocks, "findings": _left_alone(module, sublayers)}
+
+
+def _observe(
+    module: Module, task: str, sublayers: list[Sublayer], batch: dict[str, torch.Tensor]
+) -> dict[str, list[tuple[torch.Tensor, torch.Tensor]]]:
+    """For each call of each sub-layer: its units, and the gradient of the task's signal at its output."""
+    start = sublayers[0].mixer.register_forward_hook(lambda _, __, output: output.requires_grad_())
+    with start, watching(sublayers) as seen:
+        signal = TASKS[task].signal(module(**batch), batch["attention_mask"])
+    gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
+    return {name: [(call.units.detach(), next(gradients)) for call in calls] for name, calls in seen.items()}
+
+
+def _losses(
+    sublayer: Sublayer, order: list[int], gram: torch.Tensor, mean: torch.Tensor, files: list[Path]
+) -> list[tuple[int, float]]:
+    """(units kept, squared change of the task's signal), measured on texts that the ranking did not see."""
+    step = 1 if sublayer.kind == "heads" else min(NEURON_STEP, max(1, len(order) // 16))
+    counts = torch.tensor([*range(0, len(order), step), len(order)])
+    columns = sublayer.columns(order)
+    factor = torch.linalg.cholesky(gram[columns][:, columns])
+    mixed = matrix(sublayer.mixer)[:, columns] @ factor
+    losses = torch.zeros(len(counts))
+    for file in files:
+        units, gradients, owner = torch.load(file, weights_only=True)
+        file.unlink()
+        moved = ranking.lost_signal(factor, mixed, (units - mean)[:, columns], gradients)[:, counts * sublayer.size]
+        by_text = torch.zeros(int(owner.max()) + 1, len(counts)).index_add_(0, owner, moved)
+        # The sum for each text is the real change; the tokens' own squares steady it where there are few texts.
+        losses += by_text.square().sum(0) + moved.square().sum(0)
+    steady = (losses.cummin(0).values + losses.flip(0).cummax(0).values.flip(0)) / 2
+    return list(zip(counts.tolist(), steady.tolist(), strict=True))
+
+
+def _left_alone(module: Module, sublayers: list[Sublayer]) -> list[Finding]:
+    if any(sublayer.kind == "heads" for sublayer in sublayers):
+        return []
+    return [
+        Finding(
+            code="partly-pruned",
+            severity="info",
+            message=f"The heads of this {module.model.config.model_type} model cannot be identified safely, "
+            "so its attention was left whole and only feed-forward neurons were removed.",
+        )
+    ]

@@ -1,0 +1,46 @@
+"""Applies a recipe's quantization to a float graph."""
+
+from difflib import get_close_matches
+
+import onnx_ir as ir
+
+from workbench.compress import embeddings, fp16, int4, int8
+from workbench.compress.calibrate import Ranges
+from workbench.errors import WorkbenchError
+from workbench.graph.edit import layer_of, tidy, weight_products
+from workbench.recipe import Recipe
+
+SCHEMES = {
+    "int8-dynamic": int8.quantize,
+    "int8-static": int8.quantize,
+    "int4-weights": int4.quantize,
+    "fp16": fp16.quantize,
+}
+MIN_OUTPUTS = 16
+"""A layer with fewer outputs is a classifier's last: it weighs nothing, and its error goes straight to the answer."""
+
+
+def within(layer: str, paths: tuple[str, ...]) -> bool:
+    return any(layer == path or layer.startswith(f"{path}.") for path in paths)
+
+
+def candidates(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in weight_products(graph) if node.inputs[1].const_value.shape[1] >= MIN_OUTPUTS]
+
+
+def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+    products, tables = candidates(model.graph), embeddings.lookups(model.graph)
+    layers = [layer_of(node) for node in weight_products(model.graph) + tables]
+    for path in recipe.keep_float:
+        if not any(within(layer, (path,)) for layer in layers):
+            nearest = ", ".join(get_close_matches(path, layers, cutoff=0))
+            raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
+
+    def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
+        return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
+
+    if recipe.quantize != "none":
+        SCHEMES[recipe.quantize](chosen(products), recipe, ranges)
+    if recipe.embeddings != "fp32":
+        embeddings.narrow(chosen(tables), recipe.embeddings)
+    tidy(model)

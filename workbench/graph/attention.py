@@ -1,0 +1,92 @@
+"""Fuses softmax(Q K^T * scale + bias) V, with its reshapes, into the runtime's one attention operator."""
+
+from functools import reduce
+
+import onnx_ir as ir
+
+from workbench.graph.edit import CONTRIB, Builder, is_constant, read, replace, sole_user, source
+
+HEADS_FIRST, HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+
+
+class Unfused(Exception):
+    """Why a block is left as it is."""
+
+
+def fuse_attention(graph: ir.Graph) -> tuple[int, list[str]]:
+    """How many blocks were fused, and the reason for each that was not."""
+    fused, reasons = 0, []
+    biases: dict[tuple[ir.Value, ...], ir.Value] = {}
+    for softmax in [node for node in graph if node.op_type == "Softmax"]:
+        probabilities = softmax.outputs[0]
+        while step := sole_user(probabilities, "Cast", "Reshape"):
+            probabilities = step.outputs[0]
+        if mix := sole_user(probabilities, "MatMul"):
+            try:
+                _fuse(softmax, mix, biases)
+                fused += 1
+            except Unfused as reason:
+                reasons.append(str(reason))
+    return fused, reasons
+
+
+def _fuse(softmax: ir.Node, mix: ir.Node, biases: dict[tuple[ir.Value, ...], ir.Value]) -> None:
+    product, scale, addends = _scores(softmax.inputs[0])
+    query, heads = _projection(product.inputs[0], HEADS_FIRST)
+    key, key_heads = _projection(product.inputs[1], HEADS_FIRST_TRANSPOSED)
+    value, value_heads = _projection(mix.inputs[1], HEADS_FIRST)
+    back = sole_user(mix.outputs[0], "Transpose")
+    merge = back and sole_user(back.outputs[0], "Reshape")
+    if not merge or _perm(back) != HEADS_FIRST or not heads == key_heads == value_heads:
+        raise Unfused("its heads are not split and merged in the usual way")
+
+    add = Builder(softmax)
+    if addends and addends not in biases:
+        # The operator wants a full length-by-length bias, where PyTorch broadcasts.
+        length = add("Shape", query, start=1, end=2)
+        square = add("Concat", [1, 1], length, length, axis=0)
+        biases[addends] = add("Expand", reduce(lambda a, b: add("Add", a, b), addends), square)
+    inputs = (query, key, value, None, None, biases.get(addends))
+    replace(merge.outputs[0], add("MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale))
+
+
+def _scores(value: ir.Value) -> tuple[ir.Node, float, tuple[ir.Value, ...]]:
+    """Walks back from the softmax to Q K^T, collecting what is added and the scale."""
+    addends, scale = [], 1.0
+    while node := source(value, "Add"):
+        value = node.inputs[0]
+        addends.append(node.inputs[1])
+    while (node := source(value, "Mul", "Div")) and is_constant(node.inputs[1], 0):
+        value = node.inputs[0]
+        scale *= float(read(node.inputs[1])) ** (1 if node.op_type == "Mul" else -1)
+    if product := source(value, "MatMul"):
+        return product, scale, tuple(addends)
+    raise Unfused("its scores are more than a scaled product plus a mask, as with relative positions or sparse blocks")
+
+
+def _perm(node: ir.Node) -> tuple[int, ...]:
+    return tuple(node.attributes.get_ints("perm", ()))
+
+
+def _projection(value: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, int]:
+    """The batch-by-length-by-width tensor behind a view with heads, and the number of heads."""
+    transpose = source(value, "Transpose")
+    reshape = transpose and source(transpose.inputs[0], "Reshape")
+    shape = reshape and source(reshape.inputs[1], "Concat")
+    if not (reshape and shape) or _perm(transpose) != axes or len(shape.inputs) != 4:
+        raise Unfused("its queries, keys or values are changed after projection, as with rotary positions")
+    heads, size = (int(read(part)[0]) if is_constant(part) else -1 for part in shape.inputs[2:])
+    if heads < 0 and size > 0:
+        heads = _width(reshape.inputs[0]) // size
+    if heads <= 0:
+        raise Unfused("its number of heads is not fixed in the graph")
+    return reshape.inputs[0], heads
+
+
+def _width(value: ir.Value) -> int:
+    if (split := source(value, "Split")) and is_constant(split.inputs[-1], 1):
+        return int(read(split.inputs[-1])[value.index()])
+    for operand in node.inputs if (node := source(value, "Add")) else [value]:
+        if (product := source(operand, "MatMul")) and is_constant(product.inputs[1], 2):
+            return product.inputs[1].const_value.shape[1]
+    return 0

@@ -1,0 +1,71 @@
+"""Brings a graph to one plain form, in which every linear layer is MatMul(x, weight), then Add(bias)."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from workbench.graph.edit import (
+    Builder,
+    bias_of,
+    is_constant,
+    other_input,
+    read,
+    replace,
+    sole_user,
+    tidy,
+    weight_products,
+)
+
+
+def clean(model: ir.Model) -> None:
+    common.IdentityEliminationPass()(model)
+    split_gemms(model.graph)
+    fold_transposes(model.graph)
+    drop_empty_sublayers(model.graph)
+    tidy(model)
+
+
+def split_gemms(graph: ir.Graph) -> None:
+    for node in [node for node in graph if node.op_type == "Gemm"]:
+        option = node.attributes
+        if option.get_int("transA", 0) or option.get_float("alpha", 1.0) != 1 or option.get_float("beta", 1.0) != 1:
+            continue
+        add, (x, weight, *bias) = Builder(node), node.inputs
+        y = add("MatMul", x, add("Transpose", weight, perm=[1, 0]) if option.get_int("transB", 0) else weight)
+        replace(node.outputs[0], add("Add", y, bias[0]) if bias and bias[0] is not None else y)
+
+
+def fold_transposes(graph: ir.Graph) -> None:
+    """Weights behind any chain of transposes become plain weights. One that several calls share is stored once."""
+    origins: dict[ir.Value, tuple[ir.Value, tuple[int, ...]]] = {}
+    folded: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
+    for node in list(graph):
+        if node.op_type != "Transpose" or not is_constant(value := node.inputs[0]):
+            continue
+        straight = tuple(range(len(value.const_value.shape)))
+        weight, axes = origins.get(value, (value, straight))
+        axes = tuple(axes[axis] for axis in node.attributes.get_ints("perm", straight[::-1]))
+        folded[weight, straight] = weight
+        if (weight, axes) not in folded:
+            tensor = ir.LazyTensor(
+                lambda weight=weight, axes=axes: ir.tensor(np.ascontiguousarray(read(weight).transpose(axes))),
+                weight.const_value.dtype,
+                ir.Shape([weight.const_value.shape[axis] for axis in axes]),
+            )
+            folded[weight, axes] = Builder(node).constant(tensor, f"{weight.name}.T")
+            origins[folded[weight, axes]] = weight, axes
+        replace(node.outputs[0], folded[weight, axes])
+
+
+def drop_empty_sublayers(graph: ir.Graph) -> None:
+    """A mixer of zeros adds only its bias to the residual stream, so all that feeds it can go."""
+    for product in weight_products(graph):
+        weight, found = product.inputs[1], bias_of(product)
+        # What pruning leaves of a dropped sub-layer is one unit, narrower than the stream.
+        if found is None or weight.const_value.shape[0] > weight.const_value.shape[1] // 2 or read(weight).any():
+            continue
+        value = found[0].outputs[0]
+        while reshape := sole_user(value, "Reshape"):  # GPT-2 flattens the tokens around each product
+            value = reshape.outputs[0]
+        if (residual := sole_user(value, "Add")) and not is_constant(other_input(residual, value)):
+            value.replace_all_uses_with(found[1])

@@ -1,0 +1,107 @@
+"""The few moves that every rewrite is made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+LAYER = "layer"
+"""The metadata key for a node's module path in the original model. Netron shows it."""
+CONTRIB = "com.microsoft"
+
+
+def layer_of(node: ir.Node) -> str:
+    return node.metadata_props.get(LAYER, "")
+
+
+def source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that makes a value, if it is of one of these types."""
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type in op_types else None
+
+
+def sole_user(value: ir.Value, *op_types: str) -> ir.Node | None:
+    """The one node that reads a value's contents, if it is of one of these types."""
+    users = [node for node in value.consumers() if node.op_type != "Shape"]
+    return users[0] if len(users) == 1 and users[0].op_type in op_types and not value.is_graph_output() else None
+
+
+def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
+    return node.inputs[1] if node.inputs[0] is value else node.inputs[0]
+
+
+def is_constant(value: ir.Value | None, rank: int | None = None) -> bool:
+    return value is not None and value.const_value is not None and rank in (None, len(value.const_value.shape))
+
+
+def read(value: ir.Value) -> np.ndarray:
+    """A copy of a constant. Its file is unmapped again, so that memory holds one weight at a time."""
+    tensor = value.const_value
+    array = np.array(tensor.numpy())
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.release()
+    return array
+
+
+def weight_products(graph: ir.Graph) -> list[ir.Node]:
+    """The linear layers: every MatMul of activations with a stored float matrix."""
+    return [
+        node
+        for node in graph
+        if node.op_type == "MatMul"
+        and is_constant(node.inputs[1], 2)
+        and node.inputs[1].const_value.dtype == ir.DataType.FLOAT
+    ]
+
+
+def bias_of(product: ir.Node) -> tuple[ir.Node, ir.Value] | None:
+    """The Add that follows a product, and the vector that it adds."""
+    add = sole_user(product.outputs[0], "Add")
+    if add is None or not is_constant(bias := other_input(add, product.outputs[0]), 1):
+        return None
+    return add, bias
+
+
+def tidy(model: ir.Model) -> None:
+    common.RemoveUnusedNodesPass()(model)
+    common.TopologicalSortPass()(model)
+    common.NameFixPass()(model)
+
+
+class Builder:
+    """Adds nodes ahead of an existing one, as part of its layer. Arrays among the inputs become constants."""
+
+    def __init__(self, before: ir.Node) -> None:
+        self.before, self.graph = before, before.graph
+
+    def constant(self, array: Any, name: str = "") -> ir.Value:
+        tensor = array if isinstance(array, ir.TensorProtocol) else ir.tensor(np.asarray(array))
+        name = stem = name or f"{layer_of(self.before)}.constant"
+        while name in self.graph.initializers:
+            name = f"{stem}_{len(self.graph.initializers)}" if name == stem else f"{name}_"
+        value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+        self.graph.register_initializer(value)
+        return value
+
+    def many(self, op_type: str, inputs: Sequence[Any], outputs: int, domain: str = "", **attributes: Any) -> Any:
+        values = [x if x is None or isinstance(x, ir.Value) else self.constant(x) for x in inputs]
+        layer = layer_of(self.before)
+        node = ir.node(op_type, values, attributes, domain=domain, num_outputs=outputs, name=f"{layer}/{op_type}")
+        node.metadata_props[LAYER] = layer
+        self.graph.insert_before(self.before, node)
+        if domain:
+            self.graph.opset_imports.setdefault(domain, 1)
+        return node.outputs
+
+    def __call__(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
+        return self.many(op_type, inputs, 1, domain, **attributes)[0]
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    """Send `new` wherever `old` went. A graph output keeps its name and type."""
+    if old.is_graph_output():
+        name, old.name = old.name, f"{old.name}_replaced"
+        new.name, new.type, new.shape = name, old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)

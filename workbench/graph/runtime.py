@@ -1,0 +1,30 @@
+"""ONNX Runtime sessions, set up for fair timing."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime as ort
+
+from workbench.measure.verify import Runner
+
+
+def open_session(
+    model: Path | ir.Model, threads: int, weights: Path | None = None, profile: Path | None = None
+) -> ort.InferenceSession:
+    """`weights` is the folder with the external data of a model that is given in memory."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # An idle session's spinning threads would slow whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if weights:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+    content = model if isinstance(model, Path) else ir.to_proto(model).SerializeToString()
+    return ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def runner(session: ort.InferenceSession) -> Runner:
+    """Binds inputs by name, and gives the first output."""
+    names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
+    return lambda batch: session.run([first], {name: batch[name] for name in names})[0]

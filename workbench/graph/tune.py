@@ -1,0 +1,31 @@
+"""The rewrites that make a float graph faster without changing what it computes."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from workbench.graph.attention import fuse_attention
+from workbench.graph.edit import is_constant, source, tidy
+from workbench.graph.first_token import keep_first_token
+from workbench.run import Finding
+
+
+def tune(model: ir.Model) -> list[Finding]:
+    fused, reasons = fuse_attention(model.graph)
+    tidy(model)
+    narrowed = keep_first_token(model.graph)
+    keep_normalisation_apart(model.graph)
+    tidy(model)
+    message = f"{fused} of {fused + len(reasons)} attention blocks were fused."
+    message += "".join(f" {count} stayed apart because {reason}." for reason, count in Counter(reasons).items())
+    message += " The last layer is computed for the first token only." if narrowed else ""
+    return [Finding(code="fusion", severity="info", message=message)]
+
+
+def keep_normalisation_apart(graph: ir.Graph) -> None:
+    """The runtime would fuse Add and LayerNormalization into SkipLayerNormalization, which takes twice as long
+    as the two. It does not look for Sum, which computes the same as Add."""
+    for node in graph:
+        residual = source(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
+        if residual and not any(map(is_constant, residual.inputs)):
+            residual.op_type = "Sum"

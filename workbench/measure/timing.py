@@ -1,0 +1,36 @@
+"""Timing by taking turns: a ratio taken within one round holds even when the machine's speed drifts."""
+
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.progress import report
+
+MIN_ROUNDS = 7
+REPEATS = 3
+PAUSE = 0.02
+"""Long enough for the last runner's threads to stop spinning."""
+
+
+def race(calls: Sequence[Callable[[], Any]], seconds: float, pause: float = PAUSE) -> np.ndarray:
+    """Milliseconds, as runners by rounds by repeats. The first round, and each turn's first call, only warm up."""
+    rounds: list[list[list[float]]] = []
+    start = time.perf_counter()
+    while (done := min(len(rounds) / (MIN_ROUNDS + 1), (time.perf_counter() - start) / seconds)) < 1:
+        report("", done)
+        rounds.append([])
+        for call in calls:
+            time.sleep(pause)
+            rounds[-1].append(timeit.repeat(call, number=1, repeat=REPEATS + 1)[1:])
+    return 1000 * np.array(rounds[1:]).transpose(1, 0, 2)
+
+
+def speedup(times: np.ndarray, baseline: np.ndarray) -> float:
+    return float(np.median(np.median(baseline, axis=1) / np.median(times, axis=1)))
+
+
+def spread(times: np.ndarray) -> float:
+    return float(np.subtract(*np.percentile(times, [75, 25])))

@@ -1,0 +1,125 @@
+"""A recipe says what to do to a model."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from workbench.errors import WorkbenchError
+
+Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
+Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
+Prune = Literal["none", "structured", "magnitude"]
+Target = Literal["onnx"]
+CalibrationMethod = Literal["minmax", "percentile"]
+Counts = tuple[Annotated[int, Field(ge=0)], ...]
+
+AUTO_EMBEDDINGS = {
+    "none": "fp32",
+    "int8-dynamic": "int8",
+    "int8-static": "int8",
+    "int4-weights": "int4",
+    "fp16": "fp16",
+}
+
+
+class Recipe(BaseModel):
+    """How to compress and export a model. Frozen and keyword-only; docs/recipes.md explains each field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    quantize: Quantize = "none"
+    embeddings: Embeddings = "auto"
+    prune: Prune = "none"
+    sparsity: float = Field(default=0.0, ge=0, lt=1)
+    target: Target = "onnx"
+
+    per_channel: bool = True
+    reduce_range: bool = True
+    calibration_method: CalibrationMethod = "minmax"
+    smooth: bool = True
+    fuse: bool = True
+    keep_float: tuple[str, ...] = ()
+
+    heads: Counts | None = None
+    neurons: Counts | None = None
+    calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
+    distill_steps: int = Field(default=0, ge=0, le=100_000)
+
+    def __init__(self, *positional: Any, **fields: Any) -> None:
+        if positional:
+            raise WorkbenchError('A recipe takes keywords only, as in Recipe(quantize="int8-dynamic").')
+        if fields.get("sparsity") is None:
+            fields["sparsity"] = 0.0 if fields.get("prune", "none") == "none" else 0.5
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise WorkbenchError(" ".join(map(_explain, error.errors()))) from None
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.prune != "structured" and (self.heads is not None or self.neurons is not None or self.distill_steps):
+            raise WorkbenchError('heads, neurons and distill_steps need prune="structured". Set it, or leave them out.')
+        if (self.heads is None) != (self.neurons is None):
+            raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
+        return self
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some fields changed. What was resolved from a changed field is chosen afresh."""
+        fields = self.model_dump()
+        changed = {name for name, value in changes.items() if fields.get(name) != value}
+        if changed & {"prune", "sparsity"}:
+            fields |= {"heads": None, "neurons": None}
+        if "prune" in changed:
+            fields["distill_steps"] = 0
+            if "none" in (self.prune, changes["prune"]):
+                fields["sparsity"] = None
+        if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
+            fields["embeddings"] = "auto"
+        return Recipe(**fields | changes)
+
+    def resolved(self) -> "Recipe":
+        """The same recipe, with the automatic choices made that need no look at the model."""
+        embeddings = AUTO_EMBEDDINGS[self.quantize] if self.embeddings == "auto" else self.embeddings
+        sparsity = 0.0 if self.prune == "none" else self.sparsity
+        return self.model_copy(update={"embeddings": embeddings, "sparsity": sparsity})
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Recipe":
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise WorkbenchError(f"This is not a recipe: {error.errors()[0]['msg']}. Give one JSON object.") from None
+
+    @property
+    def label(self) -> str:
+        """A short name for tables and plots."""
+        parts = []
+        if self.prune != "none":
+            parts.append(f"{self.prune} {self.sparsity:.0%}" + (" distilled" if self.distill_steps else ""))
+        if self.quantize != "none":
+            parts.append(self.quantize)
+        if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):
+            parts.append(f"{self.embeddings} emb.")
+        if self.keep_float:
+            parts.append(f"{len(self.keep_float)} in float")
+        if self.target != "onnx":
+            parts.append(self.target)
+        return " + ".join(parts) or "fp32"
+
+    def __repr__(self) -> str:
+        fields = self.model_dump(exclude_defaults=True)
+        if self.prune != "none":
+            fields["sparsity"] = self.sparsity
+        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+
+    __str__ = __repr__
+
+
+def _explain(error: Any) -> str:
+    field = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        return f"A recipe has no field {field!r}. Its fields are {', '.join(Recipe.model_fields)}."
+    return f"{field}={error['input']!r} cannot work. {error['msg'].replace('Input should', 'It should')}."

@@ -1,0 +1,184 @@
+"""What comes out of a recipe: a run, with its measurements and findings."""
+
+from datetime import datetime
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from workbench.errors import WorkbenchError
+from workbench.recipe import Recipe
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Finding(Record):
+    """What happened, where and why, and what to do about it."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    where: str | None = None
+
+    def __str__(self) -> str:
+        place = f" ({self.where})" if self.where else ""
+        return f"{self.severity} [{self.code}]{place}: {self.message} {self.fix}".rstrip()
+
+
+class Fault(Exception):
+    """Raised by a stage that knows why it cannot go on. It ends up in a failed run, never with the caller."""
+
+    def __init__(self, code: str, message: str, fix: str, where: str | None = None) -> None:
+        super().__init__(message)
+        self.finding = Finding(code=code, severity="error", message=message, fix=fix, where=where)
+
+
+class Source(Record):
+    """A model as it was at one moment."""
+
+    name: str
+    folder: Path
+    fingerprint: str
+
+
+class Rows(Record):
+    """A set of examples kept in the workspace."""
+
+    name: str
+    digest: str
+    count: int
+    labelled: bool
+
+
+class Job(Record):
+    """All that a run depends on besides its recipe. Runs of one job can be compared."""
+
+    model: Source
+    task: str
+    data: Rows
+    calibration: Rows
+    batch_size: int
+    length: int | None
+    threads: int
+    notes: tuple[Finding, ...] = ()
+
+
+class Size(Record):
+    """Bytes of the exported file by part, and of the original's weights as float32."""
+
+    parts: dict[str, int]
+    original_parts: dict[str, int]
+    compressed_bytes: int | None = None
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def original(self) -> int:
+        return sum(self.original_parts.values())
+
+
+class Latency(Record):
+    """Milliseconds per call. The spread is the interquartile range; the baseline is the original in PyTorch."""
+
+    median_ms: float
+    spread_ms: float
+    speedup: float
+    baseline_ms: float
+    baseline_spread_ms: float
+    batch_size: int
+    length: int
+    threads: int
+
+
+class Quality(Record):
+    """`drop` is positive when worse, and `interval` is its 95% confidence interval."""
+
+    metric: str
+    value: float | None
+    baseline: float | None
+    agreement: float
+    drop: float
+    interval: tuple[float, float]
+    rows: int
+
+
+class Verification(Record):
+    """The float export against PyTorch, at shapes (batch size, length) that the export never saw."""
+
+    shapes: tuple[tuple[int, int], ...]
+    max_error: float
+
+
+class Change(Record):
+    """An example that the run answers differently from the original."""
+
+    text: str
+    label: str | None
+    original: str
+    answer: str
+
+
+class Run(Record):
+    """One recipe carried out on one model. What was not measured is None."""
+
+    id: str
+    created: datetime
+    job: Job
+    recipe: Recipe
+    findings: tuple[Finding, ...] = ()
+    size: Size | None = None
+    latency: Latency | None = None
+    quality: Quality | None = None
+    verification: Verification | None = None
+    changes: tuple[Change, ...] = ()
+    stage: str | None = None
+    traceback: str | None = None
+    seconds: float = 0.0
+    environment: dict[str, str] = {}
+    folder: Path = Field(default=Path(), exclude=True)
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def size_bytes(self) -> int | None:
+        return self.size.total if self.size else None
+
+    def require_ok(self, verb: str) -> None:
+        if not self.ok:
+            raise WorkbenchError(f"This run failed, so there is no model to {verb}. Its findings say why.")
+        if not (self.folder / "run.json").exists():
+            raise WorkbenchError(f"This run was deleted, so there is no model to {verb}. Run its recipe again.")
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write a folder that runs without this package."""
+        from workbench.bundle import save
+
+        return save(self, Path(folder))
+
+    def to_python(self) -> str:
+        """The Python that makes this run again."""
+        from workbench.bundle import reproduction
+
+        return reproduction(self)
+
+    def __repr__(self) -> str:
+        from workbench.card import as_text
+
+        return as_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        from workbench.card import as_html
+
+        return as_html(self)

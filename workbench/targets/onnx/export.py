@@ -1,0 +1,82 @@
+"""The stage that turns a PyTorch model into a float ONNX graph."""
+
+import io
+import re
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common
+from onnxscript.optimizer import fold_constants
+
+from workbench.cache import Entry
+from workbench.graph.clean import clean
+from workbench.graph.edit import LAYER
+from workbench.graph.files import save_apart
+from workbench.measure.cases import EXAMPLE
+from workbench.run import Source
+from workbench.tasks.model import Module, load, tensors
+from workbench.tasks.tokens import Batch, Tokens
+
+OPSET = 20
+
+
+def export(out: Path, model: Source, task: str, original: Entry) -> None:
+    save_apart(to_graph(load(model.folder, task), Tokens.load(original.folder).shaped(EXAMPLE)), out)
+
+
+def to_graph(module: Module, example: Batch) -> ir.Model:
+    """The tracing exporter is several times quicker than the newer one, and names each node for its module.
+
+    It writes the graph alone. The weights are attached afterwards, as views, so they are never copied.
+    """
+    module.names = list(example)
+    axes = {name: {0: "batch", 1: "length"} for name in example}
+    shape = module.run(example).shape
+    axes[module.output] = {0: "batch", 1: "length"} if len(shape) == 3 else {0: "batch"}
+    file = io.BytesIO()
+    with torch.no_grad():
+        torch.onnx.export(
+            module,
+            tuple(tensors(example).values()),
+            file,  # type: ignore[arg-type]
+            input_names=module.names,
+            output_names=[module.output],
+            dynamic_axes=axes,
+            opset_version=OPSET,
+            dynamo=False,
+            export_params=False,
+            do_constant_folding=False,
+        )
+    model = ir.from_proto(onnx.load_from_string(file.getvalue()))
+    paths = {name for name, _ in module.model.named_modules()}
+    for node in model.graph:
+        node.metadata_props[LAYER] = _module_path(node.name or "", paths)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    fold_constants(model)
+
+    weights = module.state_dict()
+    for value in [value for value in model.graph.inputs if value.name not in example]:
+        model.graph.inputs.remove(value)
+        value.const_value = ir.tensor(weights[value.name].numpy())
+        value.name = value.name.removeprefix("model.")
+        model.graph.register_initializer(value)
+    clean(model)
+    for node in model.graph:
+        for value in node.outputs:
+            if not value.is_graph_output():
+                value.shape = None  # the runtime infers these itself; stored ones go stale in a rewrite
+    output = model.graph.outputs[0]
+    output.shape = ir.Shape([axes[module.output].get(axis, size) for axis, size in enumerate(shape)])
+    return model
+
+
+def _module_path(node_name: str, paths: set[str]) -> str:
+    """ "/model/encoder/layer.0/query_3/MatMul" is in "encoder.layer.0.query": a suffix counts repeated calls."""
+    path = ""
+    for scope in node_name.split("/")[2:-1]:
+        options = (scope, re.sub(r"_\d+$", "", scope), scope.rpartition(".")[2])
+        joined = (f"{path}.{option}".lstrip(".") for option in options)
+        path = next((candidate for candidate in joined if candidate in paths), path)
+    return path

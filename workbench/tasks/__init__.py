@@ -1,0 +1,30 @@
+"""The tasks. Only this folder knows of tokenizers and labels."""
+
+import json
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.tasks.base import Config, Task
+from workbench.tasks.classification import Classification
+
+TASKS: dict[str, Task] = {task.name: task for task in (Classification(),)}
+
+
+def read_config(folder: Path) -> Config:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise WorkbenchError(
+            f"{folder} has no readable config.json ({error}). Give a folder written by save_pretrained()."
+        ) from None
+
+
+def find_task(config: Config, model: str) -> Task:
+    for task in TASKS.values():
+        if task.recognises(config):
+            return task
+    kind = ", ".join(config.get("architectures") or ["model of no stated architecture"])
+    raise WorkbenchError(
+        f"{model} is a {kind}, and not a classifier that picks one of two or more labels. "
+        "Choose a model fine-tuned for text classification."
+    )

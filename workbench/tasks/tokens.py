@@ -1,0 +1,71 @@
+"""Tokenized examples, and the batches made of them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from workbench.run import Record
+
+Batch = dict[str, np.ndarray]
+Row = dict[str, list[int]]
+FILE = "tokens.json"
+
+
+class Tokens(Record):
+    rows: list[Row]
+    pad_id: int
+    max_length: int
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokens":
+        return cls.model_validate_json((folder / FILE).read_bytes())
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(row["input_ids"]) for row in self.rows]
+
+    def head(self, tokens: int) -> "Tokens":
+        """The first rows, as many as hold this many tokens."""
+        count = int(np.searchsorted(np.cumsum(self.lengths), tokens)) + 1
+        return self.model_copy(update={"rows": self.rows[:count]})
+
+    def pad(self, rows: Sequence[Row]) -> Batch:
+        """On the right, with an attention mask."""
+        length = max(len(row["input_ids"]) for row in rows)
+        fill = {name: self.pad_id if name == "input_ids" else 0 for name in rows[0]}
+        return {
+            name: np.array([row[name] + [value] * (length - len(row[name])) for row in rows], dtype=np.int64)
+            for name, value in fill.items()
+        }
+
+    def in_order(self, size: int) -> list[range]:
+        return [range(start, min(start + size, len(self.rows))) for start in range(0, len(self.rows), size)]
+
+    def by_length(self, tokens: int = 512) -> list[list[int]]:
+        """Groups of rows of like length, each of about this many tokens, so that little is spent on padding."""
+        lengths = self.lengths
+        groups: list[list[int]] = [[]]
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+            if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > tokens:
+                groups.append([])
+            groups[-1].append(index)
+        return groups
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self.pad([self.rows[index] for index in indices])
+
+    def shaped(self, lengths: Sequence[int]) -> Batch:
+        """A batch with rows of exactly these lengths, filled with the examples' own tokens."""
+        words = self._words()
+        rows = []
+        for length in lengths:
+            first = self.rows[0]["input_ids"]
+            ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
+            rows.append({name: [int(name == "attention_mask")] * length for name in self.rows[0]} | {"input_ids": ids})
+        return self.pad(rows)
+
+    def _words(self) -> Iterator[int]:
+        while True:
+            for row in self.rows:
+                yield from row["input_ids"][1:-1] or row["input_ids"]

@@ -1,0 +1,1 @@
+"""The panels. Only this folder imports widgets."""

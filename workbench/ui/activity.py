@@ -1,0 +1,55 @@
+"""Long work, on a background thread, with a progress bar and Cancel."""
+
+import threading
+from collections.abc import Callable
+from html import escape
+
+import ipywidgets as w
+
+from workbench.bench import Workbench
+from workbench.card import finding_html
+from workbench.errors import Cancelled, WorkbenchError
+from workbench.run import Finding
+from workbench.ui.widgets import button, styled
+
+
+class Activity(w.VBox):
+    """One piece of work at a time. `cancel.disabled` is true exactly when there is none."""
+
+    def __init__(self, bench: Workbench) -> None:
+        self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
+        self.status = styled(w.HTML(), "status")
+        self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
+        self.thread: threading.Thread | None = None
+        super().__init__([self.bar, self.status])
+
+    @property
+    def busy(self) -> bool:
+        return not self.cancel.disabled
+
+    def progress(self, stage: str, fraction: float | None) -> None:
+        self.status.value, self.bar.value = escape(stage), fraction or 0
+
+    def start(self, work: Callable[[], str | None]) -> None:
+        """`work` returns the line to leave on screen."""
+        if self.busy:
+            return
+        self.cancel.disabled, self.bar.layout.visibility = False, "visible"
+        self.progress("Starting", None)
+        self.thread = threading.Thread(target=self._guard, args=(work,), daemon=True)
+        self.thread.start()
+
+    def complain(self, message: str, code: str = "input") -> None:
+        self.status.value = finding_html(Finding(code=code, severity="error", message=message))
+
+    def _guard(self, work: Callable[[], str | None]) -> None:
+        try:
+            self.status.value = escape(work() or "")
+        except Cancelled:
+            self.status.value = "Cancelled. Finished stages are kept."
+        except WorkbenchError as error:
+            self.complain(str(error))
+        except Exception as error:
+            self.complain(f"{type(error).__name__}: {error}", "unexpected")
+        finally:
+            self.cancel.disabled, self.bar.layout.visibility = True, "hidden"

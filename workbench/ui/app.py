@@ -1,0 +1,57 @@
+"""The whole screen: controls on the left, tabs on the right."""
+
+import ipywidgets as w
+
+from workbench.bench import Workbench
+from workbench.run import Run
+from workbench.ui.activity import Activity
+from workbench.ui.controls import Controls
+from workbench.ui.graph import Graph
+from workbench.ui.inputs import Inputs
+from workbench.ui.results import Results
+from workbench.ui.try_it import TryIt
+from workbench.ui.widgets import button, heading, hint, styled, stylesheet
+
+
+class App(w.HBox):
+    def __init__(self, bench: Workbench) -> None:
+        self.bench = bench
+        self.activity = activity = Activity(bench)
+        self.inputs, self.controls = Inputs(bench, activity), Controls()
+        self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
+        self.results, self.graph, self.try_it = Results(bench, activity, self.refresh), Graph(), TryIt(bench, activity)
+
+        pages = {"Results": self.results, "Graph": self.graph, "Try it": self.try_it}
+        self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
+        self.tabs.observe(lambda _: self._open_tab(), "selected_index")
+        activity.cancel.observe(lambda _: setattr(self.run, "disabled", activity.busy), "disabled")
+
+        advanced = w.Accordion([w.VBox(self.controls.advanced + self.inputs.advanced)], titles=("Advanced",))
+        side = [
+            styled(w.VBox([self.inputs, self.controls, advanced]), "scroll"),
+            heading("Export"),
+            hint("To ONNX, for any batch size and length."),
+            w.HBox([self.run, activity.cancel]),
+            activity,
+        ]
+        super().__init__([stylesheet(), styled(w.VBox(side), "side"), self.tabs])
+        self.add_class("wb")
+
+    def refresh(self, select: Run | None = None) -> None:
+        self.results.load(dict(enumerate(self.bench.runs, 1)), select)
+        self._open_tab()
+
+    def _open_tab(self) -> None:
+        page = self.tabs.children[self.tabs.selected_index or 0]
+        if page is not self.results:
+            page.enter(self.results.runs, self.results.current)
+
+    def _run(self) -> None:
+        def work() -> str:
+            run = self.bench.run(self.controls.recipe(), progress=self.activity.progress)
+            self.refresh(run)
+            if not run.ok:
+                self.tabs.selected_index = 0
+            return f"Done: {run.recipe.label}." if run.ok else "The run failed. Results says why."
+
+        self.activity.start(work)

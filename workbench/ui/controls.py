@@ -1,0 +1,108 @@
+"""The Compress panel, which makes a recipe."""
+
+from html import escape
+from typing import Any
+
+import ipywidgets as w
+
+from workbench.recipe import Recipe
+from workbench.ui.widgets import heading, hint, show, styled
+
+QUANTIZE = {
+    "int8-dynamic": ("INT8 dynamic", "8-bit weights; activations are scaled on each call."),
+    "int8-static": ("INT8 static", "8-bit weights; activation scales are fixed ahead."),
+    "int4-weights": ("INT4 weights", "4-bit weights: the smallest file, not the fastest."),
+    "fp16": ("FP16", "Half the size. A CPU still computes in FP32."),
+}
+PRUNE = {
+    "structured": ("Structured", "Removes heads and neurons, and refits the rest."),
+    "magnitude": ("Magnitude", "Zeroes small weights. No smaller, no faster."),
+}
+EMBEDDINGS = {"Follow quantize": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
+INT8 = ("int8-dynamic", "int8-static")
+
+
+class Choice(w.VBox):
+    """A tick box, the kinds that it turns on, and a line on the chosen one."""
+
+    def __init__(self, label: str, kinds: dict[str, tuple[str, str]], on: bool, off: str) -> None:
+        self._kinds, self._off = kinds, off
+        self.on = styled(w.Checkbox(on, description=label, indent=False), "toggle")
+        self.kind = w.Dropdown(options=[(name, kind) for kind, (name, _) in kinds.items()], tooltip=f"{label} how")
+        self.about = hint()
+        super().__init__([w.HBox([self.on, self.kind]), self.about])
+
+    @property
+    def value(self) -> Any:
+        return self.kind.value if self.on.value else "none"
+
+    def update(self) -> None:
+        self.kind.disabled = not self.on.value
+        self.about.value = self._kinds[self.value][1] if self.on.value else self._off
+
+
+class Option(w.VBox):
+    """A control that applies only sometimes, and says why when it does not."""
+
+    def __init__(self, control: Any, about: str, reason: str = "") -> None:
+        self.control, self._about, self._reason, self.about = control, about, reason, hint(about)
+        super().__init__([control, self.about])
+
+    def enable(self, applies: bool) -> None:
+        self.control.disabled = not applies
+        self.about.value = self._about if applies else self._reason
+
+
+def _tick(label: str) -> w.Checkbox:
+    return w.Checkbox(True, description=label, indent=False)
+
+
+class Controls(w.VBox):
+    def __init__(self) -> None:
+        self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
+        self.prune = Choice("Prune", PRUNE, False, "Remove the weights that matter least.")
+        self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
+        self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
+        self.floats = hint()
+        self.keep_float: tuple[str, ...] = ()
+        methods = {"Min and max": "minmax", "95th percentile": "percentile"}
+        only_int8 = "Applies to INT8 only."
+        self.options = {
+            "per_channel": Option(_tick("Per-channel scales"), "One scale for each output of a layer.", only_int8),
+            "reduce_range": Option(_tick("Reduced range"), "7-bit weights, which are right on any CPU.", only_int8),
+            "smooth": Option(_tick("Smooth outliers"), "Evens out activations before rounding.", only_int8),
+            "calibration_method": Option(
+                w.Dropdown(options=methods, description="Range"),
+                "The calibration method: what a fixed scale covers.",
+                "The calibration method applies to static INT8 only.",
+            ),
+            "fuse": Option(_tick("Fuse the graph"), "Merges attention and skips unused work."),
+        }
+        self.advanced = list(self.options.values())
+        tables = hint("The width of the word tables.")
+        super().__init__(
+            [heading("Compress"), self.quantize, self.embeddings, tables, self.floats, self.prune, self.sparsity]
+        )
+        for control in (self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind):
+            control.observe(lambda _: self.update(), "value")
+        self.update()
+
+    def update(self) -> None:
+        self.quantize.update()
+        self.prune.update()
+        self.sparsity.disabled = self.prune.value == "none"
+        for name in ("per_channel", "reduce_range", "smooth"):
+            self.options[name].enable(self.quantize.value in INT8)
+        self.options["calibration_method"].enable(self.quantize.value == "int8-static")
+        self.floats.value = escape(f"Kept in float: {', '.join(self.keep_float)}")
+        show(self.floats, self.keep_float)
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            quantize=self.quantize.value,
+            embeddings=self.embeddings.value,
+            prune=self.prune.value,
+            sparsity=None if self.sparsity.disabled else round(self.sparsity.value, 2),
+            keep_float=self.keep_float,
+            **{name: option.control.value for name, option in self.options.items() if not option.control.disabled},
+        )

@@ -1,0 +1,41 @@
+"""Matplotlib figures as inline SVG that takes its colours from the JupyterLab theme."""
+
+import io
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+INK = "#010203"
+"""Stands for the theme's text colour."""
+BLUE, ORANGE, GREEN, GREY = "#3d8fd1", "#e69f00", "#1fa67f", "#999999"
+STYLE: dict[Any, Any] = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+    "axes.edgecolor": GREY,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 9,
+    "axes.titleweight": "bold",
+    "font.size": 8.5,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+}
+_drawing = threading.RLock()
+
+
+@contextmanager
+def figure(width: float, height: float) -> Iterator[Figure]:
+    """Matplotlib's settings are global, so one thread draws at a time."""
+    with _drawing, matplotlib.rc_context(STYLE):
+        yield Figure(figsize=(width, height), layout="constrained")
+
+
+def to_svg(drawing: Figure) -> str:
+    file = io.StringIO()
+    drawing.savefig(file, format="svg", transparent=True)
+    svg = file.getvalue()
+    return svg[svg.index("<svg") :].replace(INK, "currentColor")

@@ -1,0 +1,72 @@
+"""Size, latency, and quality against latency, for runs of one job."""
+
+from typing import Any
+
+from workbench.measure.parts import PARTS
+from workbench.run import Run
+from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, to_svg
+
+MAX_BARS = 8
+Point = tuple[float, float]
+
+
+def pareto_front(points: list[Point]) -> list[Point]:
+    """The (latency, quality) points that no other beats on both."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point[0], -point[1])):
+        if not front or point[1] > front[-1][1]:
+            front.append(point)
+    return front
+
+
+def overview(runs: dict[int, Any], current: Run) -> str:
+    """`runs` are measured ones, by their number in the table; `current` is among them and gives the baseline."""
+    others = [number for number, run in runs.items() if run.id != current.id]
+    barred = {number: run for number, run in runs.items() if number not in others[: 1 - MAX_BARS]}
+    with figure(7, 2.3) as drawing:
+        size, latency, quality = drawing.subplots(1, 3, width_ratios=(1, 1, 1.3))
+        _sizes(size, barred, current)
+        _latencies(latency, barred, current)
+        _trade_off(quality, runs, current)
+        drawing.legend(loc="outside lower center", ncols=5, handlelength=1.2, columnspacing=1.2, borderpad=0)
+        return to_svg(drawing)
+
+
+def _names(runs: dict[int, Any]) -> list[str]:
+    return ["original", *(f"#{number}" for number in runs)]
+
+
+def _sizes(axes: Any, runs: dict[int, Any], current: Any) -> None:
+    sizes = [current.size.original_parts, *(run.size.parts for run in runs.values())]
+    left = [0.0] * len(sizes)
+    for part, colour in zip(PARTS, (BLUE, ORANGE, GREEN, GREY), strict=True):
+        widths = [size.get(part, 0) / 1e6 for size in sizes]
+        axes.barh(_names(runs), widths, left=left, color=colour, label=part, height=0.7)
+        left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set(title="Size", xlabel="MB", ylim=(len(sizes) - 0.4, -0.6))
+
+
+def _latencies(axes: Any, runs: dict[int, Any], current: Any) -> None:
+    medians = [current.latency.baseline_ms, *(run.latency.median_ms for run in runs.values())]
+    spreads = [current.latency.baseline_spread_ms, *(run.latency.spread_ms for run in runs.values())]
+    colours = [GREY, *(ORANGE if run.id == current.id else BLUE for run in runs.values())]
+    errors = [spread / 2 for spread in spreads]
+    axes.barh(_names(runs), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
+    axes.set(title="Latency", xlabel="ms, median and spread", ylim=(len(medians) - 0.4, -0.6), yticks=[])
+
+
+def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
+    baseline = 100 if current.quality.baseline is None else current.quality.baseline
+    points = [(current.latency.baseline_ms, baseline)]
+    axes.plot(*points[0], "s", color=GREY)
+    axes.annotate("original", points[0], xytext=(4, 5), textcoords="offset points", ha="right")
+    for number, run in runs.items():
+        drop, (low, high) = run.quality.drop, run.quality.interval
+        points.append((run.latency.median_ms, baseline - drop))
+        errors = [[max(0, high - drop)], [max(0, drop - low)]]
+        colour = ORANGE if run.id == current.id else BLUE
+        axes.errorbar(*points[-1], yerr=errors, fmt="o", color=colour, elinewidth=0.7, markersize=5)
+        axes.annotate(f"#{number}", points[-1], xytext=(3, 4), textcoords="offset points")
+    axes.step(*zip(*pareto_front(points), strict=True), "--", where="post", color=GREY, lw=1, label="Pareto front")
+    axes.set(title="Quality against latency", xlabel="ms", ylabel=f"{current.quality.metric}, %")
+    axes.set_xlim(0, 1.08 * max(latency for latency, _ in points))

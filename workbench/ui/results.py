@@ -1,0 +1,136 @@
+"""The Results tab: headline figures, plots, and the table of runs."""
+
+import zipfile
+from collections.abc import Callable
+from html import escape
+from pathlib import Path
+
+import ipywidgets as w
+
+from workbench import bundle
+from workbench.bench import Workbench
+from workbench.card import figures_html, findings_html, megabytes
+from workbench.progress import Listener
+from workbench.recipe import Recipe
+from workbench.run import Run
+from workbench.ui.activity import Activity
+from workbench.ui.links import publish
+from workbench.ui.widgets import Copy, Download, Table, button, html_table, show, styled
+
+WELCOME = (
+    "<p><b>No runs yet.</b> Choose what to do on the left, and press Run.</p>"
+    "<p>Each run is exported, checked against the original, scored and timed. "
+    "The first one also downloads the model.</p>"
+)
+
+
+class Results(w.VBox):
+    def __init__(self, bench: Workbench, activity: Activity, refresh: Callable[[], None]) -> None:
+        self._bench, self._activity, self._refresh = bench, activity, refresh
+        self.runs: dict[int, Run] = {}
+        self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), styled(w.HTML(), "status")
+        columns = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
+        self.table = Table(columns=columns, tick_label="Compare")
+        self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
+        self.download.on_msg(lambda *_: activity.start(self._pack))
+        self.copy = Copy()
+        self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
+        self.actions = w.HBox([self.download, self.copy, self.delete])
+        self.table.observe(lambda _: self.draw(), ["current", "ticked"])
+        super().__init__([self.headline, self.plot, self.table, self.notes, self.actions])
+
+    @property
+    def current(self) -> Run | None:
+        return next((run for run in self.runs.values() if run.id == self.table.current), None)
+
+    @property
+    def ticked(self) -> dict[int, Run]:
+        return {number: run for number, run in self.runs.items() if run.id in self.table.ticked}
+
+    def load(self, runs: dict[int, Run], select: Run | None) -> None:
+        self.runs = runs
+        several = len({run.job.model.name for run in runs.values()}) > 1
+        self.table.rows = [_row(number, run, several) for number, run in reversed(runs.items())]
+        chosen = (select or self.current or next(reversed(runs.values()))).id if runs else ""
+        if chosen == self.table.current:
+            self.draw()
+        self.table.current = chosen
+
+    def draw(self) -> None:
+        run, ticked = self.current, self.ticked
+        for widget in (self.plot, self.table, self.notes, self.actions):
+            show(widget, run)
+        self.delete.description = f"Delete {len(ticked)} ticked" if ticked else "Delete"
+        self.delete.button_style = ""
+        if run is None:
+            self.headline.value = WELCOME
+            return
+        self.headline.value = figures_html(run) + ("" if run.ok else findings_html(run))
+        self.notes.value = _differences(ticked) if len(ticked) > 1 else findings_html(run) if run.ok else ""
+        self.download.disabled, self.copy.text = not run.ok, run.to_python()
+        self.plot.value = ""
+        if run.ok:
+            from workbench.ui.plots import overview  # matplotlib takes a second, which an empty panel need not wait
+
+            chosen = {n: other for n, other in self.runs.items() if not ticked or n in ticked or other is run}
+            self.plot.value = overview({n: other for n, other in chosen.items() if _comparable(other, run)}, run)
+
+    def _delete(self) -> None:
+        if not self.delete.button_style:
+            self.delete.description, self.delete.button_style = "Press again to delete", "danger"
+            return
+        for run in self.ticked.values() or filter(None, [self.current]):
+            self._bench.delete(run)
+        self.table.ticked = []
+        self._refresh()
+
+    def _pack(self) -> None:
+        if run := self.current:
+            path = _zip(run, self._bench.store.folder / "downloads", self._activity.progress)
+            self.download.send({"link": publish(path), "path": str(path)})
+
+
+def _zip(run: Run, folder: Path, progress: Listener) -> Path:
+    folder.mkdir(exist_ok=True)
+    for earlier in folder.glob("model-*.zip"):
+        earlier.unlink()
+    path, files = folder / f"model-{run.id}.zip", bundle.contents(run)
+    with zipfile.ZipFile(path, "w") as archive:
+        for index, (name, content) in enumerate(files.items()):
+            progress("Packing the download", index / len(files))
+            if isinstance(content, Path):
+                archive.write(content, name)
+            else:
+                archive.writestr(name, content)
+    return path
+
+
+def _comparable(run: Run, other: Run) -> bool:
+    def setting(run: Run) -> object:
+        timing = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
+        return run.job.model.fingerprint, run.job.task, run.job.data.digest, timing
+
+    return run.ok and setting(run) == setting(other)
+
+
+def _row(number: int, run: Run, with_model: bool) -> list[str]:
+    name = f"#{number} {run.recipe.label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
+    if not (run.ok and run.size and run.latency and run.quality):
+        return [run.id, name, "failed", "", "", "", ""]
+    quality, latency = run.quality, run.latency
+    value = quality.agreement if quality.value is None else quality.value
+    timing = [f"{latency.median_ms:.1f} ms", f"{latency.speedup:.1f}\u00d7"]
+    return [run.id, name, megabytes(run.size.total), *timing, f"{value:.1f}", f"{0 - quality.drop:+.1f}"]
+
+
+def _differences(runs: dict[int, Run]) -> str:
+    """The settings in which the ticked runs differ."""
+    settings = [
+        {"model": run.job.model.name, "data": run.job.data.name, "calibration": run.job.calibration.name}
+        | run.job.model_dump(include={"batch_size", "length", "threads"})
+        | {name: getattr(run.recipe, name) for name in Recipe.model_fields}
+        for run in runs.values()
+    ]
+    rows = [[name, *(str(setting[name]) for setting in settings)] for name in settings[0]]
+    rows = [row for row in rows if len(set(row[1:])) > 1]
+    return html_table(["Differs in", *(f"#{n}" for n in runs)], rows) if rows else escape("The settings are the same.")

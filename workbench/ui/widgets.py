@@ -1,0 +1,86 @@
+"""The few widgets that ipywidgets lacks, and the small pieces that every panel is built from."""
+
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import ipywidgets as w
+import traitlets as t
+
+FRONT = Path(__file__).with_name("front")
+
+
+def _script(name: str) -> str:
+    return "\n".join((FRONT / f"{part}.js").read_text(encoding="utf-8") for part in ("common", name))
+
+
+class Netron(anywidget.AnyWidget):
+    _esm = _script("netron")
+    link = t.Unicode().tag(sync=True)
+    path = t.Unicode().tag(sync=True)
+
+
+class Download(anywidget.AnyWidget):
+    """Sends a message when pressed, and saves the file whose link comes back."""
+
+    _esm = _script("download")
+    label = t.Unicode("Download").tag(sync=True)
+    hint = t.Unicode().tag(sync=True)
+    disabled = t.Bool().tag(sync=True)
+
+
+class Copy(anywidget.AnyWidget):
+    _esm = _script("copy")
+    text = t.Unicode().tag(sync=True)
+
+
+class Upload(anywidget.AnyWidget):
+    _esm = _script("upload")
+    hint = t.Unicode().tag(sync=True)
+    limit = t.Int().tag(sync=True)
+
+
+class Table(anywidget.AnyWidget):
+    """Each row is an id and then its cells. One row is current, and any may be ticked."""
+
+    _esm = _script("table")
+    columns: Any = t.List().tag(sync=True)
+    rows: Any = t.List().tag(sync=True)
+    current = t.Unicode().tag(sync=True)
+    ticked: Any = t.List().tag(sync=True)
+    tick_label = t.Unicode().tag(sync=True)
+
+
+def styled(widget: Any, name: str) -> Any:
+    widget.add_class(f"wb-{name}")
+    return widget
+
+
+def stylesheet() -> w.HTML:
+    return w.HTML(f"<style>{(FRONT / 'style.css').read_text(encoding='utf-8')}</style>", layout={"display": "none"})
+
+
+def heading(text: str) -> w.HTML:
+    return styled(w.HTML(escape(text)), "heading")
+
+
+def hint(text: str = "") -> w.HTML:
+    return styled(w.HTML(escape(text)), "hint")
+
+
+def button(label: str, tooltip: str, action: Any, **options: Any) -> w.Button:
+    control = w.Button(description=label, tooltip=tooltip, **options)
+    control.on_click(lambda _: action())
+    return control
+
+
+def show(widget: Any, visible: object) -> None:
+    widget.layout.display = None if visible else "none"
+
+
+def html_table(header: list[str], rows: list[list[str]]) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
