@@ -43,7 +43,6 @@ class Recipe(BaseModel):
     heads: Counts | None = None
     neurons: Counts | None = None
     calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
-    distill_steps: int = Field(default=0, ge=0, le=100_000)
 
     def __init__(self, *positional: Any, **fields: Any) -> None:
         if positional:
@@ -57,8 +56,8 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if self.prune != "structured" and (self.heads is not None or self.neurons is not None or self.distill_steps):
-            raise WorkbenchError('heads, neurons and distill_steps need prune="structured". Set it, or leave them out.')
+        if self.prune != "structured" and (self.heads is not None or self.neurons is not None):
+            raise WorkbenchError('heads and neurons need prune="structured". Set it, or leave them out.')
         if (self.heads is None) != (self.neurons is None):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
         return self
@@ -69,10 +68,8 @@ class Recipe(BaseModel):
         changed = {name for name, value in changes.items() if fields.get(name) != value}
         if changed & {"prune", "sparsity"}:
             fields |= {"heads": None, "neurons": None}
-        if "prune" in changed:
-            fields["distill_steps"] = 0
-            if "none" in (self.prune, changes["prune"]):
-                fields["sparsity"] = None
+        if "prune" in changed and "none" in (self.prune, changes["prune"]):
+            fields["sparsity"] = None
         if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
             fields["embeddings"] = "auto"
         return Recipe(**fields | changes)
@@ -98,7 +95,7 @@ class Recipe(BaseModel):
         """A short name for tables and plots."""
         parts = []
         if self.prune != "none":
-            parts.append(f"{self.prune} {self.sparsity:.0%}" + (" distilled" if self.distill_steps else ""))
+            parts.append(f"{self.prune} {self.sparsity:.0%}")
         if self.quantize != "none":
             parts.append(self.quantize)
         if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):

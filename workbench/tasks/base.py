@@ -46,7 +46,3 @@ class Task(ABC):
     @abstractmethod
     def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The number for each example that pruning should disturb least."""
-
-    @abstractmethod
-    def distance(self, output: "torch.Tensor", original: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """The loss that distillation lowers."""

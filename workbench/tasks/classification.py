@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     import torch
 
 MAX_CHANGES = 500
-TEMPERATURE = 2.0
 
 
 class Classification(Task):
@@ -69,8 +68,3 @@ class Classification(Task):
         """The margin between the two best labels: the answer changes when it crosses zero."""
         best, second = output.topk(2).values.unbind(-1)
         return best - second
-
-    def distance(self, output: "torch.Tensor", original: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """The divergence between softened probabilities, in which even a sure answer says how sure it is."""
-        ours, theirs = ((logits / TEMPERATURE).log_softmax(-1) for logits in (output, original))
-        return TEMPERATURE**2 * (theirs.exp() * (theirs - ours)).sum(-1).mean()

@@ -25,19 +25,25 @@ def allocate(sublayers: list[Described], times: list[tuple[float, float]], remov
         fixed, slope = times[index]
         return (fixed * bool(units) + slope * units) / all_time + each[index] * units / all_weights
 
+    def rate(index: int, units: int) -> float:
+        """The loss that changes hands for each unit of cost, between a sub-layer's present size and this one."""
+        return (losses[index][units] - losses[index][kept[index]]) / (cost(index, kept[index]) - cost(index, units))
+
     while remove > 0 and any(kept):
         steps = [(i, units) for i, curve in enumerate(losses) for units in curve if units < kept[i]]
         saved = {(i, units): each[i] * (kept[i] - units) for i, units in steps}
         # Never go further past the budget than the smallest step must.
         most = max(remove, min(saved.values()))
-        index, units = min(
-            (step for step in steps if saved[step] <= most),
-            key=lambda step: (
-                (losses[step[0]][step[1]] - losses[step[0]][kept[step[0]]])
-                / (cost(step[0], kept[step[0]]) - cost(*step))
-            ),
-        )
+        index, units = min((step for step in steps if saved[step] <= most), key=lambda step: rate(*step))
         remove -= saved[index, units]
+        kept[index] = units
+
+    # A head is a large step. What it took beyond the budget goes back where it helps most.
+    while steps := [
+        (i, units) for i, curve in enumerate(losses) for units in curve if 0 < each[i] * (units - kept[i]) <= -remove
+    ]:
+        index, units = max(steps, key=lambda step: rate(*step))
+        remove += each[index] * (units - kept[index])
         kept[index] = units
     return kept
 

@@ -39,7 +39,7 @@ class Onnx(Target):
         checked = steps.stage("Verifying", f"{STAGES}:check", exported, recipe.fuse, order.probes, order.job.threads)
         ranges = self.calibrate(steps, order, exported)
         title = "Writing the file" if recipe.quantize == "none" else "Quantizing"
-        options = Recipe(**recipe.model_dump(exclude={"prune", "sparsity", "heads", "neurons", "distill_steps"}))
+        options = Recipe(**recipe.model_dump(exclude={"prune", "sparsity", "heads", "neurons", "calibration_tokens"}))
         built = steps.stage(title, f"{STAGES}:compress", exported, options, ranges)
         return built, Verification(**checked.result["verification"])
 
