@@ -11,11 +11,17 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import sync_playwright
 
 NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "00-workbench.ipynb"
 CHROMIUM = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--disable-gpu",
+]
 LONG = 300_000
 
 
@@ -87,4 +93,5 @@ def tab(page, name):
 
 def run(page, label):
     page.locator(".wb").get_by_role("button", name="Run", exact=True).click()
-    expect(page.locator(".wb-side .wb-status")).to_contain_text(f"Done: {label}.", timeout=LONG)
+    done = "text => document.querySelector('.wb-side .wb-status').textContent.includes(text)"
+    page.wait_for_function(done, arg=f"Done: {label}.", polling=1000, timeout=LONG)

@@ -2,7 +2,20 @@
 
 from workbench.bench import Workbench
 from workbench.errors import Cancelled, WorkbenchError
+from workbench.pruned import load_pruned, save_pruned
 from workbench.recipe import Recipe
-from workbench.run import Finding, Latency, Quality, Run
+from workbench.run import Finding, Latency, Layer, Quality, Run
 
-__all__ = ["Cancelled", "Finding", "Latency", "Quality", "Recipe", "Run", "Workbench", "WorkbenchError"]
+__all__ = [
+    "Cancelled",
+    "Finding",
+    "Latency",
+    "Layer",
+    "Quality",
+    "Recipe",
+    "Run",
+    "Workbench",
+    "WorkbenchError",
+    "load_pruned",
+    "save_pruned",
+]

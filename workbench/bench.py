@@ -2,17 +2,19 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench import machine, pipeline
+from workbench import analysis, bundle, machine, pipeline
+from workbench.cache import RESULT
 from workbench.errors import WorkbenchError
 from workbench.jobs import DEFAULT_MODEL, Settings
 from workbench.progress import Listener
 from workbench.recipe import Recipe
-from workbench.run import Run
+from workbench.run import Layer, Run
+from workbench.search import DEFAULT_SECONDS, Goal, Search
 from workbench.steps import Steps
 from workbench.store import Store
 from workbench.tasks.data import Data
@@ -59,6 +61,39 @@ class Workbench:
         with self._working(progress) as steps:
             job = self.settings.job(steps)
             return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
+
+    def search(
+        self,
+        max_drop: float = 1.0,
+        *,
+        objective: str = "latency",
+        time_budget: float = DEFAULT_SECONDS,
+        progress: Listener | None = None,
+        on_run: Callable[[Run], Any] | None = None,
+    ) -> Run:
+        """The run of least "latency" or "size" that loses at most `max_drop` points, found within so many seconds.
+
+        `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
+        """
+        goal = Goal(max_drop, objective, time_budget)
+        with self._working(progress) as steps:
+            return Search(steps, self.settings, goal, on_run).run()
+
+    def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
+        """A run's linear layers and embedding tables, the most sensitive to quantization first."""
+        run.require_ok("analyse")
+        with self._working(progress) as steps:
+            return analysis.layers(steps, self.settings.job_of(steps, run.job), run.recipe)
+
+    def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
+        """Write a pruned run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
+        run.require_ok("save")
+        if run.recipe.prune == "none":
+            raise WorkbenchError("This run was not pruned, so its PyTorch model is the original. Load that one.")
+        with self._working(progress) as steps:
+            order = pipeline.prepare(steps, self.settings.job_of(steps, run.job), run.recipe)
+            paths = [*(order.original.folder / "files").iterdir(), *order.weights.folder.iterdir()]
+            return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder))
 
     def predict(
         self, run: Run, text: str, pair: str | None = None, *, progress: Listener | None = None

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.run import Run
+from workbench.run import Rows, Run
+from workbench.store import Store
 from workbench.targets import TARGETS
 from workbench.tasks.data import SAMPLE
 
@@ -22,11 +23,14 @@ def contents(run: Run) -> dict[str, Path | bytes]:
 
 def save(run: Run, folder: Path) -> Path:
     """Replaces an earlier export, and never a file of the user's."""
-    files, folder = contents(run), folder.expanduser()
-    earlier_export = (folder / RECIPE).exists() and (folder / SCRIPT.name).exists()
+    folder = folder.expanduser()
+    return write(contents(run), folder, replace=(folder / RECIPE).exists() and (folder / SCRIPT.name).exists())
+
+
+def write(files: dict[str, Path | bytes], folder: Path, replace: bool = False) -> Path:
     try:
         clashes = [name for name, new in files.items() if (folder / name).exists() and not _same(folder / name, new)]
-        if clashes and not earlier_export:
+        if clashes and not replace:
             raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}. Choose another folder, or move them.")
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
@@ -45,9 +49,16 @@ def _same(path: Path, content: Path | bytes) -> bool:
 
 def reproduction(run: Run) -> str:
     job = run.job
+
+    def file(rows: Rows) -> str | None:
+        """Rows that a search split off are in no file of the user's, so the workspace's copy is named."""
+        if rows.part:
+            return str(Store(run.folder.parent.parent).path_of(rows))
+        return None if rows.name == SAMPLE else rows.name
+
     options = {
-        "data": job.data.name if job.data.name != SAMPLE else None,
-        "calibration": job.calibration.name if job.calibration.name != SAMPLE else None,
+        "data": file(job.data),
+        "calibration": file(job.calibration),
         "batch_size": job.batch_size if job.batch_size != 1 else None,
         "length": job.length,
         "threads": job.threads,

@@ -15,6 +15,7 @@ from workbench.errors import WorkbenchError
 from workbench.progress import Listener
 from workbench.recipe import Recipe
 from workbench.run import Run
+from workbench.search import DEFAULT_SECONDS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 NOTEBOOK = Path("notebooks") / "00-workbench.ipynb"
@@ -71,6 +72,38 @@ def run(
     _finish(work, out, as_json)
 
 
+@app.command()
+def search(
+    model: Model,
+    max_drop: Annotated[float, typer.Option(help="The points of quality that may be lost.")],
+    objective: Annotated[str, typer.Option(help="What to make least: latency or size.")] = "latency",
+    time_budget: Annotated[float, typer.Option(help="Seconds. Run the command again to resume.")] = DEFAULT_SECONDS,
+    task: Task = None,
+    data: Data = None,
+    calibration: Calibration = None,
+    batch_size: BatchSize = 1,
+    length: Length = None,
+    threads: Threads = None,
+    workspace: Workspace = Path("workbench-runs"),
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Find the fastest model within a budget of quality."""
+
+    def work() -> Run:
+        settings: dict[str, Any] = {"task": task, "batch_size": batch_size, "length": length, "threads": threads}
+        bench = Workbench(model, data=data, calibration=calibration, workspace=workspace, **settings)
+        return bench.search(
+            max_drop,
+            objective=objective,
+            time_budget=time_budget,
+            progress=_stage_printer(),
+            on_run=lambda trial: print(trial, file=sys.stderr),
+        )
+
+    _finish(work, out, as_json)
+
+
 def _read_recipe(path: Path | None) -> Recipe:
     try:
         return Recipe.from_json(path.read_text(encoding="utf-8-sig", errors="replace")) if path else Recipe()
@@ -102,6 +135,8 @@ def _finish(work: Callable[[], Run], out: Path | None, as_json: bool) -> None:
         raise typer.Exit(2) from None
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes}
     summary |= {"latency_ms": result.latency and result.latency.median_ms}
-    summary |= result.model_dump(mode="json", include={"id", "recipe", "quality", "latency", "findings", "stage"})
+    summary |= result.model_dump(
+        mode="json", include={"id", "recipe", "quality", "latency", "findings", "stage", "trials"}
+    )
     print(json.dumps(summary) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)

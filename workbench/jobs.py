@@ -61,7 +61,7 @@ class Settings:
             model=model,
             task=task.name,
             data=steps.store.keep(data.name_of(self.data), examples),
-            calibration=steps.store.keep(data.name_of(self.calibration), calibration.shuffled(data.MAX_ROWS_USED)),
+            calibration=steps.store.keep(data.name_of(self.calibration), calibration),
             batch_size=self.batch_size,
             length=self.length,
             threads=self.threads or machine.cpu_count(),

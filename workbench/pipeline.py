@@ -3,6 +3,7 @@
 import time
 import traceback
 from datetime import UTC, datetime
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from workbench.errors import WorkbenchError
 from workbench.measure.size import by_part
 from workbench.recipe import Recipe
 from workbench.run import Job, Rows, Run, Size, Source
-from workbench.steps import Steps
+from workbench.steps import TORCH_STAGES, Steps
 from workbench.targets import TARGETS
 from workbench.targets.base import Order
 from workbench.worker import Failed
@@ -31,10 +32,10 @@ def stored(steps: Steps, job: Job, recipe: Recipe) -> Run | None:
     return run if run and run.ok else None
 
 
-def execute(steps: Steps, job: Job, recipe: Recipe) -> Run:
+def execute(steps: Steps, job: Job, recipe: Recipe, **fields: Any) -> Run:
     """Make a run and store it. A stage that fails gives a run too."""
-    start, steps.findings = time.perf_counter(), list(job.notes)
-    fields: dict[str, Any] = {"recipe": recipe.resolved()}
+    start, steps.findings = time.perf_counter(), []
+    fields["recipe"] = recipe.resolved()
     files: list[Path] = []
     try:
         files = _stages(steps, job, fields)
@@ -44,17 +45,18 @@ def execute(steps: Steps, job: Job, recipe: Recipe) -> Run:
     except OSError as error:
         steps.findings.append(doctor.explain(Failed(str(error), ""), steps.title))
         fields |= {"stage": steps.title, "traceback": traceback.format_exc()}
-    finally:
-        steps.rest()
+    return record(steps, job, recipe, fields | {"seconds": time.perf_counter() - start}, files)
+
+
+def record(steps: Steps, job: Job, recipe: Recipe, fields: dict[str, Any], files: list[Path]) -> Run:
     run = Run(
         id=run_id(job, recipe),
         created=datetime.now(UTC),
         job=job,
-        seconds=time.perf_counter() - start,
         environment=machine.software() | machine.hardware(),
         **fields,
     )
-    findings = dict.fromkeys([*steps.findings, *doctor.review(run, recipe)])
+    findings = dict.fromkeys([*job.notes, *steps.findings, *doctor.review(run, recipe)])
     run = run.model_copy(update={"findings": tuple(findings)})
     steps.listener("Saving the run", None)
     try:
@@ -67,9 +69,10 @@ def execute(steps: Steps, job: Job, recipe: Recipe) -> Run:
 
 def _stages(steps: Steps, job: Job, fields: dict[str, Any]) -> list[Path]:
     """Fills `fields` as results come, so that a run that fails late keeps what was measured."""
-    steps.torch.preload("workbench.measure.latency")
+    steps.torch.preload(TORCH_STAGES)
     order = prepare(steps, job, fields["recipe"])
-    recipe = fields["recipe"] = order.recipe
+    recipe = order.recipe
+    fields |= {"recipe": recipe, "unpruned": order.unpruned}
     target = TARGETS[recipe.target]
     data = tokenize(steps, job, job.data)
     answers = steps.stage("Scoring the original", "tasks.original:answer", job.model, job.task, data, torch=True)
@@ -98,17 +101,24 @@ def _stages(steps: Steps, job: Job, fields: dict[str, Any]) -> list[Path]:
 
 def prepare(steps: Steps, job: Job, recipe: Recipe) -> Order:
     """All that comes before the target: load, tokenize and prune."""
-    original = steps.stage("Loading the model", "tasks.original:describe", job.model, job.task, torch=True)
+    original = describe(steps, job)
+    for path in set(recipe.keep_float) - set(modules := original.result["modules"]):
+        nearest = ", ".join(get_close_matches(path, modules, cutoff=0))
+        raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
     timing_length(steps, job)
     calibration = tokenize(steps, job, job.calibration)
-    weights = job.model
+    weights, unpruned = job.model, None
     if recipe.prune == "magnitude":
         pruned = steps.stage("Pruning", f"{PRUNE}.magnitude:prune", job.model, job.task, recipe.sparsity, torch=True)
         weights = _source(job, pruned)
     elif recipe.prune == "structured":
-        weights, recipe = _prune_structured(steps, job, recipe, calibration)
+        weights, recipe, unpruned = _prune_structured(steps, job, recipe, calibration)
     probes = steps.stage("Probing other shapes", "tasks.original:probe", weights, job.task, original, torch=True)
-    return Order(job, recipe, weights, original, probes, calibration)
+    return Order(job, recipe, weights, original, probes, calibration, unpruned)
+
+
+def describe(steps: Steps, job: Job) -> Entry:
+    return steps.stage("Loading the model", "tasks.original:describe", job.model, job.task, torch=True)
 
 
 def tokenize(steps: Steps, job: Job, rows: Rows) -> Entry:
@@ -122,8 +132,8 @@ def timing_length(steps: Steps, job: Job) -> int:
     return job.length or data["typical_length"]
 
 
-def _prune_structured(steps: Steps, job: Job, recipe: Recipe, calibration: Entry) -> tuple[Source, Recipe]:
-    inputs = (job.model, job.task, calibration, recipe.calibration_tokens)
+def _prune_structured(steps: Steps, job: Job, recipe: Recipe, calibration: Entry) -> tuple[Source, Recipe, Any]:
+    inputs = (job.model, job.task, calibration, min(recipe.calibration_tokens, calibration.result["tokens"]))
     statistics = steps.stage("Ranking heads and neurons", f"{PRUNE}.statistics:gather", *inputs, torch=True)
     sublayers, weights = statistics.result["sublayers"], statistics.result["weights"]
     if recipe.heads is None or recipe.neurons is None:
@@ -137,7 +147,7 @@ def _prune_structured(steps: Steps, job: Job, recipe: Recipe, calibration: Entry
     if abs(share - recipe.sparsity) > 0.02:  # given counts, coarse units, or a part that could not be pruned
         resolved["sparsity"] = min(round(share, 2), 0.99)
     pruned = steps.stage("Pruning", f"{PRUNE}.structured:prune", *inputs, statistics, units, torch=True)
-    return _source(job, pruned), recipe.model_copy(update=resolved)
+    return _source(job, pruned), recipe.model_copy(update=resolved), budget.whole(sublayers)
 
 
 def _source(job: Job, entry: Entry) -> Source:

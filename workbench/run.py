@@ -54,6 +54,8 @@ class Rows(Record):
     digest: str
     count: int
     labelled: bool
+    part: str | None = None
+    """What a search split these rows off for."""
 
 
 class Job(Record):
@@ -99,7 +101,11 @@ class Latency(Record):
 
 
 class Quality(Record):
-    """`drop` is positive when worse, and `interval` is its 95% confidence interval."""
+    """`drop` is positive when worse, and `interval` is its 95% confidence interval.
+
+    `divergence` is a smooth distance from the original's outputs. Every example adds to it, not only the few whose
+    answer changes, so it is far less noisy than `drop`.
+    """
 
     metric: str
     value: float | None
@@ -108,6 +114,7 @@ class Quality(Record):
     drop: float
     interval: tuple[float, float]
     rows: int
+    divergence: float
 
 
 class Verification(Record):
@@ -126,6 +133,34 @@ class Change(Record):
     answer: str
 
 
+class Histogram(Record):
+    """Counts in equal bins from `low` to `high`, and the values that quantization rounds to."""
+
+    counts: tuple[int, ...]
+    low: float
+    high: float
+    grid: tuple[float, ...]
+
+
+class Layer(Record):
+    """One linear layer or embedding table of a run. `error` is the output's, in percent, if only it is quantized."""
+
+    name: str
+    size_bytes: int
+    time_ms: float
+    error: float
+    weights: Histogram | None = None
+    activations: Histogram | None = None
+
+
+class Trial(Record):
+    """A run that a search made on its way, and the drop that it was judged to have."""
+
+    run_id: str
+    label: str
+    estimated_drop: float
+
+
 class Run(Record):
     """One recipe carried out on one model. What was not measured is None."""
 
@@ -139,6 +174,9 @@ class Run(Record):
     quality: Quality | None = None
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()
+    unpruned: dict[str, tuple[int, ...]] | None = None
+    """The original's heads and neurons in each layer, if structured pruning looked."""
+    trials: tuple[Trial, ...] = ()
     stage: str | None = None
     traceback: str | None = None
     seconds: float = 0.0

@@ -15,6 +15,11 @@ from workbench.run import Finding, Rows
 from workbench.store import Store
 from workbench.worker import Worker
 
+TORCH_STAGES = "workbench.measure.latency"
+"""A module whose import brings in all that is slow to import."""
+CROWDED = 900e6
+"""An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
+
 
 class Steps:
     """Stages go by name, as "module:function", so that the calling process imports none of their libraries.
@@ -58,7 +63,8 @@ class Steps:
         """Run a function in a worker, with no caching."""
         self.title = title
         self.listener(title, None)
-        return (self.torch if torch else self.light).call(
+        worker = self.torch if torch else self.light
+        return worker.call(
             f"workbench.{function}",
             *(self.store.path_of(value) if isinstance(value, Rows) else value for value in inputs),
             on_progress=lambda detail, fraction: self.listener(f"{title}: {detail}" if detail else title, fraction),
@@ -68,5 +74,8 @@ class Steps:
         """`per_cpu` marks a result that another processor would not repeat."""
         key = digest(function, inputs, machine.software(), machine.hardware() if per_cpu else None)
         entry = self.store.cache.fetch(key, lambda out: self.call(title, function, out, *inputs, torch=torch))
+        if self.torch.memory > CROWDED:
+            self.torch.close()
+            self.torch.preload(TORCH_STAGES)
         self.findings += [Finding(**finding) for finding in (entry.result or {}).get("findings", [])]
         return entry

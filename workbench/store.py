@@ -12,7 +12,7 @@ from filelock import FileLock
 from workbench.cache import Cache
 from workbench.errors import WorkbenchError
 from workbench.run import Rows, Run
-from workbench.tasks.examples import Examples
+from workbench.tasks.examples import SUFFIX, Examples
 
 FORMAT = 1
 
@@ -75,13 +75,15 @@ class Store:
         (self._runs / run.id / "run.json").unlink(missing_ok=True)
         shutil.rmtree(self._runs / run.id, ignore_errors=True)
 
-    def keep(self, name: str, examples: Examples) -> Rows:
+    def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
         content = examples.model_dump_json().encode()
         digest = hashlib.sha256(content).hexdigest()[:20]
-        rows = Rows(name=name, digest=digest, count=len(examples.texts), labelled=examples.labels is not None)
+        rows = Rows(
+            name=name, digest=digest, count=len(examples.texts), labelled=examples.labels is not None, part=part
+        )
         if not self.path_of(rows).exists():
             write_atomically(self.path_of(rows), content)
         return rows
 
     def path_of(self, rows: Rows) -> Path:
-        return self.folder / "examples" / f"{rows.digest}.json"
+        return self.folder / "examples" / f"{rows.digest}{SUFFIX}"

@@ -15,15 +15,20 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from typing import IO, Any
 
 import cloudpickle
+import psutil
 
 from workbench import progress
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.run import Fault, Finding
+
+PROGRESS_SECONDS = 0.7
+"""Each report makes the browser redraw, on the same cores that do the work."""
 
 
 class Failed(Exception):
@@ -66,6 +71,10 @@ class Worker:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def memory(self) -> int:
+        return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -143,7 +152,15 @@ def serve() -> None:
             replies.write(pickle.dumps(message))
             replies.flush()
 
-    progress.listeners.append(lambda *state: reply("progress", *state))
+    last = -PROGRESS_SECONDS
+
+    def tell(detail: str, fraction: float | None) -> None:
+        nonlocal last
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            last = time.monotonic()
+            reply("progress", detail, fraction)
+
+    progress.listeners.append(tell)
     while True:
         name, args = pending.get()
         if args is None:

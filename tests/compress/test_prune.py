@@ -1,10 +1,14 @@
 import numpy as np
 import onnx
 import pytest
+import tiny
 import torch
 
 import workbench as wb
-from workbench.compress.prune import ranking
+from workbench.compress.prune import budget, ranking
+from workbench.compress.prune.surgery import find_sublayers, matrix
+from workbench.measure.cases import load_cases
+from workbench.tasks.model import load, tensors
 
 
 def test_a_duplicate_unit_is_worth_nothing():
@@ -15,14 +19,26 @@ def test_a_duplicate_unit_is_worth_nothing():
     assert order[1:3] == [2, 1]
 
 
-def test_lost_signal_is_what_a_refit_leaves():
+def test_losses_are_what_a_refit_leaves():
     torch.manual_seed(0)
-    units, weight, gradients = torch.randn(200, 6) @ torch.randn(6, 6), torch.randn(3, 6), torch.randn(200, 3)
-    factor = torch.linalg.cholesky(units.T @ units)
+    units, weight = torch.randn(200, 6) @ torch.randn(6, 6), torch.randn(3, 6)
     fitted = units[:, :4] @ torch.linalg.lstsq(units[:, :4], units @ weight.T).solution
-    expected = ((units @ weight.T - fitted) * gradients).sum(1)
-    lost = ranking.lost_signal(factor, weight @ factor, units, gradients)[:, 4]
-    torch.testing.assert_close(lost, expected, atol=0.01, rtol=0.01)
+    left = ranking.losses(units.T @ units, weight, units.split(50))
+    assert left[4] == pytest.approx((units @ weight.T - fitted).square().sum(), rel=0.01)
+    assert left[6] == 0
+
+
+def described(losses):
+    return {"order": range(4), "weights": 400, "losses": list(enumerate(losses))}
+
+
+def test_the_budget_follows_loss_and_time():
+    cheap, dear, same = described([4, 3, 2, 1, 0]), described([400, 90, 40, 10, 0]), [(0, 1), (0, 1)]
+    assert budget.allocate([dear, cheap], same, remove=400) == [4, 0]
+    assert budget.allocate([dear, dear], same, remove=400) == [2, 2]
+    assert budget.allocate([dear, dear], [(0, 1), (0, 1)], remove=0) == [4, 4]
+    fast, slow = budget.allocate([dear, dear], [(0, 0.01), (0, 1)], remove=300)
+    assert slow < fast
 
 
 def test_magnitude_is_honest_about_its_zeros(bench):
@@ -42,3 +58,72 @@ def test_structured_removes_the_weights_and_keeps_the_answers(bench):
     assert kept / (2 * (4 * 64 * 64 + 2 * 64 * 128)) == pytest.approx(0.3, abs=0.02)
     assert 4 * kept <= run.size.parts["attention"] + run.size.parts["feed-forward"] < 1.15 * 4 * kept
     assert run.quality.agreement > 93
+
+
+def test_moving_the_slider_does_not_start_over(bench, stages):
+    bench.run(wb.Recipe(prune="structured", calibration_tokens=800))
+    stages.clear()
+    bench.run(wb.Recipe(prune="structured", calibration_tokens=800, sparsity=0.3))
+    assert "prune" in stages
+    assert "gather" not in stages
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_cutting_a_unit_equals_silencing_it(family, name):
+    cut, silenced = (load(family(name), tiny.TASK) for _ in range(2))
+    for ours, theirs in zip(find_sublayers(cut.model), find_sublayers(silenced.model), strict=True):
+        kept = [unit for unit in range(ours.units) if unit % 3]
+        matrix(theirs.mixer)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0
+        ours.cut(kept)
+    batch = {"input_ids": np.arange(5, 25).reshape(2, 10), "attention_mask": np.ones((2, 10), np.int64)}
+    np.testing.assert_allclose(cut.run(batch), silenced.run(batch), atol=1e-4)
+    assert sum(map(torch.numel, cut.parameters())) < sum(map(torch.numel, silenced.parameters()))
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_every_family_is_pruned_saved_and_loaded(open_bench, family, name, tmp_path):
+    bench = open_bench(family(name))
+    run = bench.run(wb.Recipe(prune="structured", sparsity=0.4, calibration_tokens=1200))
+    assert run.ok, run
+    assert run.recipe.sparsity == pytest.approx(0.4, abs=0.05)
+    assert len(run.recipe.neurons) == (1 if name == "albert" else 2)
+    assert ("partly-pruned" in [finding.code for finding in run.findings]) == (name == "llama")
+    model = wb.load_pruned(bench.save_pytorch(run, tmp_path / "pruned"))
+    assert 4 * model.num_parameters() < 0.95 * run.size.original
+    for batch, expected in load_cases(run.folder / "cases.npz"):
+        np.testing.assert_allclose(model(**tensors(batch)).logits.detach(), expected, atol=2e-3)
+
+
+def test_a_fine_tuned_pruned_model_is_a_model_like_any_other(bench, open_bench, tmp_path):
+    folder = bench.save_pytorch(bench.run(wb.Recipe(prune="structured")), tmp_path / "pruned")
+    model, ids = wb.load_pruned(folder), torch.arange(5, 25).reshape(2, 10)
+    before = model(ids).logits
+    before.sum().backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    wb.save_pruned(model, folder)
+    assert not torch.equal(model(ids).logits, before)
+    torch.testing.assert_close(wb.load_pruned(folder)(ids).logits, model(ids).logits)
+    assert open_bench(folder).run(wb.Recipe(prune="structured", sparsity=0.3)).ok
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_dropped_sublayer_leaves_the_graph(open_bench, family, name):
+    run = open_bench(family(name)).run(wb.Recipe(prune="structured", heads=[0, 2], neurons=[64, 0]))
+    assert run.ok, run
+    operators = [node.op_type for node in onnx.load(run.folder / "model.onnx").graph.node]
+    assert (operators.count("MultiHeadAttention"), operators.count("MatMul")) == (1, {"bert": 8, "gpt2": 5}[name])
+
+
+def test_the_refit_beats_the_cut_alone(bench, monkeypatch):
+    recipe = wb.Recipe(prune="structured", heads=[1, 1], neurons=[16, 16])
+    refitted = bench.run(recipe)
+    monkeypatch.setattr("workbench.compress.prune.refit.Fit.apply", lambda self, mixer: None)
+    assert refitted.quality.divergence < bench.run(recipe.replace(calibration_tokens=6100)).quality.divergence / 2
+
+
+def test_bigbird_keeps_its_cut_when_it_swaps_its_attention():
+    model = tiny.build("big_bird", attention_type="block_sparse", block_size=4, num_random_blocks=1)
+    for sublayer in find_sublayers(model):
+        sublayer.cut([1, 2])
+    for length in (64, 8):
+        assert model(torch.full((1, length), 7)).logits.shape == (1, 2)

@@ -65,3 +65,14 @@ def test_an_upload_comes_in_pieces_and_stays_in_the_workspace(app):
 
 def test_pareto_front():
     assert pareto_front([(9, 91), (3, 88), (5, 87), (3, 86), (6, 90)]) == [(3, 88), (6, 90), (9, 91)]
+
+
+def test_ticking_a_layer_keeps_it_in_float_in_the_next_run(app):
+    app.controls.prune.on.value = True
+    press(app, app.run)
+    app.tabs.selected_index = app.tabs.children.index(app.layers)
+    press(app, app.layers.analyse)
+    assert all(title in app.layers.plot.value for title in ("Heads kept", "Weights", "Inputs"))
+    app.layers.table.ticked = [worst := app.layers.table.current]
+    press(app, app.run)
+    assert app.results.current.recipe.keep_float == (worst,)

@@ -37,28 +37,25 @@ def sharing_inputs(products: list[ir.Node]) -> list[list[ir.Node]]:
     return groups
 
 
+def factors_for(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> np.ndarray | None:
+    if not (recipe.smooth and seen):
+        return None
+    weights = [read(weight) for weight in dict.fromkeys(product.inputs[1] for product in group)]
+    return choose_factors(np.hstack(weights), seen, *weight_grid(recipe))
+
+
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
     for group in track(sharing_inputs(products)):
-        weights = {product.inputs[1]: read(product.inputs[1]) for product in group}
         seen = ranges.get(layer_of(group[0]))
-        factors = None
-        if recipe.smooth and seen:
-            factors = choose_factors(np.hstack(list(weights.values())), seen, *weight_grid(recipe))
-        _rewrite(group, weights, factors, recipe, seen)
+        _rewrite(group, factors_for(group, recipe, seen), recipe, seen)
 
 
-def _rewrite(
-    group: list[ir.Node],
-    weights: dict[ir.Value, np.ndarray],
-    factors: np.ndarray | None,
-    recipe: Recipe,
-    seen: Ranges | None,
-) -> None:
+def _rewrite(group: list[ir.Node], factors: np.ndarray | None, recipe: Recipe, seen: Ranges | None) -> None:
     static = recipe.quantize == "int8-static"
     inputs: dict[ir.Value, list[ir.Value]] = {}
     stored: dict[ir.Value, list[ir.Value]] = {}
     smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
-    gain = np.ones(len(next(iter(weights.values()))), np.float32) if factors is None else factors
+    gain = np.ones(group[0].inputs[1].const_value.shape[0], np.float32) if factors is None else factors
     for product in group:
         add, (x, weight), layer = Builder(product), product.inputs, layer_of(product)
         if x not in inputs:
@@ -70,7 +67,7 @@ def _rewrite(
             else:
                 inputs[x] = add.many("DynamicQuantizeLinear", [smooth], 3)
         if weight not in stored:
-            scaled = weights[weight] / gain[:, None]
+            scaled = read(weight) / gain[:, None]
             integers, scale = symmetric(scaled, *weight_grid(recipe))
             stored[weight] = [
                 add.constant(integers, f"{layer}.weight.int8"),
@@ -78,7 +75,10 @@ def _rewrite(
                 add.constant(np.int8(0), f"{layer}.weight.zero_point"),
             ]
             if seen and recipe.smooth:
-                _correct_bias(product, (seen.mean * gain) @ (scaled - integers * scale))
+                _correct_bias(
+                    [call for call in group if call.inputs[1] is weight],
+                    (seen.mean * gain) @ (scaled - integers * scale),
+                )
         (x8, x_scale, x_zero), (w8, w_scale, w_zero) = inputs[x], stored[weight]
         found = bias_of(product)
         if static:
@@ -90,10 +90,10 @@ def _rewrite(
             replace(product.outputs[0], add("Mul", sums, add("Mul", x_scale, w_scale)))
 
 
-def _correct_bias(product: ir.Node, shift: np.ndarray) -> None:
+def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:
     """Rounding the weights shifts the average output, most where a channel is always large. The bias undoes it."""
-    if found := bias_of(product):
-        corrected = Builder(product).constant(read(found[1]) + shift, f"{layer_of(product)}.bias.corrected")
-        for other in product.inputs[1].consumers():
-            if (twin := bias_of(other)) and twin[1] is found[1]:
-                twin[0].replace_input_with(list(twin[0].inputs).index(found[1]), corrected)
+    corrected: dict[ir.Value, ir.Value] = {}
+    for add, bias in filter(None, map(bias_of, calls)):
+        if bias not in corrected:
+            corrected[bias] = Builder(add).constant(read(bias) + shift, f"{layer_of(add)}.bias.corrected")
+        add.replace_input_with(list(add.inputs).index(bias), corrected[bias])

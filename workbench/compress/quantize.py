@@ -1,12 +1,9 @@
 """Applies a recipe's quantization to a float graph."""
 
-from difflib import get_close_matches
-
 import onnx_ir as ir
 
 from workbench.compress import embeddings, fp16, int4, int8
 from workbench.compress.calibrate import Ranges
-from workbench.errors import WorkbenchError
 from workbench.graph.edit import layer_of, tidy, weight_products
 from workbench.recipe import Recipe
 
@@ -29,18 +26,15 @@ def candidates(graph: ir.Graph) -> list[ir.Node]:
 
 
 def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> None:
-    products, tables = candidates(model.graph), embeddings.lookups(model.graph)
-    layers = [layer_of(node) for node in weight_products(model.graph) + tables]
-    for path in recipe.keep_float:
-        if not any(within(layer, (path,)) for layer in layers):
-            nearest = ", ".join(get_close_matches(path, layers, cutoff=0))
-            raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
-
     def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
 
-    if recipe.quantize != "none":
-        SCHEMES[recipe.quantize](chosen(products), recipe, ranges)
-    if recipe.embeddings != "fp32":
-        embeddings.narrow(chosen(tables), recipe.embeddings)
+    apply(chosen(candidates(model.graph)), chosen(embeddings.lookups(model.graph)), recipe, ranges)
     tidy(model)
+
+
+def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+    if recipe.quantize != "none":
+        SCHEMES[recipe.quantize](products, recipe, ranges)
+    if recipe.embeddings != "fp32":
+        embeddings.narrow(tables, recipe.embeddings)

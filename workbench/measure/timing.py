@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from workbench.progress import report
-
 MIN_ROUNDS = 7
 REPEATS = 3
 PAUSE = 0.02
@@ -19,8 +17,8 @@ def race(calls: Sequence[Callable[[], Any]], seconds: float, pause: float = PAUS
     """Milliseconds, as runners by rounds by repeats. The first round, and each turn's first call, only warm up."""
     rounds: list[list[list[float]]] = []
     start = time.perf_counter()
-    while (done := min(len(rounds) / (MIN_ROUNDS + 1), (time.perf_counter() - start) / seconds)) < 1:
-        report("", done)
+    # No progress is reported: a browser that redraws would take a core from whoever is being timed.
+    while len(rounds) <= MIN_ROUNDS or time.perf_counter() - start < seconds:
         rounds.append([])
         for call in calls:
             time.sleep(pause)

@@ -25,6 +25,7 @@ class Order:
     original: Entry
     probes: Entry
     calibration: Entry
+    unpruned: dict[str, tuple[int, ...]] | None
 
 
 class Target(ABC):

@@ -14,6 +14,17 @@ if TYPE_CHECKING:
     import torch
 
 MAX_CHANGES = 500
+TEMPERATURE = 2.0
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    odds = np.exp(logits.astype(float) - logits.max())
+    return odds / odds.sum()
+
+
+def _divergence(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The squared Hellinger distance, from 0 to 100. Softened, so that even a sure answer shows how sure it is."""
+    return 50 * float(np.square(_softmax(ours / TEMPERATURE) ** 0.5 - _softmax(theirs / TEMPERATURE) ** 0.5).sum())
 
 
 class Classification(Task):
@@ -35,7 +46,8 @@ class Classification(Task):
     def score(
         self, outputs: Iterable[tuple[np.ndarray, np.ndarray]], examples: Examples, config: Config
     ) -> tuple[Quality, list[Change]]:
-        answers, originals = np.array([(output.argmax(), original.argmax()) for output, original in outputs]).T
+        compared = np.array([(ours.argmax(), theirs.argmax(), _divergence(ours, theirs)) for ours, theirs in outputs])
+        answers, originals = compared[:, :2].astype(int).T
         changed = np.flatnonzero(answers != originals)
         rows, labels, names = len(answers), examples.labels, self.label_names(config)
         agreement = 100 - 100 * len(changed) / rows
@@ -48,7 +60,14 @@ class Classification(Task):
             lost, gained = int((was_right & ~right).sum()), int((right & ~was_right).sum())
             drop, interval = 100 * (lost - gained) / rows, paired_interval(lost, gained, rows)
         quality = Quality(
-            metric=metric, value=value, baseline=baseline, agreement=agreement, drop=drop, interval=interval, rows=rows
+            metric=metric,
+            value=value,
+            baseline=baseline,
+            agreement=agreement,
+            drop=drop,
+            interval=interval,
+            rows=rows,
+            divergence=compared[:, 2].mean(),
         )
         return quality, [
             Change(
@@ -61,8 +80,7 @@ class Classification(Task):
         ]
 
     def describe(self, output: np.ndarray, config: Config) -> dict[str, float]:
-        odds = np.exp(output - output.max())
-        return dict(zip(self.label_names(config), (odds / odds.sum()).tolist(), strict=True))
+        return dict(zip(self.label_names(config), _softmax(output).tolist(), strict=True))
 
     def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The margin between the two best labels: the answer changes when it crosses zero."""

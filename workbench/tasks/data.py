@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 from workbench.run import Finding
 from workbench.tasks.columns import to_examples
-from workbench.tasks.examples import Examples
+from workbench.tasks.examples import SUFFIX, Examples
 from workbench.tasks.table import read_table
 
 Data = str | PathLike[str] | None
@@ -37,10 +37,21 @@ def read(data: Data, role: str, label_names: Sequence[str] | None) -> tuple[Exam
             notes.append("The sample's labels are not this model's, so quality is agreement with the original.")
     else:
         path = Path(data).expanduser()
+    if path.name.endswith(SUFFIX):
+        return _stored(path), []
     examples, skipped = to_examples(read_table(path), path.name, label_names)
     if skipped:
         notes.append(f"{skipped:,} rows of {path.name} hold no text and were skipped.")
     if len(examples.texts) > MAX_ROWS_USED:
         notes.append(f"A random {MAX_ROWS_USED:,} of the {len(examples.texts):,} rows of {path.name} are used.")
+    if role == "calibration" or len(examples.texts) > MAX_ROWS_USED:
         examples = examples.shuffled(MAX_ROWS_USED)
     return examples, [Finding(code="data", severity="info", message=note) for note in notes]
+
+
+def _stored(path: Path) -> Examples:
+    """Rows as a workspace keeps them, in their order."""
+    try:
+        return Examples.load(path)
+    except ValueError:
+        raise WorkbenchError(f"{path} is damaged. Run the search again to split your own file afresh.") from None

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from workbench.run import Record
 
+SUFFIX = ".examples.json"
+
 
 class Examples(Record):
     texts: list[str]

@@ -32,9 +32,10 @@ def describe(out: Path, model: Source, task: str) -> dict[str, Any]:
     load_tokenizer(model.folder).save_pretrained(out / "files")
     shutil.copyfile(model.folder / "config.json", out / "files" / "config.json")
     parts: Counter[str] = Counter()
-    for name, weight in load(model.folder, task).model.named_parameters():
+    loaded = load(model.folder, task).model
+    for name, weight in loaded.named_parameters():
         parts[part_of(name)] += weight.nbytes
-    return {"parts": parts}
+    return {"parts": parts, "modules": [name for name, _ in loaded.named_modules()]}
 
 
 def answer(out: Path, model: Source, task: str, data: Entry) -> None:

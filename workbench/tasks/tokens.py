@@ -10,6 +10,7 @@ from workbench.run import Record
 Batch = dict[str, np.ndarray]
 Row = dict[str, list[int]]
 FILE = "tokens.json"
+JOINED_LENGTH = 128
 
 
 class Tokens(Record):
@@ -29,6 +30,17 @@ class Tokens(Record):
         """The first rows, as many as hold this many tokens."""
         count = int(np.searchsorted(np.cumsum(self.lengths), tokens)) + 1
         return self.model_copy(update={"rows": self.rows[:count]})
+
+    def with_long_rows(self) -> "Tokens":
+        """The last sixth of the rows joined into long ones, or a model fitted on sentences would fail on paragraphs."""
+        start, limit = len(self.rows) - len(self.rows) // 6, min(self.max_length, JOINED_LENGTH)
+        rows = self.rows[: start + 1]
+        for row in self.rows[start + 1 :]:
+            if len(rows[-1]["input_ids"]) + len(row["input_ids"]) > limit:
+                rows.append(row)
+            else:
+                rows[-1] = {name: ids[:-1] + row[name][1:] for name, ids in rows[-1].items()}
+        return self.model_copy(update={"rows": rows})
 
     def pad(self, rows: Sequence[Row]) -> Batch:
         """On the right, with an attention mask."""

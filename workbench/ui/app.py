@@ -6,8 +6,10 @@ from workbench.bench import Workbench
 from workbench.run import Run
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
+from workbench.ui.goal import GoalPanel
 from workbench.ui.graph import Graph
 from workbench.ui.inputs import Inputs
+from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
 from workbench.ui.widgets import button, heading, hint, styled, stylesheet
@@ -21,14 +23,21 @@ class App(w.HBox):
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
         self.results, self.graph, self.try_it = Results(bench, activity, self.refresh), Graph(), TryIt(bench, activity)
 
-        pages = {"Results": self.results, "Graph": self.graph, "Try it": self.try_it}
+        self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
+        for choice in (self.inputs.model, self.inputs.other):
+            choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
+
+        pages = {"Results": self.results, "Graph": self.graph, "Layers": self.layers, "Try it": self.try_it}
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        activity.cancel.observe(lambda _: setattr(self.run, "disabled", activity.busy), "disabled")
+        for start in (self.run, self.goal.start, self.layers.analyse):
+            w.dlink((activity.cancel, "disabled"), (start, "disabled"), lambda idle: not idle)
 
-        advanced = w.Accordion([w.VBox(self.controls.advanced + self.inputs.advanced)], titles=("Advanced",))
+        advanced = w.Accordion(
+            [w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)], titles=("Advanced",)
+        )
         side = [
-            styled(w.VBox([self.inputs, self.controls, advanced]), "scroll"),
+            styled(w.VBox([self.inputs, self.controls, self.goal, advanced]), "scroll"),
             heading("Export"),
             hint("To ONNX, for any batch size and length."),
             w.HBox([self.run, activity.cancel]),
@@ -47,11 +56,24 @@ class App(w.HBox):
             page.enter(self.results.runs, self.results.current)
 
     def _run(self) -> None:
-        def work() -> str:
-            run = self.bench.run(self.controls.recipe(), progress=self.activity.progress)
-            self.refresh(run)
-            if not run.ok:
-                self.tabs.selected_index = 0
-            return f"Done: {run.recipe.label}." if run.ok else "The run failed. Results says why."
+        self.activity.start(lambda: self._show(self.bench.run(self.controls.recipe(), progress=self.activity.progress)))
 
-        self.activity.start(work)
+    def _search(self) -> None:
+        goal, self.tabs.selected_index = self.goal, 0
+        self.activity.start(
+            lambda: self._show(
+                self.bench.search(
+                    goal.max_drop.value,
+                    objective=goal.objective.value,
+                    time_budget=60 * goal.minutes.value,
+                    progress=self.activity.progress,
+                    on_run=self.refresh,
+                )
+            )
+        )
+
+    def _show(self, run: Run) -> str:
+        self.refresh(run)
+        if not run.ok:
+            self.tabs.selected_index = 0
+        return f"Done: {run.recipe.label}." if run.ok else "That failed. Results says why."

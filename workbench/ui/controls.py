@@ -1,22 +1,22 @@
 """The Compress panel, which makes a recipe."""
 
-from html import escape
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
 from workbench.recipe import Recipe
 from workbench.ui.widgets import heading, hint, show, styled
 
 QUANTIZE = {
-    "int8-dynamic": ("INT8 dynamic", "8-bit weights; activations are scaled on each call."),
-    "int8-static": ("INT8 static", "8-bit weights; activation scales are fixed ahead."),
-    "int4-weights": ("INT4 weights", "4-bit weights: the smallest file, not the fastest."),
-    "fp16": ("FP16", "Half the size. A CPU still computes in FP32."),
+    "int8-dynamic": ("INT8 dynamic", "8-bit weights; activations scaled per call."),
+    "int8-static": ("INT8 static", "8-bit weights; activation scales fixed."),
+    "int4-weights": ("INT4 weights", "The smallest file, but not the fastest."),
+    "fp16": ("FP16", "Half the size, at the same speed."),
 }
 PRUNE = {
-    "structured": ("Structured", "Removes heads and neurons, and refits the rest."),
-    "magnitude": ("Magnitude", "Zeroes small weights. No smaller, no faster."),
+    "structured": ("Structured", "Removes heads and neurons, then refits."),
+    "magnitude": ("Magnitude", "Zeroes weights: no smaller, no faster."),
 }
 EMBEDDINGS = {"Follow quantize": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 INT8 = ("int8-dynamic", "int8-static")
@@ -58,13 +58,14 @@ def _tick(label: str) -> w.Checkbox:
 
 
 class Controls(w.VBox):
+    keep_float: Any = traitlets.Tuple()
+
     def __init__(self) -> None:
         self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
         self.prune = Choice("Prune", PRUNE, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats = hint()
-        self.keep_float: tuple[str, ...] = ()
         methods = {"Min and max": "minmax", "95th percentile": "percentile"}
         only_int8 = "Applies to INT8 only."
         self.options = {
@@ -85,6 +86,7 @@ class Controls(w.VBox):
         )
         for control in (self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind):
             control.observe(lambda _: self.update(), "value")
+        self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
     def update(self) -> None:
@@ -94,7 +96,7 @@ class Controls(w.VBox):
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
         self.options["calibration_method"].enable(self.quantize.value == "int8-static")
-        self.floats.value = escape(f"Kept in float: {', '.join(self.keep_float)}")
+        self.floats.value = f"Kept in float: {len(self.keep_float)} ticked under Layers."
         show(self.floats, self.keep_float)
 
     def recipe(self) -> Recipe:

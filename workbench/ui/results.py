@@ -106,15 +106,19 @@ def _zip(run: Run, folder: Path, progress: Listener) -> Path:
 
 
 def _comparable(run: Run, other: Run) -> bool:
+    """A search's result is also shown with its trials, each by its drop on its own rows."""
+
     def setting(run: Run) -> object:
         timing = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
         return run.job.model.fingerprint, run.job.task, run.job.data.digest, timing
 
-    return run.ok and setting(run) == setting(other)
+    return run.ok and (setting(run) == setting(other) or any(trial.run_id == run.id for trial in other.trials))
 
 
 def _row(number: int, run: Run, with_model: bool) -> list[str]:
-    name = f"#{number} {run.recipe.label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
+    kind = "trial: " if run.job.data.part == "choosing" else "found: " if run.trials else ""
+    label = "search" if run.stage == "Searching" else kind + run.recipe.label
+    name = f"#{number} {label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
     if not (run.ok and run.size and run.latency and run.quality):
         return [run.id, name, "failed", "", "", "", ""]
     quality, latency = run.quality, run.latency

@@ -56,11 +56,15 @@ def by_kind(sublayers: list[Described], kept: list[int]) -> dict[str, tuple[int,
     }
 
 
+def whole(sublayers: list[Described]) -> dict[str, tuple[int, ...]]:
+    return by_kind(sublayers, [len(sublayer["order"]) for sublayer in sublayers])
+
+
 def from_recipe(sublayers: list[Described], counts: dict[str, tuple[int, ...]]) -> list[int]:
-    for kind, whole in by_kind(sublayers, [len(sublayer["order"]) for sublayer in sublayers]).items():
-        if len(counts[kind]) != len(whole) or any(map(int.__gt__, counts[kind], whole)):
+    for kind, most in whole(sublayers).items():
+        if len(counts[kind]) != len(most) or any(map(int.__gt__, counts[kind], most)):
             raise WorkbenchError(
-                f"{kind}={counts[kind]} does not fit this model, which has {kind}={whole}. "
+                f"{kind}={counts[kind]} does not fit this model, which has {kind}={most}. "
                 "Give one count for each layer, none above the model's own."
             )
     remaining = {kind: iter(units) for kind, units in counts.items()}

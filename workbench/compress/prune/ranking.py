@@ -5,6 +5,8 @@ from them, so a unit is worth only what the units before it cannot predict. Pick
 and again is a pivoted Cholesky factorisation of the Gram matrix H = sum(x x^T).
 """
 
+from collections.abc import Iterable
+
 import torch
 
 DAMPING = 0.01
@@ -57,18 +59,16 @@ def _best_neurons(gram: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
     return shortlist[picked]
 
 
-def lost_signal(
-    factor: torch.Tensor, mixed: torch.Tensor, units: torch.Tensor, gradients: torch.Tensor
-) -> torch.Tensor:
-    """For each token, and each number k of columns kept, how far the task's signal moves, to first order.
+def losses(gram: torch.Tensor, weight: torch.Tensor, samples: Iterable[torch.Tensor]) -> torch.Tensor:
+    """The squared error left on `samples` if the first k columns are kept and refitted, for every k.
 
     Columns come in ranked order. With H = L L^T, z = L^-1 x is what each column adds to those before it,
-    and W x = (W L) z. Keeping k columns and refitting loses exactly the terms from k on.
-    `factor` is L and `mixed` is W L.
+    and W x = (W L) z. A refit loses exactly the terms from k on, which are nearly uncorrelated.
     """
-    news = torch.linalg.solve_triangular(factor.T, units, upper=True, left=False)
-    terms = (gradients @ mixed) * news
-    return torch.nn.functional.pad(terms.flip(1).cumsum(1).flip(1), (0, 1))
+    factor = torch.linalg.cholesky(gram)
+    energy = sum(torch.linalg.solve_triangular(factor, x.T, upper=False).square().sum(1) for x in samples)
+    terms = (weight @ factor).square().sum(0) * energy
+    return torch.nn.functional.pad(terms.flip(0).cumsum(0).flip(0), (0, 1))
 
 
 def refit(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:

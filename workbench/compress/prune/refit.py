@@ -18,6 +18,8 @@ from workbench.progress import report
 from workbench.tasks.model import Module, tensors
 from workbench.tasks.tokens import Tokens
 
+BATCH_TOKENS = 384
+
 
 class Fit:
     """The weighted least-squares problem of one mixer. A column of ones stands for the bias."""
@@ -41,23 +43,22 @@ class _Done(Exception):
     pass
 
 
-def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, statistics: Path, scratch: Path, shared: bool) -> None:
-    groups = tokens.by_length(384)
-    batches = [tensors(tokens.batch(group)) for group in groups]
+def save_goal(folder: Path, position: int, index: int, stream: torch.Tensor, weights: torch.Tensor) -> None:
+    """The original's stream after one sub-layer for one batch, in half precision, and how much each token counts."""
+    peak = stream.abs().max().clamp(min=1e-12)
+    torch.save(((stream / peak).half(), peak, weights), folder / f"goal-{position}-{index}.pt")
+
+
+def _goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+    stream, peak, weights = torch.load(folder / f"goal-{position}-{index}.pt", weights_only=True)
+    return stream.float() * peak, weights
+
+
+def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, goals: Path, scratch: Path, shared: bool) -> None:
+    batches = [tensors(tokens.batch(group)) for group in tokens.by_length(BATCH_TOKENS)]
     sublayers = find_sublayers(module.model)
-
-    def weights(index: int, sublayer: Sublayer) -> torch.Tensor:
-        return torch.load(statistics / f"importance-{index}.pt", weights_only=True)[sublayer.name]
-
     if shared:
-        return _refit_shared(module, batches, sublayers, kept, weights)
-
-    for index, batch in enumerate(batches):
-        report("recording the original", index / len(batches))
-        with watching(sublayers) as seen:
-            module(**batch)
-        for position, (call,) in enumerate(seen.values()):
-            torch.save(real(call.stream + call.output, batch["attention_mask"]), scratch / f"{position}-{index}.pt")
+        return _refit_shared(module, batches, sublayers, kept, goals)
 
     blocks = list(find_blocks(module.model).values())
     done: list[Any] = []
@@ -74,10 +75,9 @@ def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, statistics: Path, 
                 with resume(index), watching([sublayer], stop=True) as seen:
                     module(**batch)
                 (call,), mask = seen[sublayer.name], batch["attention_mask"]
-                errors = torch.load(scratch / f"{position}-{index}.pt", weights_only=True)
-                errors -= real(call.stream + call.output, mask)
+                goal, weights = _goal(goals, position, index)
                 units = real(call.units, mask)[:, : len(fit.gram) - 1]
-                fit.add(units, errors, weights(index, sublayer), sublayer.mixer.bias is not None)
+                fit.add(units, goal - real(call.stream + call.output, mask), weights, sublayer.mixer.bias is not None)
             fit.apply(sublayer.mixer)
         if block is not blocks[-1]:
             for index, batch in enumerate(batches):
@@ -97,19 +97,19 @@ def _output_of(block: Any, module: Module, batch: dict[str, torch.Tensor]) -> An
         return done.args[0]
 
 
-def _refit_shared(module: Module, batches: list[Any], sublayers: list[Sublayer], kept: Kept, weights: Any) -> None:
+def _refit_shared(module: Module, batches: list[Any], sublayers: list[Sublayer], kept: Kept, goals: Path) -> None:
     """A layer that runs at every depth has no one place in the stream: it is fitted to its own output at them all."""
     fits = {s.name: Fit(len(kept[s.name]) * s.size, len(matrix(s.mixer))) for s in sublayers}
     for index, batch in enumerate(batches):
         report("shared layers", index / len(batches))
         with watching(sublayers) as seen:
             module(**batch)
-        for sublayer in sublayers:
+        for position, sublayer in enumerate(sublayers):
             units = torch.cat([real(call.units, batch["attention_mask"]) for call in seen[sublayer.name]])
             columns = sublayer.columns(kept[sublayer.name])
             errors = units.index_fill(1, columns, 0) @ matrix(sublayer.mixer).T
             fits[sublayer.name].add(
-                units[:, columns], errors, weights(index, sublayer), sublayer.mixer.bias is not None
+                units[:, columns], errors, _goal(goals, position, index)[1], sublayer.mixer.bias is not None
             )
     for sublayer in sublayers:
         sublayer.cut(kept[sublayer.name])

@@ -1,9 +1,9 @@
 """The stage that ranks every head and neuron and measures what losing them costs. It needs no labels.
 
-It runs once for a model and its calibration text. Its result is small, and serves every sparsity.
+It runs once for a model and its calibration text, and serves every sparsity.
 """
 
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from workbench.cache import Entry
 from workbench.compress.prune import ranking
+from workbench.compress.prune.refit import BATCH_TOKENS, save_goal
 from workbench.compress.prune.surgery import Sublayer, block_linears, find_sublayers, matrix
 from workbench.compress.prune.watch import real, watching
 from workbench.progress import report, track
@@ -19,16 +20,18 @@ from workbench.tasks import TASKS
 from workbench.tasks.model import Module, load, tensors
 from workbench.tasks.tokens import Tokens
 
-HELD_OUT_EVERY = 4
+HELD_OUT_BATCHES = 16
+"""A quarter of the text, up to about this many batches, is kept back to measure losses on."""
 NEURON_STEP = 32
 """Widths in multiples of this fill the integer kernels' tiles."""
-FLOOR = float(os.environ.get("X_FLOOR", 0.1))
-POWER = float(os.environ.get("X_POWER", 1))
+FLOOR = 0.05
+COMPOUNDING = 1.3
+"""One large error does more harm than several small ones of the same total."""
 
 
 def importance(gradients: torch.Tensor) -> torch.Tensor:
-    """How much each token counts. Every token counts a little, or the few that matter most are overfitted."""
-    size = gradients.norm(dim=-1) ** POWER
+    """How much each token counts. The plain norm, and a floor, keep a few borderline texts from being overfitted."""
+    size = gradients.norm(dim=-1)
     return size + FLOOR * size.mean()
 
 
@@ -58,7 +61,8 @@ class Moments:
 
 
 def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int) -> dict[str, Any]:
-    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget)
+    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget).with_long_rows()
+    torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
     sublayers = find_sublayers(module.model)
     if not sublayers:
         raise Fault(
@@ -67,22 +71,21 @@ def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int)
             'Use prune="magnitude", or quantize without pruning.',
         )
     moments = {sublayer.name: Moments(sublayer) for sublayer in sublayers}
-    groups = tokens.by_length(384)
-    held_out = range(min(1, len(groups) - 1), len(groups), HELD_OUT_EVERY)
+    groups = tokens.by_length(BATCH_TOKENS)
+    held_out = range(min(1, len(groups) - 1), len(groups), max(4, len(groups) // HELD_OUT_BATCHES))
     first_token_only, calls_per_pass = dict.fromkeys(moments, True), {}
     for index, group in enumerate(track(groups, "following the gradients")):
-        batch, weights = tensors(tokens.batch(group)), {}
+        batch = tensors(tokens.batch(group))
         mask = batch["attention_mask"]
         for position, (name, calls) in enumerate(_observe(module, task, sublayers, batch).items()):
-            units, gradients = (torch.cat([real(call[i], mask) for call in calls]) for i in (0, 1))
-            weights[name], calls_per_pass[name] = importance(gradients), len(calls)
-            first_token_only[name] &= not any(gradient[:, 1:].any() for _, gradient in calls)
+            units, gradients, streams = (torch.cat([real(call[i], mask) for call in calls]) for i in range(3))
+            weights, calls_per_pass[name] = importance(gradients), len(calls)
+            first_token_only[name] &= not any(call[1][:, 1:].any() for call in calls)
+            save_goal(out, position, index, streams, weights)
             if index not in held_out or len(groups) == 1:
-                moments[name].add(units, gradients, weights[name])
+                moments[name].add(units, gradients, weights)
             if index in held_out:
-                owner = mask.nonzero()[:, 0].repeat(len(calls))
-                torch.save((units, gradients, owner), out / f"held-{position}-{index}.pt")
-        torch.save(weights, out / f"importance-{index}.pt")
+                torch.save((units, gradients.norm(dim=-1)), out / f"held-{position}-{index}.pt")
 
     described = []
     for position, sublayer in enumerate(sublayers):
@@ -101,7 +104,7 @@ def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int)
                 "calls": calls_per_pass[sublayer.name],
                 "first_token_only": first_token_only[sublayer.name],
                 "order": order,
-                "losses": _losses(sublayer, order, gram, mean, files),
+                "losses": _losses(sublayer, order, gram, mean, metric, files),
             }
         )
     weights_in_blocks = sum(layer.weight.numel() for layer in block_linears(module.model))
@@ -110,34 +113,42 @@ def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int)
 
 def _observe(
     module: Module, task: str, sublayers: list[Sublayer], batch: dict[str, torch.Tensor]
-) -> dict[str, list[tuple[torch.Tensor, torch.Tensor]]]:
-    """For each call of each sub-layer: its units, and the gradient of the task's signal at its output."""
+) -> dict[str, list[tuple[torch.Tensor, ...]]]:
+    """For each call of each sub-layer: its units, the gradient of the task's signal at its output, and the stream."""
     start = sublayers[0].mixer.register_forward_hook(lambda _, __, output: output.requires_grad_())
     with start, watching(sublayers) as seen:
         signal = TASKS[task].signal(module(**batch), batch["attention_mask"])
     gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
-    return {name: [(call.units.detach(), next(gradients)) for call in calls] for name, calls in seen.items()}
+    return {
+        name: [(call.units.detach(), next(gradients), (call.stream + call.output).detach()) for call in calls]
+        for name, calls in seen.items()
+    }
 
 
 def _losses(
-    sublayer: Sublayer, order: list[int], gram: torch.Tensor, mean: torch.Tensor, files: list[Path]
+    sublayer: Sublayer,
+    order: list[int],
+    gram: torch.Tensor,
+    mean: torch.Tensor,
+    metric: torch.Tensor,
+    files: list[Path],
 ) -> list[tuple[int, float]]:
     """(units kept, squared change of the task's signal), measured on texts that the ranking did not see."""
-    step = 1 if sublayer.kind == "heads" else min(NEURON_STEP, max(1, len(order) // 16))
-    counts = torch.tensor([*range(0, len(order), step), len(order)])
     columns = sublayer.columns(order)
-    factor = torch.linalg.cholesky(gram[columns][:, columns])
-    mixed = matrix(sublayer.mixer)[:, columns] @ factor
-    losses = torch.zeros(len(counts))
-    for file in files:
-        units, gradients, owner = torch.load(file, weights_only=True)
-        file.unlink()
-        moved = ranking.lost_signal(factor, mixed, (units - mean)[:, columns], gradients)[:, counts * sublayer.size]
-        by_text = torch.zeros(int(owner.max()) + 1, len(counts)).index_add_(0, owner, moved)
-        # The sum for each text is the real change; the tokens' own squares steady it where there are few texts.
-        losses += by_text.square().sum(0) + moved.square().sum(0)
-    steady = (losses.cummin(0).values + losses.flip(0).cummax(0).values.flip(0)) / 2
-    return list(zip(counts.tolist(), steady.tolist(), strict=True))
+
+    def samples() -> Iterator[torch.Tensor]:
+        for file in files:
+            units, size = torch.load(file, weights_only=True)
+            file.unlink()
+            yield (units - mean)[:, columns] * size[:, None]
+
+    # Gradients tell only of small errors. Large ones hurt in any direction, so all directions get half the say.
+    blend = metric.T @ metric
+    blend = blend / blend.trace() + torch.eye(len(blend)) / len(blend)
+    weight = torch.linalg.cholesky(blend).T @ matrix(sublayer.mixer)[:, columns]
+    curve = ranking.losses(gram[columns][:, columns], weight, samples()) ** COMPOUNDING
+    step = 1 if sublayer.kind == "heads" else min(NEURON_STEP, max(1, len(order) // 16))
+    return [(count, float(curve[count * sublayer.size])) for count in (*range(0, len(order), step), len(order))]
 
 
 def _left_alone(module: Module, sublayers: list[Sublayer]) -> list[Finding]:

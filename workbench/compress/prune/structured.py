@@ -14,7 +14,7 @@ from workbench.tasks.tokens import Tokens
 def prune(
     out: Path, model: Source, task: str, calibration: Entry, budget: int, statistics: Entry, units: list[int]
 ) -> None:
-    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget)
+    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget).with_long_rows()
     sublayers = statistics.result["sublayers"]
     kept = {s["name"]: sorted(s["order"][:count]) for s, count in zip(sublayers, units, strict=True)}
     with tempfile.TemporaryDirectory(dir=out) as scratch:

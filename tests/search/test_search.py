@@ -1,0 +1,122 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+from typer.testing import CliRunner
+
+import workbench as wb
+from workbench.cli import app
+from workbench.search import judge, rows, trials
+from workbench.tasks.examples import Examples
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("workbench.measure.rivals.SECONDS", 0.01)
+    monkeypatch.setattr(trials, "PRUNING_TRIALS", 2)
+    monkeypatch.setattr(trials, "FIT_TOKENS", (1500,))
+
+
+def texts(bench, kept):
+    return set(Examples.load(bench.store.path_of(kept)).texts)
+
+
+def write(path, examples):
+    path.write_text("".join(f"{text}\t{label}\n" for text, label in zip(examples.texts, examples.labels, strict=True)))
+    return path
+
+
+def test_it_fits_chooses_and_reports_on_separate_rows_and_resumes(bench, stages):
+    heard = []
+
+    def interrupt(run):
+        heard.append(run)
+        if len(heard) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bench.search(8, on_run=interrupt)
+    tried = []
+    run = bench.search(8, on_run=tried.append)
+    assert tried[:2] == heard
+    assert run.ok
+    assert [trial.run_id for trial in run.trials] == [trial.id for trial in tried]
+    assert any(trial.recipe.prune == "structured" for trial in tried)
+    assert run.recipe in [t.recipe for t, judged in zip(tried, run.trials, strict=True) if judged.estimated_drop <= 8]
+
+    fit, choose, report = (texts(bench, kept) for kept in (run.job.calibration, tried[0].job.data, run.job.data))
+    assert len(fit | choose | report) == len(fit) + len(choose) + len(report) == 960
+    assert report == set(tiny.sample("evaluation").texts)
+    stages.clear()
+    assert bench.search(8) == run
+    assert stages == []
+
+
+def test_one_file_is_split_and_the_size_objective_prunes(stages, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    file = write(tmp_path / "one.tsv", tiny.sample("calibration").take(range(100)))
+    arguments = ["search", trained, "--max-drop", "7.5", "--objective", "size", "--data", file, "--json", "--out", "o"]
+    report = json.loads(CliRunner().invoke(app, list(map(str, arguments))).stdout)
+    messages = {finding["message"]: finding["code"] for finding in report["findings"]}
+    assert "Fitted on 35 rows, chosen on 35 others and reported on 30." in messages
+    assert "too-few-rows" in messages.values()
+    runs = wb.Workbench(trained).runs
+    passing = {trial["run_id"] for trial in report["trials"] if trial["estimated_drop"] <= 7.5}
+    assert report["size_bytes"] == min(run.size_bytes for run in runs if run.id in passing)
+
+    exec(runs[-1].to_python(), {})
+    assert (tmp_path / "out" / "model.onnx").read_bytes() == (tmp_path / "o" / "model.onnx").read_bytes()
+
+
+def test_it_says_when_nothing_meets_the_budget(bench):
+    run = bench.search(-20)
+    assert not run.ok
+    assert run.size_bytes is None
+    assert "No trial met the budget" in str(run)
+    assert any("in float" in trial.label for trial in run.trials)
+
+
+def test_it_keeps_to_its_time(trained, tmp_path):
+    run = wb.Workbench(trained, workspace=tmp_path).search(1, time_budget=0.2)
+    assert not run.ok
+    assert "The time ran out" in str(run)
+
+
+@pytest.mark.parametrize("options", [{"max_drop": float("nan")}, {"objective": "fun"}, {"time_budget": 0}])
+def test_wrong_goals(bench, options):
+    with pytest.raises(wb.WorkbenchError, match=next(iter(options))):
+        bench.search(**options)
+
+
+def test_the_split_is_seeded_stratified_and_free_of_repeats():
+    examples = Examples(texts=[f"t{i}" for i in range(100)] + ["T3"], labels=[0] * 90 + [1] * 10 + [0])
+    parts = rows.stratified(rows.distinct(examples), [30, 20])
+    assert [(len(part.texts), sum(part.labels)) for part in parts] == [(30, 3), (20, 2), (50, 5)]
+    assert parts == rows.stratified(rows.distinct(examples), [30, 20])
+    assert rows.distinct(examples, avoid=examples.take(range(99))).texts == ["t99"]
+
+
+def test_the_luckiest_of_many_like_trials_does_not_pass():
+    """Twenty trials each lose 1.5 points in truth. By their own scores several are within 1."""
+    counts = np.random.default_rng(0).multinomial(800, [0.03, 0.015, 0.955], size=20)
+    drops = (counts[:, 0] - counts[:, 1]) / 8
+    qualities = [SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3)) for drop in drops]
+    assert (drops <= 1).sum() > 1
+    assert min(judge.estimates(qualities)) > 1
+
+
+@pytest.mark.parametrize("edge", [0.1, 0.45, 0.66, 0.9])
+def test_the_sparsity_closes_in_on_the_budget(edge):
+    drops, sparsity = {}, 0.6
+    while sparsity:
+        drops[sparsity] = 2 ** ((sparsity - edge - 0.005) / 0.09)
+        sparsity = judge.next_sparsity(drops, 1)
+    assert len(drops) <= 5
+    assert max(sparsity for sparsity, drop in drops.items() if drop <= 1) == pytest.approx(edge, abs=0.011)
+
+
+def test_the_smaller_file_wins_within_three_percent():
+    runs = [SimpleNamespace(id=index, size_bytes=size) for index, size in enumerate((100, 80, 50))]
+    assert trials.smallest_of_the_fastest(runs, [1.0, 1.02, 1.04], dict.fromkeys(range(3), 0)) is runs[1]

@@ -1,0 +1,90 @@
+"""A search fits on one set of rows, chooses on a second, and reports on a third."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.errors import WorkbenchError
+from workbench.jobs import Settings
+from workbench.run import Finding, Job
+from workbench.steps import Steps
+from workbench.tasks import TASKS, data, read_config
+from workbench.tasks.examples import Examples
+
+MAX_CHOOSING = 2400
+"""Enough to resolve half a point; every trial is scored on all of them."""
+MIN_ROWS = 12
+
+
+def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
+    """Parts of these sizes and then the rest, each with the labels in like proportion. Seeded."""
+    by_label = defaultdict(list)
+    for index in range(len(examples.texts)):
+        by_label[examples.labels[index] if examples.labels else 0].append(index)
+    rng, place = random.Random(0), {}
+    for indices in by_label.values():
+        rng.shuffle(indices)
+        place |= {index: (rank + 0.5) / len(indices) for rank, index in enumerate(indices)}
+    order, parts = sorted(place, key=place.__getitem__), []
+    for count in counts:
+        parts.append(examples.take(order[:count]))
+        order = order[count:]
+    return [*parts, examples.take(order)]
+
+
+def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
+    """Each text once, and none of those to avoid, so that no row is in two sets."""
+
+    def keys(rows: Examples) -> list[tuple[str, str]]:
+        pairs = rows.pairs or [""] * len(rows.texts)
+        return [(text.casefold(), pair.casefold()) for text, pair in zip(rows.texts, pairs, strict=True)]
+
+    first = {key: index for index, key in reversed(list(enumerate(keys(examples))))}
+    return examples.take(sorted(first[key] for key in first.keys() - set(keys(avoid) if avoid else ())))
+
+
+def split(steps: Steps, settings: Settings, max_drop: float) -> tuple[Job, Job]:
+    """The job that trials are judged on, and the job that the winner is reported on."""
+    job = settings.job(steps)
+    labels = TASKS[job.task].label_names(read_config(job.model.folder))
+    given = [Path(file).expanduser().resolve() for file in (settings.data, settings.calibration) if file is not None]
+    notes = list(job.notes)
+    if len(set(given)) == 1:
+        name = data.name_of(settings.data or settings.calibration)
+        pool = distinct(data.read(given[0], "evaluation", labels)[0])
+        report, pool = stratified(pool, [len(pool.texts) * 3 // 10])
+        reported = steps.store.keep(name, report, "reporting")
+    else:
+        name, reported = job.calibration.name, job.data
+        try:
+            pool = data.read(settings.calibration, "calibration", labels)[0]
+        except WorkbenchError as error:  # the file itself was read above, so its labels are at fault
+            pool = data.read(settings.calibration, "calibration", None)[0]
+            notes.append(Finding(code="data", severity="warning", message=f"Labels were ignored. {error}"))
+        pool = distinct(pool, avoid=Examples.load(steps.store.path_of(job.data)))
+    if len(pool.texts) < MIN_ROWS:
+        raise WorkbenchError(
+            f"{name} leaves {len(pool.texts)} distinct rows to fit and choose on, apart from those reported on. "
+            f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
+        )
+    choose, fit = stratified(pool, [min(MAX_CHOOSING, len(pool.texts) // 2)])
+    fitted, chosen = steps.store.keep(name, fit, "fitting"), steps.store.keep(name, choose, "choosing")
+
+    counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
+    if not chosen.labelled:
+        counts += " With no labels to choose by, every changed answer counts against the budget."
+    notes.append(Finding(code="search", severity="info", message=counts))
+    # About two answers change for each one lost, and the standard error should be within half the budget.
+    needed = round(800 / max(max_drop, 0.1))
+    if chosen.count < min(needed, MAX_CHOOSING) or needed > 2 * MAX_CHOOSING:
+        notes.append(
+            Finding(
+                code="too-few-rows",
+                severity="warning",
+                message=f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}.",
+                fix="Give more calibration rows or a wider budget, and heed the interval.",
+            )
+        )
+    trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
+    return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})

@@ -1,0 +1,58 @@
+"""The Layers tab: where a run's bytes, time and error are, and which layers to keep in float."""
+
+from html import escape
+
+import ipywidgets as w
+import traitlets
+
+from workbench.bench import Workbench
+from workbench.card import megabytes
+from workbench.run import Layer, Run
+from workbench.ui.activity import Activity
+from workbench.ui.controls import Controls
+from workbench.ui.widgets import Table, button, hint, show, styled
+
+ABOUT = "Error is the output's, with this layer alone quantized. Tick a layer to keep it in float in the next run."
+
+
+class Layers(w.VBox):
+    def __init__(self, bench: Workbench, activity: Activity, controls: Controls) -> None:
+        self._bench, self._activity, self._controls = bench, activity, controls
+        self._run: Run | None = None
+        self._found: dict[str, list[Layer]] = {}
+        self.analyse = button("Analyse this run", "Profile it, and quantize one layer at a time", self._analyse)
+        self.about, self.plot = hint(), styled(w.HTML(), "plot")
+        self.table = Table(columns=["Layer", "Size", "Time", "Error"], tick_label="Float")
+        self.table.observe(lambda _: self._draw(), "current")
+        traitlets.link((controls, "keep_float"), (self.table, "ticked"), transform=(list, tuple))
+        super().__init__([self.plot, self.about, w.HBox([self.analyse]), self.table])
+
+    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
+        self._run = run = current if current and current.ok else None
+        layers = self._found.get(run.id, []) if run else []
+        show(self.analyse, run and not layers)
+        show(self.table, layers)
+        self.about.value = escape(f"{run.recipe.label}. {ABOUT}") if run else "Make a run to see its layers."
+        roots = {layer.name.partition(".")[0] for layer in layers if "." in layer.name}
+        root = f"{roots.pop()}." if len(roots) == 1 else ""  # the model's own name tells nothing
+        self.table.rows = [
+            [x.name, x.name.removeprefix(root), megabytes(x.size_bytes), f"{x.time_ms:.2f} ms", f"{x.error:.2f} %"]
+            for x in layers
+        ]
+        self.table.current = next((layer.name for layer in layers if layer.weights), "")
+        self._draw()
+
+    def _draw(self) -> None:
+        from workbench.ui.layer_plots import layer_view
+
+        run = self._run
+        chosen = [layer for layer in self._found.get(run.id if run else "", []) if layer.name == self.table.current]
+        self.plot.value = layer_view(run, chosen[0] if chosen else None) if run else ""
+
+    def _analyse(self) -> None:
+        def work() -> None:
+            if run := self._run:
+                self._found[run.id] = self._bench.layers(run, progress=self._activity.progress)
+                self.enter({}, self._run)
+
+        self._activity.start(work)
