@@ -170,3 +170,20 @@ def test_public_names_and_light_imports():
         subprocess.run(
             [sys.executable, "-c", f"import sys, {modules}; assert {heavy!r} not in sys.modules"], check=True
         )
+
+
+def test_stray_files_disturb_nothing(open_bench, trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "model")
+    bench = open_bench(folder)
+    run = bench.run()
+    for place in (folder, bench.store.cache.folder):
+        (place / ".DS_Store").touch()
+    (run.folder / ".ipynb_checkpoints").mkdir()
+    assert bench.run() == run
+    assert (run.save(tmp_path / "out") / "model.onnx").exists()
+
+
+def test_one_output_is_not_scored_as_a_choice(open_bench, tmp_path):
+    folder = tiny.save(tiny.build("bert", id2label={0: "score"}), tmp_path / "regression")
+    with pytest.raises(wb.WorkbenchError, match="two or more labels"):
+        open_bench(folder, task=tiny.TASK).run()

@@ -24,7 +24,15 @@ FAMILIES = {
     "deberta-v2": BERT | RELATIVE | {"position_buckets": 16},
     "big_bird": BERT | {"attention_type": "original_full"},
     "albert": BERT | {"embedding_size": 32, "num_hidden_layers": 3},
-    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_inner": 128},
+    "gpt2": {
+        "n_embd": 64,
+        "n_layer": 2,
+        "n_head": 4,
+        "n_inner": 128,
+        "pad_token_id": None,
+        "bos_token_id": 4,
+        "eos_token_id": 4,
+    },
     "llama": BERT | {"num_key_value_heads": 2},
 }
 

@@ -93,7 +93,7 @@ class Workbench:
         with self._working(progress) as steps:
             order = pipeline.prepare(steps, self.settings.job_of(steps, run.job), run.recipe)
             paths = [*(order.original.folder / "files").iterdir(), *order.weights.folder.iterdir()]
-            return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder))
+            return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder).expanduser())
 
     def predict(
         self, run: Run, text: str, pair: str | None = None, *, progress: Listener | None = None

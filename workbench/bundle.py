@@ -17,7 +17,7 @@ RECIPE = "recipe.json"
 def contents(run: Run) -> dict[str, Path | bytes]:
     run.require_ok("save")
     private = ("run.json", TARGETS[run.recipe.target].outline)
-    files: dict[str, Path | bytes] = {p.name: p for p in sorted(run.folder.iterdir()) if p.name not in private}
+    files: dict[str, Path | bytes] = {p.name: p for p in sorted(run.folder.glob("[!.]*")) if p.name not in private}
     return files | {SCRIPT.name: SCRIPT, RECIPE: run.recipe.to_json().encode()}
 
 

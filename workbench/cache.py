@@ -72,7 +72,7 @@ class Cache:
     def trim(self, limit: int = LIMIT_BYTES) -> None:
         """Remove unfinished entries, and those used longest ago until the rest fit. Runs keep their own copies."""
         kept = 0
-        for folder in sorted(self.folder.glob("*"), key=lambda path: -path.stat().st_mtime):
+        for folder in sorted(self.folder.glob("*/"), key=lambda path: -path.stat().st_mtime):
             finished = (folder / RESULT).exists()
             kept += disk_use(folder) if finished else 0
             if kept > limit or not finished:

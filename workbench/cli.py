@@ -38,7 +38,8 @@ def main(context: typer.Context) -> None:
     """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
     if context.invoked_subcommand is None:
         notebook = Path(__file__).parent.parent / NOTEBOOK
-        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
+        opened = [os.fspath(notebook)] if notebook.exists() else []  # the notebooks are part of a checkout only
+        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", *opened]))
 
 
 @app.command()

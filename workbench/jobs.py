@@ -45,7 +45,7 @@ class Settings:
             return local
         if name not in self._downloaded or not self._downloaded[name].folder.exists():
             try:
-                self._downloaded[name] = steps.call("Downloading the model", "tasks.hub:download", name)
+                self._downloaded[name] = steps.call("Downloading the model", "tasks.hub:download", name, self.task)
             except Failed as failure:
                 raise WorkbenchError(f"Downloading {name} failed. {failure} Try again.") from None
         return self._downloaded[name]
@@ -54,7 +54,7 @@ class Settings:
         self.check()
         model = self.source(steps, self.model.strip())
         config = read_config(model.folder)
-        task = TASKS[self.task] if self.task else find_task(config, self.model)
+        task = find_task(config, self.model, self.task)
         examples, notes = data.read(self.data, "evaluation", task.label_names(config))
         calibration, more_notes = data.read(self.calibration, "calibration", None)
         return Job(

@@ -74,7 +74,11 @@ class Worker:
 
     @property
     def memory(self) -> int:
-        return psutil.Process(self._process.pid).memory_info().rss if self._process else 0
+        with contextlib.suppress(psutil.Error):
+            if self._process:  # in a Windows environment, python.exe only launches the real process
+                root = psutil.Process(self._process.pid)
+                return sum(process.memory_info().rss for process in [root, *root.children()])
+        return 0
 
     def close(self) -> None:
         process, self._process = self._process, None
@@ -106,6 +110,9 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._log,
             env=os.environ | settings,
+            # Jupyter interrupts a cell by signalling the kernel's whole group, and the panels' work must go on.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         replies = self._replies
         threading.Thread(

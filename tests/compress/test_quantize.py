@@ -92,3 +92,8 @@ def test_a_layer_kept_in_float(bench):
     run = bench.run(wb.Recipe(quantize="int8-dynamic", keep_float=["bert.encoder.layer.1"]))
     assert operators(run)["MatMulInteger"] == 7
     assert tensors(run)["bert.encoder.layer.1.output.dense.weight.T"].dtype == np.float32
+
+
+def test_positions_keep_eight_bits_when_the_words_stay_in_float(bench):
+    run = bench.run(wb.Recipe(embeddings="int4", keep_float=["bert.embeddings.word_embeddings"]))
+    assert "bert.embeddings.position_embeddings.weight.int8" in tensors(run)

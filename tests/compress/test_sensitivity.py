@@ -38,7 +38,8 @@ def test_layers_account_for_bytes_and_time(bench, quantize, levels):
     run = bench.run(wb.Recipe(quantize=quantize))
     layers = {layer.name: layer for layer in bench.layers(run)}
     assert len(layers) == 15
-    assert 0.75 * run.size_bytes < sum(layer.size_bytes for layer in layers.values()) < run.size_bytes
+    counted = sum(layer.size_bytes for name, layer in layers.items() if "attention" in name)
+    assert counted == pytest.approx(run.size.parts["attention"], rel=0.02)
     assert all(layer.time_ms > 0 and layer.error > 0 for layer in layers.values())
     assert sum(layers[LAYER].weights.counts) == 64 * 64
     assert len(layers[LAYER].weights.grid) == levels

@@ -94,3 +94,9 @@ def test_the_sample_keeps_calibration_apart():
     assert (len(evaluation.texts), len(calibration.texts)) == (320, 640)
     assert not set(evaluation.texts) & set(calibration.texts)
     assert data.read(None, "evaluation", ["spam", "ham"])[0].labels is None
+
+
+def test_a_second_column_of_prose_is_never_dropped_in_silence(tmp_path):
+    assert read(tmp_path, "question,sentence,label\nwhy so,it is so,1\n").pairs == ["it is so"]
+    with pytest.raises(WorkbenchError, match="Cannot tell which columns"):
+        read(tmp_path, "claim,evidence,label\nit rains,it is wet outside,1\n")

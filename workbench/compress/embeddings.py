@@ -30,7 +30,7 @@ def lookups(graph: ir.Graph) -> list[ir.Node]:
 
 def narrow(nodes: list[ir.Node], width: str) -> None:
     """Only the largest table goes to 4 bits. Every text shares the same few positions, so those keep 8."""
-    largest = max((node.inputs[0].const_value.size for node in nodes), default=0)
+    largest = max((node.inputs[0].const_value.size for node in lookups(nodes[0].graph)), default=0) if nodes else 0
     for node in nodes:
         add, table, layer = Builder(node), read(node.inputs[0]), layer_of(node)
         if width == "fp16":

@@ -5,15 +5,13 @@ scale that all channels share. Multiplying a channel by f and dividing its row o
 nothing in float, but moves part of the trouble to the weights, which have a scale for each output.
 """
 
-import os
-
 import numpy as np
 
 from workbench.compress.calibrate import Ranges
 from workbench.compress.numbers import TINY
 
 STRENGTHS = (0.3, 0.5, 0.7)
-WORTHWHILE = float(os.environ.get("X_WORTH", 0.5))
+WORTHWHILE = 0.5
 """Smoothing costs one more pass over the activations, so it must cut the expected error to this share."""
 
 

@@ -22,7 +22,8 @@ def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
     by_label = defaultdict(list)
     for index in range(len(examples.texts)):
         by_label[examples.labels[index] if examples.labels else 0].append(index)
-    rng, place = random.Random(0), {}
+    rng = random.Random(0)
+    place: dict[int, float] = {}
     for indices in by_label.values():
         rng.shuffle(indices)
         place |= {index: (rank + 0.5) / len(indices) for rank, index in enumerate(indices)}

@@ -21,9 +21,9 @@ FIRST_SPARSITY = 0.6
 PRUNING_TRIALS = 5
 TIE = 1.03
 """Latencies within this ratio count as equal."""
-FIT_TOKENS = (48_000, 24_000, 12_000, 6_000, 3_000)
-WEIGHT_TOKENS_PER_SECOND = 3.2e9
-"""Block weights times calibration tokens, for each second of the budget. Ranking then takes about a quarter of it on
+FIT_TOKENS = (24_000, 12_000, 6_000, 3_000)
+WEIGHT_TOKENS_PER_SECOND = 1.6e9
+"""Block weights times calibration tokens, for each second of the budget. Ranking then takes about a sixth of it on
 two cores. It is not measured, so that a resumed search makes the same choice."""
 
 
@@ -119,9 +119,14 @@ class Search:
             ladder.insert(0, Recipe(quantize="int4-weights"))
         for recipe in ladder:
             run = self.attempt(recipe)
-            if run is None or self.passes(run, 0.5) or (recipe == int8 and self.passes(run)):
-                return run and recipe
-        worst = [layer.name for layer in analysis.layers(self.steps, self.job, int8.resolved())]
+            if self.passes(run, 0.5) or (recipe == int8 and self.passes(run)):
+                return recipe
+            if not self.trials and self.failures[-1].stage != "Quantizing":
+                return None  # the model itself fails, whatever the recipe
+        try:
+            worst = [layer.name for layer in analysis.layers(self.steps, self.job, int8.resolved())]
+        except Failed:
+            worst = []
         ladder = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
         if self.goal.objective == "latency":
             ladder.append(Recipe(quantize="int4-weights", embeddings="int8"))
@@ -135,6 +140,8 @@ class Search:
         weights = max(1, parts.get("attention", 0) + parts.get("feed-forward", 0)) / 4
         affordable = self.goal.seconds * WEIGHT_TOKENS_PER_SECOND / weights
         tokens = next((count for count in FIT_TOKENS if count <= affordable), FIT_TOKENS[-1])
+        earlier = [run.recipe for run in self.steps.store.runs() if run.job == self.job and run.recipe.neurons]
+        tokens = earlier[-1].calibration_tokens if earlier else tokens  # resuming with another budget redoes nothing
         tried: dict[float, Run] = {}
         sparsity: float | None = FIRST_SPARSITY
         while sparsity and len(tried) < PRUNING_TRIALS:
@@ -153,7 +160,10 @@ class Search:
         entrants = [(run.recipe.target, str(run.folder)) for run in finalists]
         original = pipeline.describe(self.steps, self.job)
         shape = (self.job.batch_size, self.job.length, self.job.threads)
-        race = self.steps.stage("Racing the best", "measure.rivals:race_runs", entrants, original, *shape, per_cpu=True)
+        try:
+            race = self.steps.stage("Racing", "measure.rivals:race_runs", entrants, original, *shape, per_cpu=True)
+        except Failed:
+            return finalists[0]
         return smallest_of_the_fastest(finalists, race.result["slowdowns"], self.drops())
 
     def _in_time(self, work: Callable[[], None]) -> bool:

@@ -19,9 +19,10 @@ def read_config(folder: Path) -> Config:
         ) from None
 
 
-def find_task(config: Config, model: str) -> Task:
+def find_task(config: Config, model: str, name: str | None) -> Task:
+    """The named task, or else the one that the checkpoint was made for."""
     for task in TASKS.values():
-        if task.recognises(config):
+        if (task.name == name if name else task.recognises(config)) and task.can_score(config):
             return task
     kind = ", ".join(config.get("architectures") or ["model of no stated architecture"])
     raise WorkbenchError(

@@ -26,6 +26,9 @@ class Task(ABC):
     def recognises(self, config: Config) -> bool:
         """Whether a checkpoint with this config.json was made for the task."""
 
+    def can_score(self, config: Config) -> bool:
+        return True
+
     def label_names(self, config: Config) -> list[str] | None:
         return None
 

@@ -33,11 +33,10 @@ class Classification(Task):
     output = "logits"
 
     def recognises(self, config: Config) -> bool:
-        return (
-            any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-            and len(self.label_names(config)) > 1
-            and config.get("problem_type") in (None, "single_label_classification")
-        )
+        return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+
+    def can_score(self, config: Config) -> bool:
+        return len(self.label_names(config)) > 1 and config.get("problem_type") in (None, "single_label_classification")
 
     def label_names(self, config: Config) -> list[str]:
         names = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}

@@ -11,6 +11,7 @@ TEXT = re.compile(
     r"(review|comment)?(text|sentence|review|comment|content|tweet|message|body|input|phrase)s?[a1]?|premise"
 )
 PAIR = re.compile(r"(text|sentence)(b|2|pair)|hypothesis")
+PAIRS = (("question", "sentence"), ("question1", "question2"), ("query", "passage"), ("question", "passage"))
 LABEL = re.compile(r"(gold)?(label|class|target|sentiment|category|polarity)(s|id|name|text)?|y")
 
 
@@ -21,6 +22,9 @@ def to_examples(table: Table, name: str, label_names: Sequence[str] | None) -> t
         next((index for index, cell in enumerate(header) if pattern.fullmatch(cell)), None)
         for pattern in (TEXT, PAIR, LABEL)
     )
+    for first, second in PAIRS:
+        if first in header and second in header:
+            text, pair = header.index(first), header.index(second)
     known = {label_name.casefold(): index for index, label_name in enumerate(label_names or ())}
     named = text is not None or (label is not None and header[label] not in known)
     rows = table[1:] if named else table
@@ -28,7 +32,8 @@ def to_examples(table: Table, name: str, label_names: Sequence[str] | None) -> t
         raise WorkbenchError(f"{name} has a header and no rows. Add one example on each line.")
 
     columns = list(zip(*(cells for _, cells in rows), strict=True))
-    if text is None:
+    prose = [i for i, column in enumerate(columns) if i != label and sum(" " in c for c in column) > len(column) / 2]
+    if text is None and len(prose) < 2:
         text = max(
             (i for i in range(len(columns)) if i != label), key=lambda i: sum(map(len, columns[i])), default=None
         )

@@ -28,6 +28,12 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def padding_id(config: Any) -> int:
+    """A model with no padding token is padded with its end-of-text token."""
+    ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+    return next((value for value in ids if isinstance(value, int)), 0)
+
+
 def encode(folder: Path, task: str, examples: Examples) -> tuple[Tokens, int]:
     """The tokens, and how many texts were cut to the model's longest input."""
     tokenizer = load_tokenizer(folder)
@@ -48,8 +54,9 @@ def encode(folder: Path, task: str, examples: Examples) -> tuple[Tokens, int]:
     model_class = getattr(transformers, TASKS[task].auto_class)._model_mapping[type(config)]
     names = [name for name in encoded if name in inspect.signature(model_class.forward).parameters]
     rows = [{name: encoded[name][index] for name in names} for index in range(len(examples.texts))]
-    pad_id = next(i for i in (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, 0) if i is not None)
-    return Tokens(rows=rows, pad_id=pad_id, max_length=limit), sum(bool(e.overflowing) for e in encoded.encodings or ())
+    return Tokens(rows=rows, pad_id=padding_id(config), max_length=limit), sum(
+        bool(e.overflowing) for e in encoded.encodings or ()
+    )
 
 
 def tokenize(out: Path, model: Source, task: str, rows: Path) -> dict[str, Any]:

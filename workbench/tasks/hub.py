@@ -1,5 +1,6 @@
 """Finds a model's files: in a local folder, or on the Hub and then in its cache."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,21 @@ from workbench.cache import digest
 from workbench.errors import WorkbenchError
 from workbench.progress import report
 from workbench.run import Source
+from workbench.tasks import find_task, read_config
 
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])
+MODEL_FILE = re.compile(
+    r"(config|pruning|tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|.*\.index)\.json"
+    r"|(.*vocab.*|merges)\.txt|.*\.(safetensors|bin|model|codes)"
+)
 
 
 def local_source(name: str) -> Source | None:
-    """A folder's fingerprint changes when a file in it does. None for what may be a Hub name."""
+    """A folder's fingerprint changes when one of the model's files does. None for what may be a Hub name."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+        stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if MODEL_FILE.fullmatch(path.name)]
         state = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
         return Source(name=name, folder=folder.resolve(), fingerprint=digest(str(folder.resolve()), state))
     if folder.exists():
@@ -26,7 +32,7 @@ def local_source(name: str) -> Source | None:
     return None
 
 
-def download(name: str) -> Source:
+def download(name: str, task: str | None = None) -> Source:
     """Fetch the config, the tokenizer and one copy of the weights. Offline, a cached model is used as it is."""
     from huggingface_hub import errors, snapshot_download
     from tqdm import tqdm
@@ -37,20 +43,21 @@ def download(name: str) -> Source:
             if self.unit == "B" and self.total:
                 report(f"{self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB", min(1, self.n / self.total))
 
-    problem = f"{name} has no PyTorch weights on the Hub. Choose a model with model.safetensors or pytorch_model.bin."
-    for patterns in WEIGHTS:
+    def fetch(patterns: list[str]) -> Path:
         try:
-            folder = Path(
-                snapshot_download(name, allow_patterns=SMALL_FILES + patterns, ignore_patterns="*/*", tqdm_class=Bar)
-            )
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Bar))
         except errors.HFValidationError:
             raise WorkbenchError(f"{name!r} is neither a folder nor a Hub name such as owner/model.") from None
         except (OSError, errors.HfHubHTTPError) as error:
             # A cache that lacks a few optional files is whole enough when the Hub is out of reach.
-            folder = _cached(name) or _refuse(name, error)
+            return _cached(name) or _refuse(name, error)
+
+    find_task(read_config(fetch(["config.json"])), name, task)  # refuse the wrong kind of model before its weights
+    for patterns in WEIGHTS:
+        folder = fetch(SMALL_FILES + patterns)
         if any(next(folder.glob(pattern), None) for pattern in patterns):
             return Source(name=name, folder=folder, fingerprint=folder.name)
-    raise WorkbenchError(problem)
+    raise WorkbenchError(f"{name} has no model.safetensors or pytorch_model.bin on the Hub. Choose a PyTorch model.")
 
 
 def _cached(name: str) -> Path | None:

@@ -15,6 +15,7 @@ import transformers.models.auto.modeling_auto
 from workbench.compress.prune import checkpoint
 from workbench.run import Fault
 from workbench.tasks import TASKS
+from workbench.tasks.encode import padding_id
 from workbench.tasks.tokens import Batch
 
 
@@ -57,5 +58,7 @@ def load(folder: Path, task: str, attention: str | None = "eager") -> Module:
                 f"Use the config.json that was saved with these weights, and a model fine-tuned for {task}.",
                 str(folder),
             )
+    if getattr(model.config, "pad_token_id", 0) is None:  # GPT-2 finds each row's last token by it
+        model.config.pad_token_id = padding_id(model.config)
     model.config.use_cache, model.config.return_dict = False, True
     return Module(model.requires_grad_(False), TASKS[task].output)

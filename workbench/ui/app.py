@@ -30,7 +30,7 @@ class App(w.HBox):
         pages = {"Results": self.results, "Graph": self.graph, "Layers": self.layers, "Try it": self.try_it}
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        for start in (self.run, self.goal.start, self.layers.analyse):
+        for start in (self.run, self.goal.start, self.layers.analyse, self.try_it.ask, self.results.delete):
             w.dlink((activity.cancel, "disabled"), (start, "disabled"), lambda idle: not idle)
 
         advanced = w.Accordion(

@@ -79,8 +79,8 @@ class Inputs(w.VBox):
 
     def _apply(self, _: Any) -> None:
         settings = self._settings
-        settings.model = self.model.value or self.other.value
-        # Windows' "Copy as path" adds the quotes.
+        # Windows' "Copy as path" puts quotes around a path.
+        settings.model = self.model.value or self.other.value.strip(' "')
         settings.data = self.data.path.value.strip(' "') or None
         settings.calibration = self.calibration.path.value.strip(' "') or None
         settings.batch_size, settings.threads = self.batch_size.value, self.threads.value

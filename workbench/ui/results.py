@@ -33,6 +33,7 @@ class Results(w.VBox):
         self.table = Table(columns=columns, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
         self.download.on_msg(lambda *_: activity.start(self._pack))
+        activity.cancel.observe(lambda _: self._offer_download(), "disabled")
         self.copy = Copy()
         self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
         self.actions = w.HBox([self.download, self.copy, self.delete])
@@ -67,13 +68,17 @@ class Results(w.VBox):
             return
         self.headline.value = figures_html(run) + ("" if run.ok else findings_html(run))
         self.notes.value = _differences(ticked) if len(ticked) > 1 else findings_html(run) if run.ok else ""
-        self.download.disabled, self.copy.text = not run.ok, run.to_python()
+        self.copy.text = run.to_python()
+        self._offer_download()
         self.plot.value = ""
         if run.ok:
             from workbench.ui.plots import overview  # matplotlib takes a second, which an empty panel need not wait
 
             chosen = {n: other for n, other in self.runs.items() if not ticked or n in ticked or other is run}
             self.plot.value = overview({n: other for n, other in chosen.items() if _comparable(other, run)}, run)
+
+    def _offer_download(self) -> None:
+        self.download.disabled = self._activity.busy or not (self.current and self.current.ok)
 
     def _delete(self) -> None:
         if not self.delete.button_style:

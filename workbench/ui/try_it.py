@@ -17,18 +17,20 @@ class TryIt(w.VBox):
         self._bench, self._activity = bench, activity
         self._run: Run | None = None
         self.text = w.Text(placeholder="Type a sentence and press Enter", continuous_update=False)
+        self.pair = w.Text(placeholder="A second one, for a model that reads pairs", continuous_update=False)
+        self.pair.observe(lambda _: self._ask(), "value")
         self.text.observe(lambda _: self._ask(), "value")
         self.ask = button("Ask both", "Give the sentence to the original and to this run", self._ask)
         self.about, self.answers, self.title, self.changes = hint(), w.HTML(), heading(""), w.HTML()
         changes = styled(w.VBox([self.changes]), "scroll")
-        super().__init__([w.HBox([self.text, self.ask]), self.about, self.answers, self.title, changes])
+        super().__init__([w.HBox([self.text, self.pair, self.ask]), self.about, self.answers, self.title, changes])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
         run = current if current and current.ok else None
         if run != self._run:
             self.answers.value = ""
         self._run = run
-        self.text.disabled = self.ask.disabled = run is None
+        self.text.disabled = self.pair.disabled = run is None
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
@@ -41,14 +43,20 @@ class TryIt(w.VBox):
         self.changes.value = html_table(["Text", "Label", "Original", "This run"], rows) if rows else ""
 
     def _ask(self) -> None:
-        run, text = self._run, self.text.value
+        def question() -> tuple[Run | None, str, str]:
+            return self._run, self.text.value, self.pair.value
 
         def work() -> None:
-            assert run
-            self.answers.value = _side_by_side(self._bench.predict(run, text, progress=self._activity.progress))
+            asked = None
+            while asked != question():  # the first answer takes seconds, in which the question may change
+                run, text, pair = asked = question()
+                self.answers.value = ""
+                if run and text.strip():
+                    answers = self._bench.predict(run, text, pair, progress=self._activity.progress)
+                    self.answers.value = _side_by_side(answers)
 
-        if run and text.strip():
-            self._activity.start(work)
+        self.answers.value = ""
+        self._activity.start(work)
 
 
 def _side_by_side(answers: dict[str, dict[str, float]]) -> str:

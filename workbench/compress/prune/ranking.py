@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-DAMPING = 0.01
+DAMPING = 0.04
 BLOCK = 64
 
 

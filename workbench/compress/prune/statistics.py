@@ -24,7 +24,7 @@ HELD_OUT_BATCHES = 16
 """A quarter of the text, up to about this many batches, is kept back to measure losses on."""
 NEURON_STEP = 32
 """Widths in multiples of this fill the integer kernels' tiles."""
-FLOOR = 0.05
+FLOOR = 0.3
 COMPOUNDING = 1.3
 """One large error does more harm than several small ones of the same total."""
 
