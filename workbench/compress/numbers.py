@@ -24,12 +24,12 @@ def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     The value furthest from zero takes -8, the end that has no twin, so no level is wasted; the scale may be
     negative. It is then refitted to the chosen integers by least squares.
     """
-    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=-1)[..., None], axis=-1)
+    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+    extreme = np.where(-low > high, low, high)
     scale = np.where(extreme == 0, np.float32(1), extreme / -8)
-    for _ in range(2):
-        levels = np.clip(np.rint(groups / scale), -8, 7)
-        norm = np.einsum("...i,...i", levels, levels)[..., None]
-        scale = np.where(norm > 0, np.einsum("...i,...i", levels, groups)[..., None] / np.maximum(norm, 1), scale)
+    levels = np.rint(groups / scale).clip(-8, 7)
+    norm = np.einsum("...i,...i", levels, levels)[..., None]
+    scale = np.where(norm > 0, np.einsum("...i,...i", levels, groups)[..., None] / np.maximum(norm, 1), scale)
     return (levels + 8).astype(np.uint8), scale.astype(np.float32)
 
 

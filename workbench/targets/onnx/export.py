@@ -2,8 +2,11 @@
 
 import io
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -11,6 +14,7 @@ from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
 from workbench.cache import Entry
+from workbench.compress.prune.families import FAMILIES
 from workbench.graph.clean import clean
 from workbench.graph.edit import LAYER
 from workbench.graph.files import save_apart
@@ -32,6 +36,7 @@ def to_graph(module: Module, example: Batch) -> ir.Model:
     It writes the graph alone. The weights are attached afterwards, as views, so they are never copied.
     """
     module.names = list(example)
+    _shorten_mask(module, example)
     axes = {name: {0: "batch", 1: "length"} for name in example}
     shape = module.run(example).shape
     axes[module.output] = {0: "batch", 1: "length"} if len(shape) == 3 else {0: "batch"}
@@ -70,6 +75,24 @@ def to_graph(module: Module, example: Batch) -> ir.Model:
     output = model.graph.outputs[0]
     output.shape = ir.Shape([axes[module.output].get(axis, size) for axis, size in enumerate(shape)])
     return model
+
+
+def _shorten_mask(module: Module, example: Batch) -> None:
+    """transformers builds a padding mask from some forty small operators, a few percent of a pruned model's time.
+    An encoder also takes a ready one, which needs five. It is used only where it is seen to give the same output."""
+    if module.model.config.model_type not in FAMILIES:
+        return  # another family may add a window that a short example would not show
+
+    def ready_mask(_: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        padding = named["attention_mask"][:, None, None] == 0
+        return args, named | {"attention_mask": padding.float() * torch.finfo(torch.float32).min}
+
+    expected = module.run(example)
+    hook = module.model.register_forward_pre_hook(ready_mask, with_kwargs=True)
+    with suppress(Exception):
+        if np.allclose(module.run(example), expected, atol=1e-5):
+            return
+    hook.remove()
 
 
 def _module_path(node_name: str, paths: set[str]) -> str:

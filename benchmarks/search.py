@@ -1,0 +1,26 @@
+"""The time and peak memory of a search on the default model."""
+
+import argparse
+import os
+import tempfile
+import time
+
+from common import peak_memory
+
+import workbench as wb
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("calibration")
+parser.add_argument("data")
+parser.add_argument("out")
+parser.add_argument("--workspace", help="keep the trials here")
+arguments = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as folder, peak_memory(os.getpid()) as peak:
+    bench = wb.Workbench(
+        data=arguments.data, calibration=arguments.calibration, workspace=arguments.workspace or folder
+    )
+    start = time.perf_counter()
+    run = bench.search(1, on_run=lambda trial: print(f"{time.perf_counter() - start:.0f} s", trial, flush=True))
+    print(run, run.recipe, *run.trials, f"{time.perf_counter() - start:.0f} s, {peak[0]:.2f} GB", sep="\n")
+    run.save(arguments.out)
