@@ -51,5 +51,5 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
         sum(np.prod(t.dims) for t in graph.initializer if t.data_type == onnx.TensorProto.INT8) < run.size.original / 4
     )
     (fusion,) = (finding.message for finding in run.findings if finding.code == "fusion")
-    assert ("first token only" in fusion) == (name not in ("gpt2", "llama"))
+    assert ("first token only" in fusion) == (name not in ("deberta", "gpt2", "llama"))
     assert ("because" in fusion) == (not fused)
