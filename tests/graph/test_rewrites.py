@@ -8,6 +8,8 @@ import workbench as wb
 from workbench.graph import files
 from workbench.graph.clean import clean
 from workbench.graph.edit import read, weight_products
+from workbench.graph.profile import time_nodes
+from workbench.measure.cases import load_cases
 
 
 def transposed(times):
@@ -53,3 +55,14 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
     (fusion,) = (finding.message for finding in run.findings if finding.code == "fusion")
     assert ("first token only" in fusion) == (name not in ("deberta", "gpt2", "llama"))
     assert ("because" in fusion) == (not fused)
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_what_the_runtime_makes_of_the_graph(bench, apart, tmp_path, monkeypatch):
+    if not apart:
+        monkeypatch.setattr("workbench.graph.tune.keep_normalisation_apart", lambda graph: None)
+    folder = bench.run(wb.Recipe(quantize="int8-dynamic")).folder
+    operators = time_nodes(folder, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
+    assert ("SkipLayerNormalization" in operators) == (not apart)
+    assert "DynamicQuantizeMatMul" in operators
+    assert "MatMulInteger" not in operators

@@ -5,7 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from workbench.graph.attention import fuse_attention
-from workbench.graph.edit import is_constant, source, tidy
+from workbench.graph.edit import Builder, source, tidy
 from workbench.graph.first_token import keep_first_token
 from workbench.run import Finding
 
@@ -24,8 +24,8 @@ def tune(model: ir.Model) -> list[Finding]:
 
 def keep_normalisation_apart(graph: ir.Graph) -> None:
     """The runtime would fuse Add and LayerNormalization into SkipLayerNormalization, which takes twice as long
-    as the two. It does not look for Sum, which computes the same as Add."""
-    for node in graph:
-        residual = source(node.inputs[0], "Add") if node.op_type == "LayerNormalization" else None
-        if residual and not any(map(is_constant, residual.inputs)):
-            residual.op_type = "Sum"
+    as the two. A Reshape between them changes nothing and copies nothing, but prevents it."""
+    for node in [node for node in graph if node.op_type == "LayerNormalization"]:
+        if source(stream := node.inputs[0], "Add"):
+            add = Builder(node)
+            node.replace_input_with(0, add("Reshape", stream, add("Shape", stream)))

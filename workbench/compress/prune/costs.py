@@ -51,6 +51,6 @@ def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool) ->
         mixed = add("MultiHeadAttention", *parts, domain=CONTRIB, num_heads=units)
     else:
         mixed = add("Gelu", linear(stream, width, inner))
-    end.replace_input_with(0, add("Sum", stream, linear(mixed, inner, width)))
+    end.replace_input_with(0, add("Add", stream, linear(mixed, inner, width)))
     quantize(model, Recipe(quantize="int8-dynamic", embeddings="fp32"), {})
     return model
