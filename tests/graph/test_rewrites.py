@@ -58,10 +58,10 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
 
 
 @pytest.mark.parametrize("apart", [True, False])
-def test_what_the_runtime_makes_of_the_graph(bench, apart, tmp_path, monkeypatch):
+def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path, monkeypatch):
     if not apart:
         monkeypatch.setattr("workbench.graph.tune.keep_normalisation_apart", lambda graph: None)
-    folder = bench.run(wb.Recipe(quantize="int8-dynamic")).folder
+    folder = open_bench(family("mpnet")).run(wb.Recipe(quantize="int8-dynamic")).folder
     operators = time_nodes(folder, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
     assert ("SkipLayerNormalization" in operators) == (not apart)
     assert "DynamicQuantizeMatMul" in operators
