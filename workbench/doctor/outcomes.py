@@ -18,7 +18,7 @@ def review(run: Run, asked: Recipe) -> list[Finding]:
                 code="not-smaller",
                 severity="info",
                 message=f"Zeros are stored and multiplied like any other number, so magnitude pruning makes the file "
-                f"no smaller and no faster. Zipped, its {size.total / 1e6:.1f} MB become "
+                f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
                 f"{size.compressed_bytes / 1e6:.1f} MB.",
                 fix="Structured pruning removes the weights.",
             )
