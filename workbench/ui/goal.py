@@ -17,5 +17,5 @@ class GoalPanel(w.VBox):
         )
         self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
         self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
-        about = hint("Finds the recipe, within so many points.")
+        about = hint("Finds the best recipe within these points.")
         super().__init__([heading("Or search"), w.HBox([self.max_drop, self.start]), about])

@@ -14,9 +14,9 @@ from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload, heading, hint, show
 
 MODELS = {
-    "DistilBERT, reviews (268 MB)": DEFAULT_MODEL,
-    "MiniLM, entailment (328 MB)": "cross-encoder/nli-MiniLM2-L6-H768",
-    "BERT, 6 languages (669 MB)": "nlptown/bert-base-multilingual-uncased-sentiment",
+    "DistilBERT (268 MB)": DEFAULT_MODEL,
+    "MiniLM NLI (328 MB)": "cross-encoder/nli-MiniLM2-L6-H768",
+    "BERT, 5 stars (669 MB)": "nlptown/bert-base-multilingual-uncased-sentiment",
 }
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from matplotlib.ticker import LogLocator
+
 from workbench.measure.parts import PARTS
 from workbench.run import Run
 from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, to_svg
@@ -67,6 +69,10 @@ def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
         colour = ORANGE if run.id == current.id else BLUE
         axes.errorbar(*points[-1], yerr=errors, fmt="o", color=colour, elinewidth=0.7, markersize=5)
         axes.annotate(f"#{number}", points[-1], xytext=(3, 4), textcoords="offset points")
-    axes.step(*zip(*pareto_front(points), strict=True), "--", where="post", color=GREY, lw=1, label="Pareto front")
+    axes.step(*zip(*pareto_front(points), strict=True), "--", where="post", color=INK, lw=1, label="Pareto front")
     axes.set(title="Quality against latency", xlabel="ms", ylabel=f"{current.quality.metric}, %")
-    axes.set_xlim(0, 1.08 * max(latency for latency, _ in points))
+    axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.margins(x=0.12)
