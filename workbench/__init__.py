@@ -1,6 +1,7 @@
 """Quantize, prune, export and check Hugging Face models for CPU inference."""
 
 from workbench.bench import Workbench
+from workbench.diagnosis import diagnose
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.pruned import load_pruned, save_pruned
 from workbench.recipe import Recipe
@@ -16,6 +17,7 @@ __all__ = [
     "Run",
     "Workbench",
     "WorkbenchError",
+    "diagnose",
     "load_pruned",
     "save_pruned",
 ]

@@ -4,13 +4,15 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from workbench.bench import Workbench
+from workbench.diagnosis import HEALTHY, diagnose
 from workbench.errors import WorkbenchError
 from workbench.progress import Listener
 from workbench.recipe import Recipe
@@ -105,6 +107,18 @@ def search(
     _finish(work, out, as_json)
 
 
+@app.command()
+def doctor(
+    path: Annotated[str, typer.Argument(help="A model file or folder, or the text of an error.")], as_json: Json = False
+) -> None:
+    """Say what is wrong with a model's files, without running any code in them."""
+    with _wrong_calls(as_json):
+        findings = diagnose(path)
+    report = {"findings": [finding.model_dump() for finding in findings]}
+    print(json.dumps(report) if as_json else "\n".join(map(str, findings)) or HEALTHY)
+    raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
+
+
 def _read_recipe(path: Path | None) -> Recipe:
     try:
         return Recipe.from_json(path.read_text(encoding="utf-8-sig", errors="replace")) if path else Recipe()
@@ -123,17 +137,23 @@ def _stage_printer() -> Listener:
     return show
 
 
-def _finish(work: Callable[[], Run], out: Path | None, as_json: bool) -> None:
+@contextmanager
+def _wrong_calls(as_json: bool) -> Iterator[None]:
     try:
-        result = work()
-        if out and result.ok:
-            result.save(out)
+        yield
     except WorkbenchError as error:
         print(f"Error: {error}", file=sys.stderr)
         if as_json:
             finding = {"code": "wrong-call", "severity": "error", "message": str(error), "fix": ""}
             print(json.dumps({"ok": False, "findings": [finding]}))
         raise typer.Exit(2) from None
+
+
+def _finish(work: Callable[[], Run], out: Path | None, as_json: bool) -> None:
+    with _wrong_calls(as_json):
+        result = work()
+        if out and result.ok:
+            result.save(out)
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes}
     summary |= {"latency_ms": result.latency and result.latency.median_ms}
     summary |= result.model_dump(

@@ -118,7 +118,13 @@ def prepare(steps: Steps, job: Job, recipe: Recipe) -> Order:
 
 
 def describe(steps: Steps, job: Job) -> Entry:
-    return steps.stage("Loading the model", "tasks.original:describe", job.model, job.task, torch=True)
+    try:
+        return steps.stage("Loading the model", "tasks.original:describe", job.model, job.task, torch=True)
+    except Failed as failure:
+        if failure.finding is None:  # a loader's error seldom names the cause; the files do
+            findings = steps.call(steps.title, "doctor.files:examine", job.model.folder)
+            failure.finding = next((finding for finding in findings if finding.severity == "error"), None)
+        raise
 
 
 def tokenize(steps: Steps, job: Job, rows: Rows) -> Entry:

@@ -76,3 +76,9 @@ def test_ticking_a_layer_keeps_it_in_float_in_the_next_run(app):
     app.layers.table.ticked = [worst := app.layers.table.current]
     press(app, app.run)
     assert app.results.current.recipe.keep_float == (worst,)
+
+
+def test_the_doctor_tab(app):
+    app.doctor.subject.value = "google.protobuf.message.DecodeError: Error parsing message"
+    press(app, app.doctor.examine)
+    assert "truncated-file" in app.doctor.verdict.value

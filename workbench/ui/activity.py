@@ -20,6 +20,9 @@ class Activity(w.VBox):
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
+        self.cancelled = threading.Event()
+        """For work that does not go through the workbench."""
+        self.cancel.on_click(lambda _: self.cancelled.set())
         self.thread: threading.Thread | None = None
         super().__init__([self.bar, self.status])
 
@@ -35,6 +38,7 @@ class Activity(w.VBox):
         if self.busy:
             return
         self.cancel.disabled, self.bar.layout.visibility = False, "visible"
+        self.cancelled.clear()
         self.progress("Starting", None)
         self.thread = threading.Thread(target=self._guard, args=(work,), daemon=True)
         self.thread.start()

@@ -6,6 +6,7 @@ from workbench.bench import Workbench
 from workbench.run import Run
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
+from workbench.ui.doctor import Doctor
 from workbench.ui.goal import GoalPanel
 from workbench.ui.graph import Graph
 from workbench.ui.inputs import Inputs
@@ -24,13 +25,27 @@ class App(w.HBox):
         self.results, self.graph, self.try_it = Results(bench, activity, self.refresh), Graph(), TryIt(bench, activity)
 
         self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
+        self.doctor = Doctor(activity)
         for choice in (self.inputs.model, self.inputs.other):
             choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
 
-        pages = {"Results": self.results, "Graph": self.graph, "Layers": self.layers, "Try it": self.try_it}
+        pages = {
+            "Results": self.results,
+            "Graph": self.graph,
+            "Layers": self.layers,
+            "Try it": self.try_it,
+            "Doctor": self.doctor,
+        }
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        for start in (self.run, self.goal.start, self.layers.analyse, self.try_it.ask, self.results.delete):
+        for start in (
+            self.run,
+            self.goal.start,
+            self.layers.analyse,
+            self.try_it.ask,
+            self.results.delete,
+            self.doctor.examine,
+        ):
             w.dlink((activity.cancel, "disabled"), (start, "disabled"), lambda idle: not idle)
 
         advanced = w.Accordion(

@@ -1,0 +1,52 @@
+"""The doctor's look at a file or a folder. It reads structure only, and runs no code from either."""
+
+import re
+from pathlib import Path
+
+from workbench.doctor import folder, formats, onnx_file
+from workbench.run import Fault, Finding
+
+QUANTIZATION_STATE = re.compile(r"_packed_params|(input|weight|output)_thresh|fake_quant|activation_post_process")
+
+
+def examine(path: Path) -> list[Finding]:
+    try:
+        return _folder(path) if path.is_dir() else _file(path)
+    except Fault as fault:
+        return [fault.finding]
+
+
+def _file(path: Path) -> list[Finding]:
+    kind = formats.identify(path)
+    if kind == "onnx":
+        return onnx_file.check(path)
+    if kind == "safetensors":
+        return _quantization_state(path, list(formats.safetensors_shapes(path)))
+    message = f"This is {formats.KINDS[kind]}. It was not loaded, because loading one can run code that it holds."
+    return [Finding(code="not-loaded", severity="info", message=message, where=str(path))]
+
+
+def _quantization_state(path: Path, names: list[str]) -> list[Finding]:
+    scales = [name for name in names if QUANTIZATION_STATE.search(name)]
+    return [
+        Finding(
+            code="already-quantized",
+            severity="warning",
+            message=f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}.",
+            fix="Load it with the code that quantized it, or take the float checkpoint and quantize that here.",
+            where=str(path),
+        )
+    ] * bool(scales)
+
+
+def _folder(path: Path) -> list[Finding]:
+    files = sorted(file for pattern in folder.MODEL_FILES for file in path.glob(pattern))
+    if not files:
+        fix = "Give the folder that holds model.safetensors, pytorch_model.bin or an .onnx file."
+        raise Fault("not-a-model", "The folder holds no weights.", fix, str(path))
+    findings = [finding for file in files for finding in examine(file)] + folder.missing_shards(path)
+    tensors = [file for file in files if file.suffix == ".safetensors"]
+    if tensors and all(finding.severity != "error" for finding in findings):
+        shapes = {name: shape for file in tensors for name, shape in formats.safetensors_shapes(file).items()}
+        findings += folder.mismatches(path, shapes)
+    return findings

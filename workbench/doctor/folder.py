@@ -1,0 +1,80 @@
+"""Checks that a model folder's weights, config and tokenizer are whole and belong together."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from workbench.doctor.formats import AGAIN
+from workbench.run import Fault, Finding
+
+Shapes = dict[str, tuple[int, ...]]
+MODEL_FILES = ("*.onnx", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.pt2")
+# The config's fields that a tensor's number of rows or columns must equal.
+SIZES = (
+    (r"(word_embeddings|wte|embed_tokens)\.weight", 0, ("vocab_size",)),
+    (r"(word_embeddings|wte|embed_tokens)\.weight", 1, ("embedding_size", "hidden_size", "dim", "n_embd")),
+    (r"\btoken_type_embeddings\.weight", 0, ("type_vocab_size",)),
+    (r"\d\.(intermediate\.dense|ffn|ffn\.lin1|mlp\.up_proj)\.weight", 0, ("intermediate_size", "hidden_dim")),
+)
+FIX = "Use the config and the tokenizer that were saved with these weights."
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise Fault("config-mismatch", f"There is no {path.name}.", FIX, str(path.parent)) from None
+    except (ValueError, TypeError) as error:
+        raise Fault("config-mismatch", f"{path.name} is not a JSON object: {error}.", AGAIN, str(path)) from None
+
+
+def missing_shards(folder: Path) -> list[Finding]:
+    names = {name for index in folder.glob("*.index.json") for name in read_json(index).get("weight_map", {}).values()}
+    return [
+        Finding(
+            code="truncated-file",
+            severity="error",
+            message=f"The shard {name} is missing.",
+            fix=AGAIN,
+            where=str(folder),
+        )
+        for name in sorted(names)
+        if not (folder / name).exists()
+    ]
+
+
+def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
+    config, problems = read_json(folder / "config.json"), []
+    pruned = (folder / "pruning.json").exists()
+    for pattern, axis, fields in SIZES[:-1] if pruned else SIZES:
+        field = next((field for field in fields if isinstance(config.get(field), int)), None)
+        name = next((name for name, shape in shapes.items() if re.search(pattern, name) and len(shape) == 2), None)
+        if field and name and shapes[name][axis] != config[field]:
+            problems.append(f"{field} is {config[field]}, but {name} has the shape {shapes[name]}")
+
+    classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    heads = [
+        name for name in shapes if re.search(r"(classifier(\.out_proj)?|score)\.weight$", name.replace("pre_cl", ""))
+    ]
+    if classifier and not any(re.search("classif|score", name) for name in shapes):
+        problems.append("architectures names a classifier, but the weights hold no head, so it would be left random")
+    elif classifier and heads and "id2label" in config and shapes[heads[0]][0] != len(config["id2label"]):
+        problems.append(
+            f"id2label has {len(config['id2label'])} labels, but {heads[0]} has the shape {shapes[heads[0]]}"
+        )
+    if any("albert_layer_groups" in name for name in shapes) != (config.get("model_type") == "albert"):
+        problems.append(f"model_type is {config.get('model_type')!r}, which the tensors' names are not")
+
+    if (tokens := _vocabulary(folder)) > config.get("vocab_size", tokens):
+        problems.append(f"the tokenizer has {tokens:,} tokens, but vocab_size is {config['vocab_size']:,}")
+    message = f"The folder's files are of different models: {'; '.join(problems)}."
+    return [Finding(code="config-mismatch", severity="error", message=message, fix=FIX, where=str(folder))] * bool(
+        problems
+    )
+
+
+def _vocabulary(folder: Path) -> int:
+    if (folder / "tokenizer.json").exists():
+        return len(read_json(folder / "tokenizer.json").get("model", {}).get("vocab", ()))
+    return len((folder / "vocab.txt").read_bytes().splitlines()) if (folder / "vocab.txt").exists() else 0

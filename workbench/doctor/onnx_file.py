@@ -1,0 +1,159 @@
+"""Checks an ONNX file from any tool: does it load, and if so, is it what its maker hoped for?"""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from workbench.compress.embeddings import lookups
+from workbench.compress.quantize import candidates
+from workbench.doctor.formats import AGAIN, require_whole_protobuf
+from workbench.graph.clean import clean
+from workbench.graph.edit import is_constant, read, source
+from workbench.graph.runtime import open_session
+from workbench.run import Fault, Finding
+
+INTEGER_PRODUCTS = {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "MatMulNBits"}
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+
+
+def check(path: Path) -> list[Finding]:
+    require_whole_protobuf(path)
+    try:
+        model = ir.load(path, format="protobuf")
+    except (DecodeError, ir.serde.SerdeError) as error:
+        message = f"It begins like an ONNX model, but its bytes do not parse as one: {error}"
+        raise Fault("not-a-model", message, AGAIN, str(path)) from error
+    if not model.opset_imports:
+        raise Fault("truncated-file", "The file ends before the model's list of opsets.", AGAIN, str(path))
+    _require_external_data(model, path)
+    _require_loading(model, path)
+    return [*_non_finite(model), *_hidden_weights(model), *_left_in_float(model)]
+
+
+def _require_external_data(model: ir.Model, path: Path) -> None:
+    ends: dict[str, int] = defaultdict(int)
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            ends[str(tensor.location)] = max(ends[str(tensor.location)], (tensor.offset or 0) + tensor.nbytes)
+    for name, end in ends.items():
+        file = path.parent / name
+        if not file.is_file():
+            problem = f"which is not there; it should hold {end:,} bytes"
+        elif file.stat().st_size < end:
+            problem = f"which has {file.stat().st_size:,} of its {end:,} bytes"
+        else:
+            continue
+        fix = f"Put the whole of {name} beside {path.name}, under that very name."
+        raise Fault("missing-external-data", f"The weights are in {name}, {problem}.", fix, str(file))
+
+
+def _require_loading(model: ir.Model, path: Path) -> None:
+    """The runtime itself is the judge: onnx.checker passes files that it refuses."""
+    import onnxruntime
+
+    try:
+        open_session(path, threads=1)
+    except Exception as error:
+        text, runtime = str(error), f"ONNX Runtime {onnxruntime.__version__}"
+        newer = "Export again for the older version, or upgrade onnxruntime."
+        if most := re.search(r"max supported IR version: (\d+)", text):
+            message = f"The file has IR version {model.ir_version}, and {runtime} reads up to {most[1]}."
+            raise Fault("version-unsupported", message, newer, str(path)) from error
+        if most := re.search(r"support for domain (\S*) is till opset (\d+)", text):
+            used = model.opset_imports.get("" if most[1] == "ai.onnx" else most[1])
+            message = f"The file has opset {used}, and {runtime} runs up to {most[2]}."
+            raise Fault("version-unsupported", message, newer, str(path)) from error
+        reason = re.sub(r".*(failed:|: \w+ : )", "", text, flags=re.DOTALL).strip()[:500]
+        if re.search(r"(?i)external.data", text):
+            fix = "Copy the weights file itself into the model's folder, in place of a link."
+            raise Fault(
+                "missing-external-data", f"{runtime} refuses the weights file: {reason}", fix, str(path)
+            ) from error
+        named = [
+            node for node in model.graph if node.name and re.search(rf"""[('"]{re.escape(node.name)}[)'"]""", text)
+        ]
+        raise Fault(
+            "invalid-graph",
+            f"{runtime} {_despite_checker(path)}: {reason}",
+            "Give the node's inputs one type with a Cast, or clear shapes stored before the graph was edited. "
+            "An operator with no kernel needs another opset, type or export.",
+            f"{named[0].op_type} node {named[0].name}" if named else str(path),
+        ) from error
+
+
+def _despite_checker(path: Path) -> str:
+    try:
+        onnx.checker.check_model(path)
+    except onnx.checker.ValidationError:
+        return "does not load the graph"
+    return "does not load the graph, although onnx.checker passes it"
+
+
+def _non_finite(model: ir.Model) -> list[Finding]:
+    """Infinity is a fair value for a mask, but not among a layer's weights."""
+    for node in model.graph:
+        for value in node.inputs:
+            if is_constant(value) and value.const_value.dtype in FLOATS:
+                values = read(value)
+                if np.isnan(values).any() or (values.ndim == 2 and np.isinf(values).any() and node.op_type != "Add"):
+                    return [
+                        Finding(
+                            code="non-finite",
+                            severity="error",
+                            message=f"The {values.dtype} tensor {value.name} holds NaN or infinity.",
+                            fix="Float16 ends at 65504: keep this layer in float32, and check the checkpoint.",
+                            where=f"{node.op_type} node {node.name}",
+                        )
+                    ]
+    return []
+
+
+def _hidden_weights(model: ir.Model) -> list[Finding]:
+    def hidden(value: ir.Value) -> bool:
+        transpose = source(value, "Transpose")
+        return transpose is not None and (is_constant(transpose.inputs[0], 2) or hidden(transpose.inputs[0]))
+
+    products = [node for node in model.graph if node.op_type in ("MatMul", "Gemm")]
+    behind = [node for node in products if hidden(node.inputs[1])]
+    plain = sum(is_constant(node.inputs[1], 2) for node in products)
+    if not behind:
+        return []
+    return [
+        Finding(
+            code="hidden-weights",
+            severity="warning",
+            message=f"{len(behind)} weights lie behind transposes, so a quantizing or sparse pass finds {plain} "
+            f"of the {plain + len(behind)}.",
+            fix="Fold constants first: export with do_constant_folding=True, or run onnxscript.optimizer.optimize.",
+            where=f"{behind[0].op_type} node {behind[0].name}",
+        )
+    ]
+
+
+def _left_in_float(model: ir.Model) -> list[Finding]:
+    """In a file that was quantized, the float weights that take over a fifth of it."""
+    if not any(node.op_type in INTEGER_PRODUCTS for node in model.graph):
+        return []
+    clean(model)
+    total = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    groups = {"linear layers": candidates(model.graph), "embedding tables": lookups(model.graph)}
+    findings = []
+    for kind, nodes in groups.items():
+        weights = {value for node in nodes for value in node.inputs if is_constant(value, 2)}
+        if (size := sum(value.const_value.nbytes for value in weights)) > total / 5:
+            findings.append(
+                Finding(
+                    code="not-smaller",
+                    severity="warning",
+                    message=f"The model is quantized, but {len(weights)} {kind} are still float32: "
+                    f"{size:,} of its {total:,} bytes of weights.",
+                    fix="Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here.",
+                    where=f"{nodes[0].op_type} node {nodes[0].name}",
+                )
+            )
+    return findings
