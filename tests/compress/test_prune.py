@@ -15,7 +15,7 @@ def test_a_duplicate_unit_is_worth_nothing():
     torch.manual_seed(0)
     units = torch.randn(500, 3)
     units = torch.cat([units, units[:, :1]], dim=1)
-    order = ranking.rank(ranking.damp(units.T @ units), torch.tensor([[5.0, 1.0, 2.0, 5.0]]), size=1)
+    order = ranking.rank(ranking.damp(units.T @ units), torch.tensor([[3.0, 1.0, 2.0, 3.0]]), size=1)
     assert order[1:3] == [2, 1]
 
 

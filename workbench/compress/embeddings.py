@@ -31,32 +31,42 @@ def lookups(graph: ir.Graph) -> list[ir.Node]:
 def narrow(nodes: list[ir.Node], width: str) -> None:
     """Only the largest table goes to 4 bits. Every text shares the same few positions, so those keep 8."""
     largest = max((node.inputs[0].const_value.size for node in lookups(nodes[0].graph)), default=0) if nodes else 0
+    stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
     for node in nodes:
-        add, table, layer = Builder(node), read(node.inputs[0]), layer_of(node)
-        if width == "fp16":
-            rows = _look_up(add, halve(table, layer), "fp16")
-        elif width == "int4" and table.size == largest and table.shape[1] % 2 == 0:
-            rows = _four_bits(add, table)
-        else:
-            integers, scales = symmetric(table, 127, axis=1)
-            rows = add("Mul", _look_up(add, integers, "int8"), _look_up(add, scales, "scale"))
+        add, (table, ids), layer = Builder(node), node.inputs, layer_of(node)
+        columns = table.const_value.shape[1]
+        kind = "int8" if width == "int4" and (table.const_value.size < largest or columns % 2) else width
+        if table not in stored:
+            parts = _encode(read(table), kind, layer)
+            stored[table] = [add.constant(part, f"{layer}.weight.{suffix}") for suffix, part in parts.items()]
+        rows, *scales = (_look_up(add, part, ids) for part in stored[table])
+        if kind == "int4":
+            rows = add("Mul", _unpack(add, rows), *scales)
+            rows = add("Reshape", rows, add("Concat", add("Shape", ids), [columns], axis=0))
+        elif kind == "int8":
+            rows = add("Mul", rows, *scales)
         replace(node.outputs[0], rows)
 
 
-def _look_up(add: Builder, table: np.ndarray, suffix: str) -> ir.Value:
-    rows = add("Gather", add.constant(table, f"{layer_of(add.before)}.weight.{suffix}"), add.before.inputs[1])
-    return rows if table.dtype == np.float32 else add("Cast", rows, to=FLOAT)
-
-
-def _four_bits(add: Builder, table: np.ndarray) -> ir.Value:
-    """Unpacked by ordinary operators, which take far less time than the runtime's GatherBlockQuantized."""
+def _encode(table: np.ndarray, kind: str, layer: str) -> dict[str, np.ndarray]:
+    if kind == "fp16":
+        return {kind: halve(table, layer)}
+    if kind == "int8":
+        return dict(zip((kind, "scale"), symmetric(table, 127, axis=1), strict=True))
     group = gcd(GROUP, table.shape[1])
     groups = table.reshape(len(table), -1, group)
     parts = [four_bits(groups[start : start + ROWS_AT_ONCE]) for start in range(0, len(table), ROWS_AT_ONCE)]
     levels, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    packed = _look_up(add, pack(levels[..., : group // 2], levels[..., group // 2 :]), "int4")
+    return {kind: pack(levels[..., : group // 2], levels[..., group // 2 :]), "scale": halve(scales, layer)}
+
+
+def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
+    rows = add("Gather", table, ids)
+    return rows if table.dtype == FLOAT else add("Cast", rows, to=FLOAT)
+
+
+def _unpack(add: Builder, packed: ir.Value) -> ir.Value:
+    """By ordinary operators, which take far less time than the runtime's GatherBlockQuantized."""
     high = add("Floor", add("Mul", packed, np.float32(1 / 16)))
     low = add("Sub", packed, add("Mul", high, np.float32(16)))
-    signed = add("Sub", add("Concat", low, high, axis=-1), np.float32(8))
-    rows = add("Mul", signed, _look_up(add, halve(scales, layer_of(add.before)), "scale"))
-    return add("Reshape", rows, add("Concat", add("Shape", add.before.inputs[1]), [table.shape[1]], axis=0))
+    return add("Sub", add("Concat", low, high, axis=-1), np.float32(8))
