@@ -30,7 +30,7 @@ def stock_export(folder: Path):
     from workbench.tasks.hub import download
     from workbench.tasks.model import load
 
-    module = load(download(DEFAULT_MODEL).folder, "text-classification")
+    module = load(download(DEFAULT_MODEL), "text-classification")
     module.names = ["input_ids", "attention_mask"]
     example = (torch.full((2, 6), 2000), torch.tensor([[1] * 6, [1] * 4 + [0] * 2]))
     axes = {name: {0: "batch", 1: "length"} for name in module.names}

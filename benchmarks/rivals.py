@@ -40,14 +40,14 @@ with tempfile.TemporaryDirectory() as temporary:
     files |= {recipe.label: bench.run(recipe).folder / "model.onnx" for recipe in RECIPES}
     files |= {str(path): path for path in arguments.also}
 
-    source = hub.download(DEFAULT_MODEL).folder
+    source = hub.download(DEFAULT_MODEL)
     original = model.load(source, TASK, attention=None)
     runners = {"PyTorch FP32": original.run} | {name: runner(open_session(files[name], cpu_count())) for name in files}
     sizes = {"PyTorch FP32": sum(weight.nbytes for weight in original.parameters())}
     sizes |= {name: path.stat().st_size for name, path in files.items()}
 
 examples, _ = data.read(arguments.data, "evaluation", ["negative", "positive"])
-tokens, _ = encode.encode(source, TASK, examples)
+tokens, _ = encode.encode(source.folder, TASK, examples)
 accuracies = {
     name: 100 * np.mean([run(tokens.batch([row])).argmax() == label for row, label in enumerate(examples.labels)])
     for name, run in runners.items()

@@ -81,3 +81,19 @@ def trained():
             optimizer.step()
             optimizer.zero_grad()
     return model
+
+
+def inputs(rows=2, length=12, seed=0):
+    """With padding and a second token type, so that a mixed-up input shows."""
+    ids = torch.randint(5, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+    mask, types = torch.ones_like(ids), torch.zeros_like(ids)
+    mask[1:, -length // 3 :], types[:, length // 2 :] = 0, 1
+    return {"input_ids": ids, "attention_mask": mask, "token_type_ids": types * mask}
+
+
+def troubles(findings):
+    return [finding.code for finding in findings if finding.severity != "info"]
+
+
+def finding(findings, code):
+    return next(finding for finding in findings if finding.code == code)

@@ -2,10 +2,11 @@
 
 from workbench.bench import Workbench
 from workbench.diagnosis import diagnose
+from workbench.differences import compare
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.pruned import load_pruned, save_pruned
 from workbench.recipe import Recipe
-from workbench.run import Finding, Latency, Layer, Quality, Run
+from workbench.run import Finding, Latency, Layer, Quality, Repair, Run
 
 __all__ = [
     "Cancelled",
@@ -14,9 +15,11 @@ __all__ = [
     "Layer",
     "Quality",
     "Recipe",
+    "Repair",
     "Run",
     "Workbench",
     "WorkbenchError",
+    "compare",
     "diagnose",
     "load_pruned",
     "save_pruned",

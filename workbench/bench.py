@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench import analysis, bundle, machine, pipeline
+from workbench import analysis, bundle, machine, pipeline, preparing
 from workbench.cache import RESULT
 from workbench.errors import WorkbenchError
 from workbench.jobs import DEFAULT_MODEL, Settings
 from workbench.progress import Listener
 from workbench.recipe import Recipe
-from workbench.run import Layer, Run
+from workbench.run import Finding, Layer, Repair, Run
 from workbench.search import DEFAULT_SECONDS, Goal, Search
 from workbench.steps import Steps
 from workbench.store import Store
@@ -29,8 +29,9 @@ class Workbench:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: Any = DEFAULT_MODEL,
         *,
+        example_inputs: Any = None,
         data: Data = None,
         calibration: Data = None,
         workspace: str | os.PathLike[str] = "workbench-runs",
@@ -39,9 +40,8 @@ class Workbench:
         length: int | None = None,
         threads: int | None = None,
     ) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise WorkbenchError(f"The model is a Hub name or a folder, not a {type(model).__name__}.")
-        self.settings = Settings(os.fspath(model), data, calibration, task, batch_size, length, threads)
+        model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self.settings = Settings(model, data, calibration, task, batch_size, length, threads, example_inputs)
         self.settings.check()
         self.store = Store(Path(workspace))
         self._cancel, self._busy = threading.Event(), threading.RLock()
@@ -60,6 +60,15 @@ class Workbench:
             raise WorkbenchError('run() takes a recipe, as in bench.run(wb.Recipe(quantize="int8-dynamic")).')
         with self._working(progress) as steps:
             job = self.settings.job(steps)
+            return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
+
+    def apply(self, run: Run, repair: Repair | Finding, *, progress: Listener | None = None) -> Run:
+        """Make a run again, on its own model and data, with a repair that a finding offers, or the finding's first."""
+        chosen = next(iter(repair.repairs), None) if isinstance(repair, Finding) else repair
+        if not isinstance(chosen, Repair):
+            raise WorkbenchError("There is no repair to apply. Give one of a finding's repairs.")
+        with self._working(progress) as steps:
+            job, recipe = self.settings.job_of(steps, run.job), run.recipe.replace(**chosen.changes)
             return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
 
     def search(
@@ -83,15 +92,17 @@ class Workbench:
         """A run's linear layers and embedding tables, the most sensitive to quantization first."""
         run.require_ok("analyse")
         with self._working(progress) as steps:
-            return analysis.layers(steps, self.settings.job_of(steps, run.job), run.recipe)
+            return analysis.layers(steps, self.settings.job_of(steps, run.job), run.recipe, run.folder)
 
     def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
         """Write a pruned run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
         run.require_ok("save")
+        if run.job.model.kind != "checkpoint":
+            raise WorkbenchError("Only a checkpoint's pruned weights can be saved. Give the model as a folder.")
         if run.recipe.prune == "none":
             raise WorkbenchError("This run was not pruned, so its PyTorch model is the original. Load that one.")
         with self._working(progress) as steps:
-            order = pipeline.prepare(steps, self.settings.job_of(steps, run.job), run.recipe)
+            order = preparing.prepare(steps, self.settings.job_of(steps, run.job), run.recipe)
             paths = [*(order.original.folder / "files").iterdir(), *order.weights.folder.iterdir()]
             return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder).expanduser())
 
@@ -100,6 +111,8 @@ class Workbench:
     ) -> dict[str, dict[str, float]]:
         """The share that each label gets for a text, under "original" and under "run"."""
         run.require_ok("try")
+        if run.job.task == "module":
+            raise WorkbenchError("This model has no tokenizer, so it cannot be given a text.")
         with self._busy:
             steps, timer = self._kept or (self._steps(progress), None)
             if timer:
@@ -109,7 +122,7 @@ class Workbench:
             self._kept = steps, threading.Timer(IDLE_SECONDS, self._release)
             self._kept[1].daemon = True
             try:
-                inputs = (self.settings.job_of(steps, run.job), run.recipe.target, run.folder, text, pair)
+                inputs = (self.settings.job_of(steps, run.job), run.recipe, run.folder, text, pair)
                 return steps.call("Asking both models", "tasks.predict:predict", *inputs, torch=True)
             except Failed as failure:
                 raise WorkbenchError(f"The models could not answer. {failure}") from None
@@ -155,7 +168,9 @@ class Workbench:
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        return f"Workbench({self.settings.model!r}, workspace={str(self.store.folder)!r})"
+        model = self.settings.model
+        name = repr(model) if isinstance(model, str) else type(model).__name__
+        return f"Workbench({name}, workspace={str(self.store.folder)!r})"
 
 
 def _ignore(stage: str, fraction: float | None) -> None:

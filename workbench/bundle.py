@@ -8,7 +8,7 @@ from workbench.errors import WorkbenchError
 from workbench.run import Rows, Run
 from workbench.store import Store
 from workbench.targets import TARGETS
-from workbench.tasks.data import SAMPLE
+from workbench.tasks.data import EXAMPLE, SAMPLE
 
 SCRIPT = Path(__file__).with_name("samples") / "run_model.py"
 RECIPE = "recipe.json"
@@ -54,16 +54,18 @@ def reproduction(run: Run) -> str:
         """Rows that a search split off are in no file of the user's, so the workspace's copy is named."""
         if rows.part:
             return str(Store(run.folder.parent.parent).path_of(rows))
-        return None if rows.name == SAMPLE else rows.name
+        return None if rows.name in (SAMPLE, EXAMPLE) else rows.name
 
     options = {
+        "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
         "data": file(job.data),
         "calibration": file(job.calibration),
         "batch_size": job.batch_size if job.batch_size != 1 else None,
         "length": job.length,
         "threads": job.threads,
     }
-    arguments = ", ".join([repr(job.model.name), *(f"{name}={value!r}" for name, value in options.items() if value)])
+    model = "model, example_inputs=example_inputs" if job.model.kind == "module" else repr(job.model.name)
+    arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])
     return (
         f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
         f"run = bench.run(wb.{run.recipe!r})\nrun.save('out')\n"

@@ -34,7 +34,7 @@ def digest(*inputs: Any) -> str:
             case Entry():
                 return value.folder.name
             case Source():
-                return value.fingerprint
+                return value.fingerprint, value.repairs
             case Rows():
                 return value.digest
             case BaseModel():

@@ -1,5 +1,6 @@
 """A run in a few lines, as text and as HTML."""
 
+from collections.abc import Iterable
 from html import escape
 
 from workbench.run import Finding, Run
@@ -14,6 +15,10 @@ COLOURS = {
 
 def megabytes(size: float) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"
+
+
+def milliseconds(time: float) -> str:
+    return f"{time:.1f} ms" if time >= 1 else f"{time:.2g} ms"
 
 
 def _times(ratio: float, better: str, worse: str) -> str:
@@ -32,7 +37,7 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     if latency := run.latency:
         setting = f"{latency.batch_size} \u00d7 {latency.length} tokens, {latency.threads} thread"
         ratio = _times(latency.speedup, "faster", "slower")
-        figures.append((f"{latency.median_ms:.1f} ms", ratio, setting + "s" * (latency.threads > 1)))
+        figures.append((milliseconds(latency.median_ms), ratio, setting + "s" * (latency.threads > 1)))
     if quality := run.quality:
         low, high = quality.interval
         value = quality.agreement if quality.value is None else quality.value
@@ -45,9 +50,13 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     return figures
 
 
+def finding_text(finding: Finding) -> str:
+    return f"{finding}\n\nThis script shows it:\n\n{finding.script}" if finding.script else str(finding)
+
+
 def as_text(run: Run) -> str:
     figures = [f"  {value:<10} {change:<22} {method}".rstrip() for value, change, method in headlines(run)]
-    return "\n".join([f"{run.job.model.name}: {run.recipe.label}", *figures, *map(str, run.findings)])
+    return "\n".join([f"{run.job.model.name}: {run.recipe.label}", *figures, *map(finding_text, run.findings)])
 
 
 def figures_html(run: Run) -> str:
@@ -60,20 +69,30 @@ def figures_html(run: Run) -> str:
 
 
 def finding_html(finding: Finding) -> str:
+    script = (
+        f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script)}</pre></details>"
+        if finding.script
+        else ""
+    )
+    offers = "".join(f"<div>{escape(x.label)}: <code>{escape(x.to_python())}</code></div>" for x in finding.repairs)
     where = f" <code>{escape(finding.where)}</code>" if finding.where else ""
     return (
         f'<div style="border-left:3px solid {COLOURS[finding.severity]};padding-left:8px;margin:4px 0;'
         f'line-height:1.35;overflow-wrap:anywhere"><b>{finding.severity} \u00b7 {escape(finding.code)}</b>{where} '
-        f"{escape(finding.message)} <i>{escape(finding.fix)}</i></div>"
+        f"{escape(finding.message)} <i>{escape(finding.fix)}</i>{offers}{script}</div>"
     )
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: list(COLOURS).index(finding.severity))
+
+
+def traceback_html(run: Run) -> str:
+    return f"<details><summary>Traceback</summary><pre>{escape(run.traceback)}</pre></details>" if run.traceback else ""
 
 
 def findings_html(run: Run) -> str:
-    findings = sorted(run.findings, key=lambda finding: list(COLOURS).index(finding.severity))
-    trace = (
-        f"<details><summary>Traceback</summary><pre>{escape(run.traceback)}</pre></details>" if run.traceback else ""
-    )
-    return "".join(map(finding_html, findings)) + trace
+    return "".join(map(finding_html, worst_first(run.findings))) + traceback_html(run)
 
 
 def as_html(run: Run) -> str:

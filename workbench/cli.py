@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from workbench.bench import Workbench
+from workbench.card import finding_text
 from workbench.diagnosis import HEALTHY, diagnose
 from workbench.errors import WorkbenchError
 from workbench.progress import Listener
@@ -23,7 +24,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 NOTEBOOK = Path("notebooks") / "00-workbench.ipynb"
 
 
-Model = Annotated[str, typer.Argument(help="A Hub name or a folder.")]
+Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
 Task = Annotated[str | None, typer.Option(help="Found from the checkpoint if not given.")]
 Data = Annotated[str | None, typer.Option(help="The file that quality is reported on.")]
 Calibration = Annotated[str | None, typer.Option(help="The text that pruning and INT8 are fitted on.")]
@@ -52,7 +53,7 @@ def run(
     embeddings: Annotated[str | None, typer.Option(help="auto, fp32, fp16, int8 or int4.")] = None,
     prune: Annotated[str | None, typer.Option(help="none, structured or magnitude.")] = None,
     sparsity: Annotated[float | None, typer.Option(help="The share of the blocks' weights to remove.")] = None,
-    target: Annotated[str | None, typer.Option(help="onnx.")] = None,
+    target: Annotated[str | None, typer.Option(help="onnx, torchscript or torch-export.")] = None,
     task: Task = None,
     data: Data = None,
     calibration: Calibration = None,
@@ -109,13 +110,18 @@ def search(
 
 @app.command()
 def doctor(
-    path: Annotated[str, typer.Argument(help="A model file or folder, or the text of an error.")], as_json: Json = False
+    path: Annotated[str, typer.Argument(help="A model file or folder, or the text of an error.")],
+    original: Annotated[str | None, typer.Option(help="The Hub name or folder to compare an export with.")] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Load a TorchScript or .pt2 file, which can run its code.")
+    ] = False,
+    as_json: Json = False,
 ) -> None:
-    """Say what is wrong with a model's files, without running any code in them."""
+    """Say what is wrong with a model's files. No code in them is run without --trust."""
     with _wrong_calls(as_json):
-        findings = diagnose(path)
+        findings = diagnose(path, original=original, trust=trust)
     report = {"findings": [finding.model_dump() for finding in findings]}
-    print(json.dumps(report) if as_json else "\n".join(map(str, findings)) or HEALTHY)
+    print(json.dumps(report) if as_json else "\n".join(map(finding_text, findings)) or HEALTHY)
     raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
 
 

@@ -1,12 +1,14 @@
 """What results depend on that is not in a job: library versions, this package's source and the CPU."""
 
 import hashlib
+import os
 import platform
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import loky
+import psutil
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "numpy")
 
@@ -31,3 +33,17 @@ def hardware() -> dict[str, str]:
         lines = info.read_text().splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     return {"cpu": name or platform.machine(), "system": platform.system()}
+
+
+def memory() -> int:
+    """Bytes that this user may use: the machine's, a container's limit, or what JupyterHub and Binder announce."""
+    files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = [os.environ.get("MEM_LIMIT", ""), *(path.read_text().strip() for path in files if path.exists())]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit() and int(limit))])
+
+
+def has_int8_instructions() -> bool:
+    """VNNI on x86, or the dot product on Arm, as NumPy found them."""
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    return any(features.get(name) for name in ("AVX512VNNI", "AVXVNNI", "ASIMDDP"))

@@ -9,7 +9,8 @@ from workbench.errors import WorkbenchError
 Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
 Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
 Prune = Literal["none", "structured", "magnitude"]
-Target = Literal["onnx"]
+Target = Literal["onnx", "torchscript", "torch-export"]
+RepairName = Literal["inline-functions", "cast-bools", "full-attention", "unpack-quantized"]
 CalibrationMethod = Literal["minmax", "percentile"]
 Counts = tuple[Annotated[int, Field(ge=0)], ...]
 
@@ -20,6 +21,18 @@ AUTO_EMBEDDINGS = {
     "int4-weights": "int4",
     "fp16": "fp16",
 }
+CHANGE_OUTPUTS = ("full-attention", "unpack-quantized")
+
+
+def obstacle(target: str, field: str, value: object) -> str | None:
+    """Why a target cannot take this value, if it cannot."""
+    if (
+        target != "onnx"
+        and field in ("quantize", "embeddings")
+        and value in ("int8-static", "int4-weights", "int4", "fp16")
+    ):
+        return f"Only ONNX has kernels for {value} here; {target} takes dynamic INT8 and INT8 embeddings."
+    return None
 
 
 class Recipe(BaseModel):
@@ -44,6 +57,10 @@ class Recipe(BaseModel):
     neurons: Counts | None = None
     calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
 
+    lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
+    fixed_batch: int | None = Field(default=None, ge=1, le=512)
+    repairs: tuple[RepairName, ...] = ()
+
     def __init__(self, *positional: Any, **fields: Any) -> None:
         if positional:
             raise WorkbenchError('A recipe takes keywords only, as in Recipe(quantize="int8-dynamic").')
@@ -60,6 +77,11 @@ class Recipe(BaseModel):
             raise WorkbenchError('heads and neurons need prune="structured". Set it, or leave them out.')
         if (self.heads is None) != (self.neurons is None):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
+        for field in ("quantize", "embeddings"):
+            if reason := obstacle(self.target, field, getattr(self, field)):
+                raise WorkbenchError(f"{reason} Change {field} or target.")
+        if len(self.lengths) > 1:
+            raise WorkbenchError(f"A file for {self.target} holds one graph, so one length. Make a run for each.")
         return self
 
     def replace(self, **changes: Any) -> "Recipe":
@@ -102,6 +124,9 @@ class Recipe(BaseModel):
             parts.append(f"{self.embeddings} emb.")
         if self.keep_float:
             parts.append(f"{len(self.keep_float)} in float")
+        if self.lengths:
+            parts.append(f"{'/'.join(map(str, self.lengths))} tokens")
+        parts += [repair for repair in self.repairs if repair in CHANGE_OUTPUTS]
         if self.target != "onnx":
             parts.append(self.target)
         return " + ".join(parts) or "fp32"

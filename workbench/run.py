@@ -3,9 +3,9 @@
 from datetime import datetime
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from workbench.errors import WorkbenchError
 from workbench.recipe import Recipe
@@ -17,6 +17,22 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
+class Repair(Record):
+    """A change to the recipe that cures a fault. One that keeps the outputs is `automatic`."""
+
+    label: str
+    changes: dict[str, Any]
+    automatic: bool = False
+
+    @field_validator("changes")
+    @classmethod
+    def _as_in_a_recipe(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
+
+    def to_python(self) -> str:
+        return f"bench.run(run.recipe.replace({', '.join(f'{k}={v!r}' for k, v in self.changes.items())}))"
+
+
 class Finding(Record):
     """What happened, where and why, and what to do about it."""
 
@@ -25,18 +41,22 @@ class Finding(Record):
     message: str
     fix: str = ""
     where: str | None = None
+    repairs: tuple[Repair, ...] = ()
+    script: str | None = None
+    """Python that shows the failure, for a bug report."""
 
     def __str__(self) -> str:
         place = f" ({self.where})" if self.where else ""
-        return f"{self.severity} [{self.code}]{place}: {self.message} {self.fix}".rstrip()
+        offers = "".join(f"\n  {repair.label}: {repair.to_python()}" for repair in self.repairs)
+        return f"{self.severity} [{self.code}]{place}: {self.message} {self.fix}".rstrip() + offers
 
 
 class Fault(Exception):
     """Raised by a stage that knows why it cannot go on. It ends up in a failed run, never with the caller."""
 
-    def __init__(self, code: str, message: str, fix: str, where: str | None = None) -> None:
+    def __init__(self, code: str, message: str, fix: str, where: str | None = None, **more: Any) -> None:
         super().__init__(message)
-        self.finding = Finding(code=code, severity="error", message=message, fix=fix, where=where)
+        self.finding = Finding(code=code, severity="error", message=message, fix=fix, where=where, **more)
 
 
 class Source(Record):
@@ -45,6 +65,11 @@ class Source(Record):
     name: str
     folder: Path
     fingerprint: str
+    kind: Literal["checkpoint", "module", "onnx"] = "checkpoint"
+    file: str = ""
+    """The name of an ONNX model in its folder."""
+    repairs: tuple[str, ...] = ()
+    """Made on each copy as it is loaded."""
 
 
 class Rows(Record):
@@ -118,7 +143,7 @@ class Quality(Record):
 
 
 class Verification(Record):
-    """The float export against PyTorch, at shapes (batch size, length) that the export never saw."""
+    """The float export against PyTorch, at these shapes (batch size, length)."""
 
     shapes: tuple[tuple[int, int], ...]
     max_error: float
@@ -174,6 +199,8 @@ class Run(Record):
     quality: Quality | None = None
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()
+    operators: dict[str, int] = {}
+    """How many nodes of each type the graph has."""
     unpruned: dict[str, tuple[int, ...]] | None = None
     """The original's heads and neurons in each layer, if structured pruning looked."""
     trials: tuple[Trial, ...] = ()

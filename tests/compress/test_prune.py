@@ -8,6 +8,7 @@ import workbench as wb
 from workbench.compress.prune import budget, ranking
 from workbench.compress.prune.surgery import find_sublayers, matrix
 from workbench.measure.cases import load_cases
+from workbench.tasks.hub import local_source
 from workbench.tasks.model import load, tensors
 
 
@@ -70,7 +71,7 @@ def test_moving_the_slider_does_not_start_over(bench, stages):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_cutting_a_unit_equals_silencing_it(family, name):
-    cut, silenced = (load(family(name), tiny.TASK) for _ in range(2))
+    cut, silenced = (load(local_source(str(family(name))), tiny.TASK) for _ in range(2))
     for ours, theirs in zip(find_sublayers(cut.model), find_sublayers(silenced.model), strict=True):
         kept = [unit for unit in range(ours.units) if unit % 3]
         matrix(theirs.mixer)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0

@@ -48,7 +48,7 @@ def saved(tmp_path):
 
 
 def only(subject, code):
-    (finding,) = wb.diagnose(subject)
+    (finding,) = [finding for finding in wb.diagnose(subject) if finding.severity != "info"]
     assert finding.code == code
     assert finding.fix
     return finding
@@ -59,7 +59,7 @@ def test_healthy_files_stay_clean(saved, bench, family):
     for name in tiny.FAMILIES:
         assert wb.diagnose(family(name)) == []
     for quantize in ("none", "int8-dynamic", "int4-weights", "fp16"):
-        assert wb.diagnose(bench.run(wb.Recipe(quantize=quantize)).folder / "model.onnx") == []
+        assert tiny.troubles(wb.diagnose(bench.run(wb.Recipe(quantize=quantize)).folder / "model.onnx")) == []
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_embeddings_left_in_float(saved, tmp_path):
     model = graph("e = Gather(table, x) y = MatMul(e, w)", signature="int64[1] x")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((100, 32), np.float32), "table"))
     quantize_dynamic(saved(model), tmp_path / "whole.onnx")
-    assert wb.diagnose(tmp_path / "whole.onnx") == []
+    assert tiny.troubles(wb.diagnose(tmp_path / "whole.onnx")) == []
     quantize_dynamic(saved(model), tmp_path / "part.onnx", op_types_to_quantize=["MatMul"])
     assert "embedding tables are still float32: 12,800" in only(tmp_path / "part.onnx", "not-smaller").message
 
@@ -156,7 +156,7 @@ def test_no_code_in_a_file_is_run(saved, tmp_path):
     saved(pickle.dumps(Trap()), "plain.bin")
     kinds = {"zipped.pt": "checkpoint", "plain.bin": "checkpoint", "traced.pt": "TorchScript", "exported.pt2": "export"}
     for name, kind in kinds.items():
-        (finding,) = wb.diagnose(tmp_path / name)
+        finding = tiny.finding(wb.diagnose(tmp_path / name), "not-loaded")
         assert (finding.severity, kind in finding.message) == ("info", True)
     assert not (tmp_path / "ran").exists()
 

@@ -82,3 +82,16 @@ def test_the_doctor_tab(app):
     app.doctor.subject.value = "google.protobuf.message.DecodeError: Error parsing message"
     press(app, app.doctor.examine)
     assert "truncated-file" in app.doctor.verdict.value
+
+
+def test_a_target_disables_what_it_cannot_do(app):
+    app.controls.quantize.kind.value, app.controls.target.value = "int4-weights", "torchscript"
+    assert app.controls.recipe() == wb.Recipe(quantize="int8-dynamic", target="torchscript")
+    assert "no kernels for static INT8" in app.controls.about_target.value
+
+
+def test_a_finding_has_an_apply_button(app):
+    press(app, app.run)
+    (apply,) = [row for row in app.results.findings.children if row.description.startswith("Apply")]
+    press(app, apply)
+    assert app.results.current.recipe.quantize == "int8-static"

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from workbench.graph.edit import layer_of, weight_products
 from workbench.graph.runtime import open_session
 from workbench.progress import track
-from workbench.tasks.tokens import Tokens
+from workbench.tasks.inputs import Inputs
 
 FILE = "ranges.npz"
 PERCENTILE = 95
@@ -25,6 +25,11 @@ class Ranges:
     mean: np.ndarray
     square: np.ndarray
 
+    @classmethod
+    def of(cls, summaries: np.ndarray) -> "Ranges":
+        """From each text's `summary`, stacked along axis 1."""
+        return cls(summaries[0], summaries[1], summaries[2].mean(0), summaries[3].mean(0))
+
     def extremes(self, factors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Each text's lowest and highest value, with the channels multiplied by `factors`."""
         return (self.low * factors).min(axis=1), (self.high * factors).max(axis=1)
@@ -34,6 +39,10 @@ class Ranges:
         low, high = self.extremes(factors)
         share = 100 if method == "minmax" else PERCENTILE
         return float(np.percentile(low, 100 - share)), float(np.percentile(high, share))
+
+
+def summary(x: np.ndarray) -> np.ndarray:
+    return np.stack([x.min(0), x.max(0), x.mean(0), np.square(x).mean(0)])
 
 
 def tap(model: ir.Model) -> dict[str, list[str]]:
@@ -58,18 +67,18 @@ def activations(session: Any, taps: dict[str, list[str]], batch: dict[str, np.nd
     }
 
 
-def record(model: ir.Model, weights: Path, tokens: Tokens, threads: int, out: Path) -> None:
+def record(model: ir.Model, weights: Path, tokens: Inputs, threads: int, out: Path) -> None:
     """One text at a time, so that no padding is counted."""
     taps = tap(model)
     session = open_session(model, threads, weights)
     seen: dict[str, list[np.ndarray]] = {layer: [] for layer in taps}
     for group in track(tokens.in_order(1)):
         for layer, x in activations(session, taps, tokens.batch(group)).items():
-            seen[layer].append(np.stack([x.min(0), x.max(0), x.mean(0), np.square(x).mean(0)]))
+            seen[layer].append(summary(x))
     arrays: dict[str, Any] = {layer: np.stack(rows, axis=1) for layer, rows in seen.items()}
     np.savez(out / FILE, **arrays)
 
 
 def load_ranges(folder: Path) -> dict[str, Ranges]:
     with np.load(folder / FILE) as arrays:
-        return {layer: Ranges(x[0], x[1], x[2].mean(0), x[3].mean(0)) for layer, x in arrays.items()}
+        return {layer: Ranges.of(x) for layer, x in arrays.items()}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.compress.calibrate import Ranges
-from workbench.compress.numbers import asymmetric_grid, symmetric
+from workbench.compress.numbers import asymmetric_grid, symmetric, unpacked
 from workbench.compress.smooth import choose_factors
 from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
 from workbench.progress import track
@@ -21,6 +21,12 @@ def weight_grid(recipe: Recipe) -> tuple[int, int | None]:
     Without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits. 2 * 255 * 64 fits there; 2 * 255 * 127 does not.
     """
     return 64 if recipe.reduce_range else 127, 0 if recipe.per_channel else None
+
+
+def rounded(weight: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    """Weights that came quantized keep their integers, and are not rounded a second time."""
+    kept = unpacked(weight) if "unpack-quantized" in recipe.repairs else None
+    return kept or symmetric(weight, *weight_grid(recipe))
 
 
 def sharing_inputs(products: list[ir.Node]) -> list[list[ir.Node]]:
@@ -68,11 +74,13 @@ def _rewrite(group: list[ir.Node], factors: np.ndarray | None, recipe: Recipe, s
                 inputs[x] = add.many("DynamicQuantizeLinear", [smooth], 3)
         if weight not in stored:
             scaled = read(weight) / gain[:, None]
-            integers, scale = symmetric(scaled, *weight_grid(recipe))
+            integers, scale = rounded(scaled, recipe)
+            # Unsigned weights cannot overflow either, which is the way out for integers that came with a full range.
+            unsigned = recipe.reduce_range and (integers.min() < -64 or integers.max() > 64)
             stored[weight] = [
-                add.constant(integers, f"{layer}.weight.int8"),
+                add.constant(integers.view(np.uint8) ^ 128 if unsigned else integers, f"{layer}.weight.int8"),
                 add.constant(scale.squeeze(), f"{layer}.weight.scale"),
-                add.constant(np.int8(0), f"{layer}.weight.zero_point"),
+                add.constant(np.uint8(128) if unsigned else np.int8(0), f"{layer}.weight.zero_point"),
             ]
             if seen and recipe.smooth:
                 _correct_bias(

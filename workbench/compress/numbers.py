@@ -11,6 +11,21 @@ def symmetric(values: np.ndarray, limit: int, axis: int | None) -> tuple[np.ndar
     return np.rint(values / scale).astype(np.int8), scale
 
 
+def unpacked(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The very integers and scales of an inputs-by-outputs matrix that was 8-bit once, or None if it was not."""
+    for axis in (None, 0):
+        peak = np.maximum(np.abs(weight).max(axis=axis, keepdims=True), TINY)
+        fits = [
+            np.abs((x := weight[:64] * top / peak) - np.rint(x)).max(axis=axis, keepdims=True) for top in (127, 128)
+        ]
+        if (np.minimum(*fits) < 1e-3).all():
+            scale = (peak / np.where(fits[0] <= fits[1], 127, 128)).astype(np.float32)
+            integers = np.rint(weight / scale)
+            if integers.max() <= 127 and np.abs(weight / scale - integers).max() < 1e-3:
+                return integers.astype(np.int8), scale
+    return None
+
+
 def asymmetric_grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
     """The scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
     low, high = min(low, 0.0), max(high, 0.0)

@@ -1,6 +1,1 @@
-"""Checks that give findings."""
-
-from workbench.doctor.failures import explain
-from workbench.doctor.outcomes import review
-
-__all__ = ["explain", "review"]
+"""Checks that give findings, and the repairs that they offer."""

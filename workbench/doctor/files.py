@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from workbench.doctor import folder, formats, onnx_file
+from workbench.doctor import archives, folder, formats, onnx_file
 from workbench.run import Fault, Finding
 
 QUANTIZATION_STATE = re.compile(r"_packed_params|(input|weight|output)_thresh|fake_quant|activation_post_process")
@@ -23,7 +23,11 @@ def _file(path: Path) -> list[Finding]:
     if kind == "safetensors":
         return _quantization_state(path, list(formats.safetensors_shapes(path)))
     message = f"This is {formats.KINDS[kind]}. It was not loaded, because loading one can run code that it holds."
-    return [Finding(code="not-loaded", severity="info", message=message, where=str(path))]
+    fix = "If you trust it, say so: trust=True, or --trust." if kind != "checkpoint" else ""
+    return [
+        *archives.check(path, kind),
+        Finding(code="not-loaded", severity="info", message=message, fix=fix, where=str(path)),
+    ]
 
 
 def _quantization_state(path: Path, names: list[str]) -> list[Finding]:

@@ -15,7 +15,7 @@ SIGNS = (
         "Call the body of its forward() directly while exporting.",
     ),
     (
-        r"We don't have an op for aten::constant_pad_nd",
+        r"We don't have an op for aten::(constant_pad_nd|full)",
         "unsupported-op",
         "padding with a bool value, which the tracer has no operator for",
         "Pad with 0 or 1, or cast the mask to an integer first.",
@@ -74,7 +74,7 @@ SIGNS = (
     ),
     (
         r"cannot be reshaped to the requested shape|Got invalid dimensions for input|Attempting to broadcast an axis"
-        r"|is invalid for input of size",
+        r"|is invalid for input of size|Guard failed: ",
         "shape-frozen",
         "an export that kept the example's batch size or length as a constant",
         "Export with dynamic axes, and heed each TracerWarning: it names a line that froze a size.",
@@ -83,6 +83,18 @@ SIGNS = (
         r"bound to different types|INVALID_GRAPH|ShapeInferenceError|Could not find an implementation for",
         "invalid-graph",
         "a graph with mixed types, stale shapes, or an operator that has no kernel",
+        LOOK,
+    ),
+    (
+        r"Tensor-likes are not close|Not equal to tolerance|does not match the corresponding output",
+        "output-mismatch",
+        "a branch on a tensor's values that was traced one way, or a model left in training mode",
+        "Call model.eval(), and give the doctor the export with the original to find the first layer that departs.",
+    ),
+    (
+        r"overflow encountered in cast|Input contains NaN|contains either `inf`, `nan`",
+        "non-finite",
+        "a value past 65504 in float16",
         LOOK,
     ),
     (

@@ -1,6 +1,7 @@
 """Checks an ONNX file from any tool: does it load, and if so, is it what its maker hoped for?"""
 
 import re
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError
 from workbench.compress.embeddings import lookups
 from workbench.compress.quantize import candidates
 from workbench.doctor.formats import AGAIN, require_whole_protobuf
+from workbench.doctor.onnx_run import try_out
 from workbench.graph.clean import clean
 from workbench.graph.edit import is_constant, read, source
 from workbench.graph.runtime import open_session
@@ -32,7 +34,8 @@ def check(path: Path) -> list[Finding]:
         raise Fault("truncated-file", "The file ends before the model's list of opsets.", AGAIN, str(path))
     _require_external_data(model, path)
     _require_loading(model, path)
-    return [*_non_finite(model), *_hidden_weights(model), *_left_in_float(model)]
+    findings = _non_finite(model) or try_out(model, path)
+    return [*findings, *_quantized(model), *_hidden_weights(model), *_stored_twice(model), *_left_in_float(model)]
 
 
 def _require_external_data(model: ir.Model, path: Path) -> None:
@@ -129,8 +132,36 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
             severity="warning",
             message=f"{len(behind)} weights lie behind transposes, so a quantizing or sparse pass finds {plain} "
             f"of the {plain + len(behind)}.",
-            fix="Fold constants first: export with do_constant_folding=True, or run onnxscript.optimizer.optimize.",
+            fix="Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize.",
             where=f"{behind[0].op_type} node {behind[0].name}",
+        )
+    ]
+
+
+def _quantized(model: ir.Model) -> list[Finding]:
+    count = sum(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in model.graph)
+    message = f"{count} of its nodes work on integers, so it is not expected to match its original exactly."
+    return [Finding(code="already-quantized", severity="info", message=message)] * bool(count)
+
+
+def _stored_twice(model: ir.Model) -> list[Finding]:
+    """Copies of a shared or tied weight, where they take over a tenth of the file. A copy may be transposed."""
+    copies = defaultdict(list)
+    for value in model.graph.initializers.values():
+        if is_constant(value, 2) and (array := read(value)).size and array.min() < array.max():
+            copies[min(zlib.crc32(x.tobytes()) for x in (array, array.T)), array.nbytes].append(value)
+    spare = [value for values in copies.values() for value in values[1:]]
+    size, total = (sum(x.const_value.nbytes for x in values) for values in (spare, model.graph.initializers.values()))
+    if size <= total / 10:
+        return []
+    return [
+        Finding(
+            code="not-smaller",
+            severity="warning",
+            message=f"{len(spare)} weights are copies of others, as of a shared layer or a tied head: "
+            f"{size:,} of the {total:,} bytes of weights.",
+            fix="Export with do_constant_folding=False, or export the checkpoint here, which stores each once.",
+            where=spare[0].name,
         )
     ]
 

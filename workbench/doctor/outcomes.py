@@ -1,14 +1,22 @@
 """Reads a run's measurements for results that would disappoint."""
 
-from workbench.recipe import Recipe
-from workbench.run import Finding, Run
+from collections import Counter
 
-QUANTIZATION_DROP = 1.0
-"""Points. Quantization alone should not lose more than this beyond doubt."""
+import numpy as np
+
+from workbench.recipe import Recipe
+from workbench.run import Finding, Histogram, Layer, Repair, Run
+from workbench.tasks import TASKS
+
+FASTER = 1.1
+STEADY_MS = 10
+"""A smaller model's time is mostly overhead, which no recipe removes."""
+INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", "_int_mm")
+FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm")
 
 
 def review(run: Run, asked: Recipe) -> list[Finding]:
-    recipe, size, quality, findings = run.recipe, run.size, run.quality, []
+    size, findings = run.size, []
     if asked.prune == "none" and asked.sparsity:
         message = f"sparsity={asked.sparsity} did nothing, because prune is none."
         findings.append(Finding(code="unused-option", severity="warning", message=message, fix="Choose a pruning."))
@@ -23,16 +31,105 @@ def review(run: Run, asked: Recipe) -> list[Finding]:
                 fix="Structured pruning removes the weights.",
             )
         )
-    if quality and quality.interval[0] > QUANTIZATION_DROP:
-        pruned = recipe.prune != "none"
+    elif size and run.recipe.quantize.startswith("int") and size.total > size.original / 2 > 1e6:
+        parts = ", ".join(f"{part} {count / 1e6:.1f}" for part, count in size.parts.items())
+        chosen = run.recipe.keep_float or run.recipe.embeddings == "fp32"
         findings.append(
             Finding(
-                code="quality-drop",
-                severity="info" if pruned else "warning",
-                message=f"This run loses {quality.drop:.1f} points of {quality.metric}, more than chance explains.",
-                fix="Lower the sparsity, or calibrate on text like your own."
-                if pruned
-                else "Turn on per-channel scales and smoothing, or keep the most sensitive layers in float.",
+                code="not-smaller",
+                severity="info" if chosen else "warning",
+                message=f"The file is still {size.total / size.original:.0%} of the original. In MB: {parts}.",
+                fix="Quantize the embeddings, and keep fewer layers in float."
+                if chosen
+                else "Only float linear layers and tables are quantized; these weights are of another kind.",
             )
         )
     return findings
+
+
+def loses_quality(run: Run) -> bool:
+    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerance
+
+
+def quality_drop(run: Run, layers: list[Layer]) -> Finding:
+    """`layers` are sorted by their error, and empty where pruning is the likely cause."""
+    assert run.quality
+    recipe = run.recipe
+    message = f"This run loses {run.quality.drop:.1f} points of {run.quality.metric}, more than chance explains."
+    if recipe.prune != "none":
+        fix = "Lower the sparsity, or calibrate on text like your own."
+        return Finding(code="quality-drop", severity="info", message=message, fix=fix)
+    layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
+    # Errors add as squares: these layers make up nine tenths of the total.
+    shares = np.cumsum([layer.error**2 for layer in layers])
+    worst = layers[: int(np.searchsorted(shares, 0.9 * shares[-1])) + 1] if layers else []
+    if worst:
+        named = "; ".join(f"{x.name} {x.error:.1f}%{_outliers(x.activations)}" for x in worst[:3])
+        message += f" Quantized alone, these layers move the output most: {named}."
+        changes = {"keep_float": (*recipe.keep_float, *(layer.name for layer in worst))}
+        repairs.append(Repair(label=f"Keep {len(worst)} of {len(layers)} layers in float", changes=changes))
+    off = {name: True for name in ("per_channel", "reduce_range", "smooth") if not getattr(recipe, name)}
+    if off and recipe.quantize.startswith("int8"):
+        repairs.append(Repair(label=f"Turn on {', '.join(off)}", changes=off))
+    return Finding(
+        code="quality-drop",
+        severity="warning",
+        message=message,
+        fix="Keep the most sensitive layers in float.",
+        where=worst[0].name if worst else None,
+        repairs=tuple(repairs),
+    )
+
+
+def _outliers(inputs: Histogram | None) -> str:
+    if inputs is None:
+        return ""
+    shares = np.cumsum(inputs.counts) / sum(inputs.counts)
+    bulk = (np.searchsorted(shares, 0.995) - np.searchsorted(shares, 0.005) + 1) / len(shares)
+    return f" (outliers stretch its inputs' range {1 / bulk:.0f} times)" if bulk < 0.25 else ""
+
+
+def batch_dependent(run: Run, change: float | None) -> list[Finding]:
+    if not change or change < 1e-3:
+        return []
+    static = Repair(label="Use static scales", changes={"quantize": "int8-static"})
+    return [
+        Finding(
+            code="batch-dependent",
+            severity="warning" if run.job.batch_size > 1 and change > 0.25 else "info",
+            message=f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch.",
+            fix="Dynamic INT8 shares one scale across a batch; static scales and weight-only do not.",
+            repairs=(static,) if (run.recipe.target, run.recipe.quantize) == ("onnx", "int8-dynamic") else (),
+        )
+    ]
+
+
+def is_slow(run: Run) -> bool:
+    compressed = run.recipe.quantize != "none" or run.recipe.prune != "none"
+    return compressed and run.latency is not None and run.latency.speedup < FASTER
+
+
+def not_faster(run: Run, operators: dict[str, float], integer_instructions: bool) -> Finding:
+    """Accounts for the time, from the runtime's profile."""
+    assert run.latency
+    total, recipe = sum(operators.values()) or 1, run.recipe
+    top = ", ".join(f"{name} {time / total:.0%}" for name, time in Counter(operators).most_common(4))
+    integers = sum(time for name, time in operators.items() if any(op in name for op in INTEGER_PRODUCTS)) / total
+    floats = sum(operators.get(name, 0) for name in FLOAT_PRODUCTS) / total
+    int8 = recipe.quantize.startswith("int8")
+    if not int8:
+        fix = "Float kernels take as long on zeros and narrow weights as on any others. Use INT8 or structured pruning."
+    elif floats > integers:
+        fix = "Float products take longer than the integer ones: keep fewer layers in float, or fuse the attention."
+    elif integers < 0.5:
+        fix = "Most of the time is not in products, so INT8 has little to speed up. Try ONNX with fusion."
+    elif not integer_instructions:
+        fix = "This CPU has no INT8 dot-product instructions. Time the file on the machine that will serve it."
+    else:
+        fix = "Try another target, or time it at the batch size and length that you serve."
+    return Finding(
+        code="not-faster",
+        severity="warning" if int8 and run.latency.baseline_ms > STEADY_MS else "info",
+        message=f"It runs at {run.latency.speedup:.2f} times the original's speed. The time goes to {top}.",
+        fix=fix,
+    )

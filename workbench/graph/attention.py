@@ -43,7 +43,7 @@ def _fuse(softmax: ir.Node, mix: ir.Node, biases: dict[tuple[ir.Value, ...], ir.
     add = Builder(softmax)
     if addends and addends not in biases:
         # The operator wants a full length-by-length bias, where PyTorch broadcasts.
-        length = add("Shape", query, start=1, end=2)
+        length = add("Slice", add("Shape", query), [1], [2])
         square = add("Concat", [1, 1], length, length, axis=0)
         biases[addends] = add("Expand", reduce(lambda a, b: add("Add", a, b), addends), square)
     inputs = (query, key, value, None, None, biases.get(addends))

@@ -5,9 +5,11 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from workbench.graph.edit import (
+    LAYER,
     Builder,
     bias_of,
     is_constant,
+    layer_of,
     other_input,
     read,
     replace,
@@ -23,6 +25,7 @@ def clean(model: ir.Model) -> None:
     fold_transposes(model.graph)
     drop_empty_sublayers(model.graph)
     tidy(model)
+    name_products(model.graph)
 
 
 def split_gemms(graph: ir.Graph) -> None:
@@ -69,3 +72,14 @@ def drop_empty_sublayers(graph: ir.Graph) -> None:
             value = reshape.outputs[0]
         if (residual := sole_user(value, "Add")) and not is_constant(other_input(residual, value)):
             value.replace_all_uses_with(found[1])
+
+
+def name_products(graph: ir.Graph) -> None:
+    """Calibration goes by layer, so a module that multiplies by several weights of its own gets a name for each."""
+    weights: dict[str, list[ir.Value]] = {}
+    for product in weight_products(graph):
+        known = weights.setdefault(layer := layer_of(product), [])
+        if product.inputs[1] not in known:
+            known.append(product.inputs[1])
+        if (index := known.index(product.inputs[1])) or not layer:
+            product.metadata_props[LAYER] = f"{layer}.product{index}".lstrip(".")

@@ -17,7 +17,7 @@ CALLS = 15
 
 
 def time_nodes(folder: Path, batch: Batch, threads: int, scratch: Path) -> dict[str, Any]:
-    """Median milliseconds for one call, summed by layer and by operator."""
+    """Median milliseconds for one call, summed by node, by layer and by operator."""
     session = open_session(folder / files.MODEL, threads, profile=scratch / "profile")
     for _ in range(CALLS):
         runner(session)(batch)
@@ -31,10 +31,9 @@ def time_nodes(folder: Path, batch: Batch, threads: int, scratch: Path) -> dict[
     # A node that the runtime fuses or rewrites keeps the name of one of its parts, with additions.
     names = {node.name: layer_of(node) for node in ir.load(folder / files.OUTLINE).graph if node.name}
     longest_first = sorted(names, key=len, reverse=True)
-    layers: Counter[str] = Counter()
-    operators: Counter[str] = Counter()
+    sums: dict[str, Any] = {"nodes": Counter(), "layers": Counter(), "operators": Counter()}
     for (name, operator), samples in times.items():
-        layer = next((names[known] for known in longest_first if known in name), "")
-        layers.update({layer: statistics.median(samples)})
-        operators.update({operator: statistics.median(samples)})
-    return {"layers": layers, "operators": operators}
+        node = next((known for known in longest_first if known in name), "")
+        for total, key in zip(sums.values(), (node, names.get(node, ""), operator), strict=True):
+            total[key] += statistics.median(samples)
+    return sums

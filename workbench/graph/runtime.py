@@ -1,11 +1,14 @@
 """ONNX Runtime sessions, set up for fair timing."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
 from workbench.measure.verify import Runner
+from workbench.tasks.tokens import Batch
 
 
 def open_session(
@@ -28,3 +31,13 @@ def runner(session: ort.InferenceSession) -> Runner:
     """Binds inputs by name, and gives the first output."""
     names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
     return lambda batch: session.run([first], {name: batch[name] for name in names})[0]
+
+
+def intermediates(path: Path, batch: Batch) -> Iterator[tuple[ir.Node, np.ndarray]]:
+    """What each node of a saved graph computes, in order."""
+    model = ir.load(path, format="protobuf")
+    values = [value for node in model.graph for value in node.outputs if value.name]
+    model.graph.outputs.extend([value for value in values if not value.is_graph_output()])
+    session = open_session(model, 1, path.parent)
+    results = session.run([value.name for value in values], {x.name: batch[x.name] for x in session.get_inputs()})
+    return ((value.producer(), x) for value, x in zip(values, results, strict=True) if isinstance(x, np.ndarray))

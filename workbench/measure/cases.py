@@ -5,23 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from workbench.tasks.tokens import Batch, Tokens
+from workbench.tasks.inputs import Inputs
+from workbench.tasks.tokens import Batch, shape_of
 
 CASES = "cases.npz"
-EXAMPLE = (11, 7)
-"""The row lengths that models are exported with."""
 PROBES = ((3,), (19, 5, 12, 19, 4), (67, 30, 8), (260,))
 Case = tuple[Batch, np.ndarray]
 
 
-def probes(tokens: Tokens, second_type: bool) -> list[Batch]:
-    """With padding, and with a second token type, so that a dropped or swapped input shows."""
-    batches = [tokens.shaped([min(length, tokens.max_length) for length in lengths]) for lengths in PROBES]
-    for batch in batches:
-        if second_type and "token_type_ids" in batch:
-            mask = batch["attention_mask"]
-            batch["token_type_ids"] = mask * (mask.cumsum(1) > mask.sum(1, keepdims=True) // 2)
-    return batches
+def probes(inputs: Inputs) -> list[Batch]:
+    """The example; its shape with other contents; one axis changed at a time; and then shapes far from it."""
+    example = inputs.example()
+    rows, length = shape_of(example)
+    near = (
+        [length // 2 + 1] * (rows - 1) + [length],
+        [length] * (1 if rows > 1 else 3),
+        [length + length // 3 + 5] * rows,
+    )
+    batches = [example, *map(inputs.shaped, near + PROBES)]
+    return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
 
 
 def save_cases(path: Path, cases: list[Case]) -> None:

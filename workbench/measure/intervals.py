@@ -2,6 +2,8 @@
 
 from math import sqrt
 
+import numpy as np
+
 Z = 1.96
 
 
@@ -18,3 +20,11 @@ def share_interval(count: int, rows: int) -> tuple[float, float]:
     centre = (count + Z**2 / 2) / (rows + Z**2)
     half = Z * sqrt(count * (rows - count) / rows + Z**2 / 4) / (rows + Z**2)
     return max(0, 100 * (centre - half)), min(100, 100 * (centre + half))
+
+
+def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float, float]:
+    """The sum of the parts over the sum of the wholes, and its bounds (the delta method). One row has no spread."""
+    total = max(float(wholes.sum()), 1e-30)
+    ratio = float(parts.sum()) / total
+    half = Z * sqrt(np.square(parts - ratio * wholes).sum() * len(parts) / max(1, len(parts) - 1)) / total
+    return 100 * ratio, 100 * (ratio - half), 100 * (ratio + half)

@@ -1,4 +1,4 @@
-"""The stage that times an export against the original in PyTorch."""
+"""The stage that times an export against the original."""
 
 from functools import partial
 from pathlib import Path
@@ -10,8 +10,9 @@ from workbench.cache import Entry
 from workbench.measure.timing import race, speedup, spread
 from workbench.run import Latency, Source
 from workbench.targets import TARGETS
-from workbench.tasks.model import load
-from workbench.tasks.tokens import Tokens
+from workbench.tasks.inputs import load_inputs
+from workbench.tasks.original import open_original
+from workbench.tasks.tokens import shape_of
 
 SECONDS = 2.0
 
@@ -22,14 +23,14 @@ def measure(
     built: Entry,
     model: Source,
     task: str,
-    original: Entry,
+    example: Entry,
     batch_size: int,
     length: int,
     threads: int,
 ) -> Latency:
     torch.set_num_threads(threads)
-    batch = Tokens.load(original.folder).shaped([length] * batch_size)
-    runners = (TARGETS[target].load(built.folder, threads), load(model.folder, task, attention=None).run)
+    batch = load_inputs(example.folder).shaped([length] * batch_size)
+    runners = (TARGETS[target].load(built.folder, threads), open_original(model, task))
     ours, baseline = race([partial(run, batch) for run in runners], SECONDS)
     return Latency(
         median_ms=float(np.median(ours)),
@@ -37,7 +38,7 @@ def measure(
         speedup=speedup(ours, baseline),
         baseline_ms=float(np.median(baseline)),
         baseline_spread_ms=spread(baseline),
-        batch_size=batch_size,
-        length=length,
+        batch_size=shape_of(batch)[0],
+        length=shape_of(batch)[1],
         threads=threads,
     )

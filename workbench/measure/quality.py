@@ -9,12 +9,13 @@ import numpy as np
 
 from workbench.cache import Entry
 from workbench.measure.cases import CASES, load_cases, save_cases
+from workbench.measure.company import batch_dependence
 from workbench.measure.verify import run_case
 from workbench.progress import track
 from workbench.targets import TARGETS
-from workbench.tasks import TASKS, read_config
+from workbench.tasks import TASKS, saved_config
 from workbench.tasks.examples import Examples
-from workbench.tasks.tokens import Tokens
+from workbench.tasks.inputs import load_inputs
 
 
 def score(
@@ -32,21 +33,24 @@ def score(
 ) -> dict[str, Any]:
     """At the job's batch size, because dynamic INT8 answers a little differently in company.
 
-    Each thread takes batches of its own, which gets more done than sharing out one small batch.
+    Where the target allows it, each thread takes batches of its own, which gets more done than sharing out one.
     """
-    run = TARGETS[target].load(built.folder, 1)
-    save_cases(out / CASES, [(case[0], run_case(run, case)) for case in load_cases(probes.folder / CASES)])
-    tokens = Tokens.load(data.folder)
-    lengths = tokens.lengths
+    lanes = threads if TARGETS[target].side_by_side else 1
+    run = TARGETS[target].load(built.folder, threads // lanes)
+    cases = [(case[0], run_case(run, case)) for case in load_cases(probes.folder / CASES)]
+    save_cases(out / CASES, cases)
+    inputs = load_inputs(data.folder)
+    lengths = inputs.lengths
 
     def outputs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        groups = tokens.in_order(batch_size)
-        with np.load(answers.folder / "outputs.npz") as expected, ThreadPoolExecutor(threads) as pool:
-            for start in track(range(0, len(groups), 8 * threads)):
-                some = groups[start : start + 8 * threads]
-                for group, batch in zip(some, pool.map(run, map(tokens.batch, some)), strict=True):
-                    for index, output in zip(group, batch, strict=True):
+        groups = inputs.in_order(batch_size)
+        with np.load(answers.folder / "outputs.npz") as expected, ThreadPoolExecutor(lanes) as pool:
+            for start in track(range(0, len(groups), 8 * lanes)):
+                some = groups[start : start + 8 * lanes]
+                for group, batch in zip(some, pool.map(run, map(inputs.batch, some)), strict=True):
+                    for index, output in zip(group, np.atleast_1d(batch), strict=False):
                         yield TASKS[task].trim(output, lengths[index]), expected[str(index)]
 
-    quality, changes = TASKS[task].score(outputs(), Examples.load(rows), read_config(original.folder / "files"))
-    return {"quality": quality, "changes": changes}
+    quality, changes = TASKS[task].score(outputs(), Examples.load(rows), saved_config(original.folder / "files"))
+    company = batch_dependence(run, max(cases, key=lambda case: len(np.atleast_1d(case[1]))))
+    return {"quality": quality, "changes": changes, "company": company}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench import analysis, pipeline
+from workbench import analysis, pipeline, preparing
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.jobs import Settings
 from workbench.recipe import Recipe
@@ -99,7 +99,7 @@ class Search:
 
     def _explore(self) -> None:
         try:
-            length = pipeline.timing_length(self.steps, self.report)
+            length = preparing.timing_length(self.steps, self.report)
         except Failed:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
@@ -158,7 +158,7 @@ class Search:
         # Timings taken minutes apart cannot tell 3%, so the likely winners race each other.
         finalists = sorted(passing, key=lambda run: -run.latency.speedup)[:4]
         entrants = [(run.recipe.target, str(run.folder)) for run in finalists]
-        original = pipeline.describe(self.steps, self.job)
+        original = preparing.describe(self.steps, self.job)
         shape = (self.job.batch_size, self.job.length, self.job.threads)
         try:
             race = self.steps.stage("Racing", "measure.rivals:race_runs", entrants, original, *shape, per_cpu=True)

@@ -2,5 +2,6 @@
 
 from workbench.targets.base import Target
 from workbench.targets.onnx import Onnx
+from workbench.targets.pytorch import TorchExport, TorchScript
 
-TARGETS: dict[str, Target] = {target.name: target for target in (Onnx(),)}
+TARGETS: dict[str, Target] = {target.name: target for target in (Onnx(), TorchScript(), TorchExport())}

@@ -6,8 +6,9 @@ from pathlib import Path
 from workbench.errors import WorkbenchError
 from workbench.tasks.base import Config, Task
 from workbench.tasks.classification import Classification
+from workbench.tasks.outputs import Encoder, Outputs
 
-TASKS: dict[str, Task] = {task.name: task for task in (Classification(),)}
+TASKS: dict[str, Task] = {task.name: task for task in (Classification(), Encoder(), Outputs())}
 
 
 def read_config(folder: Path) -> Config:
@@ -19,6 +20,11 @@ def read_config(folder: Path) -> Config:
         ) from None
 
 
+def saved_config(folder: Path) -> Config:
+    """Empty for a module or a graph that came without one."""
+    return read_config(folder) if (folder / "config.json").exists() else {}
+
+
 def find_task(config: Config, model: str, name: str | None) -> Task:
     """The named task, or else the one that the checkpoint was made for."""
     for task in TASKS.values():
@@ -26,6 +32,6 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
             return task
     kind = ", ".join(config.get("architectures") or ["model of no stated architecture"])
     raise WorkbenchError(
-        f"{model} is a {kind}, and not a classifier that picks one of two or more labels. "
+        f"{model} is a {kind}, and neither a bare encoder nor a classifier that picks one of two or more labels. "
         "Choose a model fine-tuned for text classification."
     )

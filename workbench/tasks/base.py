@@ -21,6 +21,10 @@ class Task(ABC):
     """The transformers class that loads it."""
     output: str
     """The field of the model's output that is exported."""
+    reads_meaning = True
+    """False where any ids will do, so that the model needs no tokenizer."""
+    tolerance = 1.0
+    """Points. Quantization alone should not lose more than this beyond doubt."""
 
     @abstractmethod
     def recognises(self, config: Config) -> bool:
@@ -43,7 +47,7 @@ class Task(ABC):
         """Score a stream of (the run's output, the original's), one pair for each example."""
 
     @abstractmethod
-    def describe(self, output: np.ndarray, config: Config) -> dict[str, float]:
+    def describe(self, output: np.ndarray, original: np.ndarray, config: Config) -> dict[str, float]:
         """One example's output as named shares from 0 to 1, for a person to read."""
 
     @abstractmethod

@@ -78,7 +78,7 @@ class Classification(Task):
             for i in changed[:MAX_CHANGES]
         ]
 
-    def describe(self, output: np.ndarray, config: Config) -> dict[str, float]:
+    def describe(self, output: np.ndarray, original: np.ndarray, config: Config) -> dict[str, float]:
         return dict(zip(self.label_names(config), _softmax(output).tolist(), strict=True))
 
     def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":

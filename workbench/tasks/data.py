@@ -13,6 +13,7 @@ from workbench.tasks.table import read_table
 Data = str | PathLike[str] | None
 SAMPLES = Path(__file__).parent.parent / "samples"
 SAMPLE = "bundled sample"
+EXAMPLE = "example inputs"
 MAX_ROWS_USED = 20_000
 
 

@@ -22,14 +22,26 @@ def local_source(name: str) -> Source | None:
     """A folder's fingerprint changes when one of the model's files does. None for what may be a Hub name."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        stats = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if MODEL_FILE.fullmatch(path.name)]
-        state = [(file, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
-        return Source(name=name, folder=folder.resolve(), fingerprint=digest(str(folder.resolve()), state))
+        files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name)]
+        return Source(name=name, folder=folder.resolve(), fingerprint=_state(folder, files))
+    if folder.suffix.lower() == ".onnx" and folder.is_file():
+        path = folder.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
+        beside = [x for x in path.parent.iterdir() if x.name.startswith(path.stem) or MODEL_FILE.fullmatch(x.name)]
+        return Source(name=name, folder=path.parent, fingerprint=_state(path, beside), kind="onnx", file=path.name)
     if folder.exists():
-        raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights.")
+        raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights, or an .onnx.")
     if name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
         raise WorkbenchError(f"There is no folder {name}. Check the path, or give a Hub name such as owner/model.")
     return None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in ("tokenizer*", "*vocab*", "*.model"))
+
+
+def _state(place: Path, files: list[Path]) -> str:
+    stats = [(path.name, path.stat()) for path in sorted(files) if path.is_file()]
+    return digest(str(place.resolve()), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
 
 
 def download(name: str, task: str | None = None) -> Source:

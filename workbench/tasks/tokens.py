@@ -1,6 +1,7 @@
 """Tokenized examples, and the batches made of them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from workbench.run import Record
 Batch = dict[str, np.ndarray]
 Row = dict[str, list[int]]
 FILE = "tokens.json"
+Axes = dict[str, dict[int, str]]
 JOINED_LENGTH = 128
 
 
@@ -17,10 +19,34 @@ class Tokens(Record):
     rows: list[Row]
     pad_id: int
     max_length: int
+    example_length: int = 11
+    second_type: bool = False
+    """Whether the model knows a second token type."""
+    batch_size: int | None = None
+    length: int | None = None
+    """With the batch size, set for an export of fixed shape: every batch is then filled up to it."""
 
     @classmethod
     def load(cls, folder: Path) -> "Tokens":
         return cls.model_validate_json((folder / FILE).read_bytes())
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE).write_text(self.model_dump_json())
+
+    def pinned(self, batch_size: int | None, length: int | None) -> "Tokens":
+        rows = [{name: _cut(ids, length or len(ids)) for name, ids in row.items()} for row in self.rows]
+        lengths = {"max_length": length, "example_length": length} if length else {}
+        return self.model_copy(update={"rows": rows, "batch_size": batch_size, "length": length} | lengths)
+
+    @property
+    def axes(self) -> Axes:
+        """Those that an export leaves open."""
+        free = {axis: name for axis, name in enumerate(("batch", "length")) if not (self.batch_size, self.length)[axis]}
+        return dict.fromkeys(self.rows[0], free)
+
+    def example(self) -> Batch:
+        """What models are exported with."""
+        return self.shaped([self.example_length, max(1, 2 * self.example_length // 3)])
 
     @property
     def lengths(self) -> list[int]:
@@ -44,7 +70,8 @@ class Tokens(Record):
 
     def pad(self, rows: Sequence[Row]) -> Batch:
         """On the right, with an attention mask."""
-        length = max(len(row["input_ids"]) for row in rows)
+        rows = list(islice(cycle(rows), self.batch_size or len(rows)))
+        length = self.length or max(len(row["input_ids"]) for row in rows)
         fill = {name: self.pad_id if name == "input_ids" else 0 for name in rows[0]}
         return {
             name: np.array([row[name] + [value] * (length - len(row[name])) for row in rows], dtype=np.int64)
@@ -52,11 +79,14 @@ class Tokens(Record):
         }
 
     def in_order(self, size: int) -> list[range]:
+        size = self.batch_size or size
         return [range(start, min(start + size, len(self.rows))) for start in range(0, len(self.rows), size)]
 
     def by_length(self, tokens: int = 512) -> list[list[int]]:
         """Groups of rows of like length, each of about this many tokens, so that little is spent on padding."""
-        lengths = self.lengths
+        if self.batch_size:
+            return [list(group) for group in self.in_order(self.batch_size)]
+        lengths = [self.length or length for length in self.lengths]
         groups: list[list[int]] = [[]]
         for index in sorted(range(len(lengths)), key=lengths.__getitem__):
             if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > tokens:
@@ -71,13 +101,31 @@ class Tokens(Record):
         """A batch with rows of exactly these lengths, filled with the examples' own tokens."""
         words = self._words()
         rows = []
-        for length in lengths:
+        for length in np.minimum(lengths, self.max_length).tolist():
             first = self.rows[0]["input_ids"]
             ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
             rows.append({name: [int(name == "attention_mask")] * length for name in self.rows[0]} | {"input_ids": ids})
-        return self.pad(rows)
+        batch = self.pad(rows)
+        if self.second_type and "token_type_ids" in batch:
+            batch["token_type_ids"] = second_half(batch["attention_mask"])
+        return batch
 
     def _words(self) -> Iterator[int]:
         while True:
             for row in self.rows:
                 yield from row["input_ids"][1:-1] or row["input_ids"]
+
+
+def second_half(mask: np.ndarray) -> np.ndarray:
+    """Token types as for a pair, so that a dropped or swapped input shows."""
+    return mask * (mask.cumsum(1) > mask.sum(1, keepdims=True) // 2)
+
+
+def shape_of(batch: Batch) -> tuple[int, int]:
+    """The batch size and the length, going by the first input."""
+    rows, length, *_ = (*next(iter(batch.values())).shape, 1, 1)
+    return rows, length
+
+
+def _cut(ids: list[int], length: int) -> list[int]:
+    return ids if len(ids) <= length else ids[: length - 1] + ids[-1:]

@@ -3,7 +3,7 @@
 import ipywidgets as w
 
 from workbench.bench import Workbench
-from workbench.run import Run
+from workbench.run import Repair, Run
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.doctor import Doctor
@@ -13,7 +13,7 @@ from workbench.ui.inputs import Inputs
 from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
-from workbench.ui.widgets import button, heading, hint, styled, stylesheet
+from workbench.ui.widgets import button, heading, styled, stylesheet
 
 
 class App(w.HBox):
@@ -22,10 +22,14 @@ class App(w.HBox):
         self.activity = activity = Activity(bench)
         self.inputs, self.controls = Inputs(bench, activity), Controls()
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
-        self.results, self.graph, self.try_it = Results(bench, activity, self.refresh), Graph(), TryIt(bench, activity)
+        self.results, self.graph, self.try_it = (
+            Results(bench, activity, self.refresh, self._apply),
+            Graph(),
+            TryIt(bench, activity),
+        )
 
         self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
-        self.doctor = Doctor(activity)
+        self.doctor = Doctor(activity, self._apply)
         for choice in (self.inputs.model, self.inputs.other):
             choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
 
@@ -54,7 +58,8 @@ class App(w.HBox):
         side = [
             styled(w.VBox([self.inputs, self.controls, self.goal, advanced]), "scroll"),
             heading("Export"),
-            hint("To ONNX, for any batch size and length."),
+            self.controls.target,
+            self.controls.about_target,
             w.HBox([self.run, activity.cancel]),
             activity,
         ]
@@ -72,6 +77,9 @@ class App(w.HBox):
 
     def _run(self) -> None:
         self.activity.start(lambda: self._show(self.bench.run(self.controls.recipe(), progress=self.activity.progress)))
+
+    def _apply(self, run: Run, repair: Repair) -> None:
+        self.activity.start(lambda: self._show(self.bench.apply(run, repair, progress=self.activity.progress)))
 
     def _search(self) -> None:
         goal, self.tabs.selected_index = self.goal, 0

@@ -5,7 +5,8 @@ from typing import Any
 import ipywidgets as w
 import traitlets
 
-from workbench.recipe import Recipe
+from workbench.recipe import Recipe, obstacle
+from workbench.targets import TARGETS
 from workbench.ui.widgets import heading, hint, show, styled
 
 QUANTIZE = {
@@ -38,7 +39,7 @@ class Choice(w.VBox):
 
     def update(self) -> None:
         self.kind.disabled = not self.on.value
-        self.about.value = self._kinds[self.value][1] if self.on.value else self._off
+        self.about.value = self._kinds[self.value][1] if self.value in self._kinds else self._off
 
 
 class Option(w.VBox):
@@ -53,6 +54,15 @@ class Option(w.VBox):
         self.about.value = self._about if applies else self._reason
 
 
+def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str, field: str) -> bool:
+    """Leaves out what the target cannot take, and tells whether there is any."""
+    options = tuple((name, value) for name, value in choices.items() if not obstacle(target, field, value))
+    if options != dropdown.options:
+        chosen, dropdown.options = dropdown.value, options
+        dropdown.value = chosen if chosen in dict(options).values() else options[0][1]
+    return len(options) < len(choices)
+
+
 def _tick(label: str) -> w.Checkbox:
     return w.Checkbox(True, description=label, indent=False)
 
@@ -65,7 +75,12 @@ class Controls(w.VBox):
         self.prune = Choice("Prune", PRUNE, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
-        self.floats = hint()
+        self.floats, self.tables = hint(), hint("The width of the word tables.")
+        self.target = w.Dropdown(
+            options=[(target.title, name) for name, target in TARGETS.items()], description="Target"
+        )
+        self.about_target = hint()
+        self.lengths = w.Text(description="Lengths", placeholder="any", continuous_update=False)
         methods = {"Min and max": "minmax", "95th percentile": "percentile"}
         only_int8 = "Applies to INT8 only."
         self.options = {
@@ -77,21 +92,27 @@ class Controls(w.VBox):
                 "The calibration method: what a fixed scale covers.",
                 "The calibration method applies to static INT8 only.",
             ),
-            "fuse": Option(_tick("Fuse the graph"), "Merges attention and skips unused work."),
+            "fuse": Option(_tick("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."),
         }
-        self.advanced = list(self.options.values())
-        tables = hint("The width of the word tables.")
+        self.advanced = [*self.options.values(), self.lengths, hint("Export for this fixed number of tokens only.")]
         super().__init__(
-            [heading("Compress"), self.quantize, self.embeddings, tables, self.floats, self.prune, self.sparsity]
+            [heading("Compress"), self.quantize, self.embeddings, self.tables, self.floats, self.prune, self.sparsity]
         )
-        for control in (self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind):
+        for control in (self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target):
             control.observe(lambda _: self.update(), "value")
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
     def update(self) -> None:
+        target = self.target.value
+        kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
+        lacking = offer(self.quantize.kind, kinds, target, "quantize") | offer(
+            self.embeddings, EMBEDDINGS, target, "embeddings"
+        )
+        self.about_target.value = TARGETS[target].about + " It has no kernels for static INT8, INT4 or FP16." * lacking
         self.quantize.update()
         self.prune.update()
+        self.options["fuse"].enable(target == "onnx")
         self.sparsity.disabled = self.prune.value == "none"
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
@@ -101,6 +122,8 @@ class Controls(w.VBox):
 
     def recipe(self) -> Recipe:
         return Recipe(
+            target=self.target.value,
+            lengths=self.lengths.value.replace(",", " ").split(),
             quantize=self.quantize.value,
             embeddings=self.embeddings.value,
             prune=self.prune.value,

@@ -4,31 +4,44 @@ from html import escape
 
 import ipywidgets as w
 
-from workbench.card import finding_html, findings_html
+from workbench.card import finding_html, worst_first
 from workbench.diagnosis import HEALTHY, diagnose
 from workbench.run import Run
 from workbench.ui.activity import Activity
+from workbench.ui.findings import Apply, Findings
 from workbench.ui.widgets import button, heading, hint
 
 
 class Doctor(w.VBox):
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, activity: Activity, apply: Apply) -> None:
         self._activity = activity
-        self.subject = w.Textarea(placeholder="A path, or the text of an error", rows=3, layout={"flex": "1"})
+        self.subject = w.Textarea(placeholder="A path, or the text of an error", rows=2, layout={"flex": "1"})
         self.examine = button("Diagnose", "Look for the cause", self._examine)
-        self.verdict, self.title, self.findings = w.HTML(), heading(""), w.HTML()
-        about = hint("An ONNX, safetensors, TorchScript or .pt2 file, or a model folder. No code in it is run.")
-        super().__init__([w.HBox([self.subject, self.examine]), about, self.verdict, self.title, self.findings])
+        self.original = w.Text(description="Original", placeholder="Optional: a Hub name or folder to compare with")
+        self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
+        self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
+        self.verdict, self.title, self.findings = w.HTML(), heading(""), Findings(apply)
+        about = hint(
+            "An ONNX, safetensors, TorchScript or .pt2 file, or a model folder. "
+            "Loading TorchScript or .pt2 can run code, so those are only inspected unless you trust them."
+        )
+        rows = [w.HBox([self.subject, self.examine]), w.HBox([self.original, self.trust]), about]
+        super().__init__([*rows, self.verdict, self.title, self.findings])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        self.title.value = escape(f"Findings of {current.recipe.label}") if current else ""
-        self.findings.value = (findings_html(current) or HEALTHY) if current else ""
+        self.title.value = (
+            escape(f"Findings of {current.recipe.label}{'' if current.findings else ': none'}") if current else ""
+        )
+        self.findings.fill(current)
 
     def _examine(self) -> None:
         def work() -> None:
             self.verdict.value = ""
             self._activity.progress("Examining", None)
-            findings = diagnose(self.subject.value, cancel=self._activity.cancelled)
-            self.verdict.value = "".join(map(finding_html, findings)) or HEALTHY
+            original = self.original.value.strip(' "') or None
+            findings = diagnose(
+                self.subject.value, original=original, trust=self.trust.value, cancel=self._activity.cancelled
+            )
+            self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
 
         self._activity.start(work)

@@ -1,23 +1,33 @@
-"""The Graph tab: one run in Netron, or two side by side."""
+"""The Graph tab: one run in Netron, or two side by side with what differs between them."""
+
+from html import escape
+from pathlib import Path
 
 import ipywidgets as w
 
+from workbench import analysis
+from workbench.differences import compare
 from workbench.run import Run
 from workbench.targets import TARGETS
 from workbench.ui.links import publish
 from workbench.ui.widgets import Netron, hint, show, styled
 
+WHOLE = ("the whole graph", "")
+
 
 class Graph(w.VBox):
     def __init__(self) -> None:
+        self._filling = False
         self._runs: dict[str, Run] = {}
         self.choices = [w.Dropdown(description="Run"), w.Dropdown(description="Beside it")]
+        self.section = w.Dropdown(options=[WHOLE], description="Show")
         self.frames = [Netron(), Netron()]
         self.panes = [styled(w.VBox([frame]), "graph") for frame in self.frames]
-        self.about = hint()
-        for choice in self.choices:
+        self.about, self.differences = hint(), styled(w.HTML(), "differences")
+        for choice in (*self.choices, self.section):
             choice.observe(lambda _: self._draw(), "value")
-        super().__init__([w.HBox(self.choices), styled(w.HBox(self.panes), "fill"), self.about])
+        top = w.HBox([*self.choices, self.section])
+        super().__init__([top, styled(w.HBox(self.panes), "fill"), self.differences, self.about])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
         """Netron lays out a graph only when it is in view, so it is loaded as the tab opens."""
@@ -25,16 +35,47 @@ class Graph(w.VBox):
         self._runs = {run.id: run for run in runs.values()}
         options = [(f"#{number} {run.recipe.label}", run.id) for number, run in runs.items()]
         first, second = self.choices
-        beside = second.value
+        beside, self._filling = second.value, True
         first.options, second.options = options, [("nothing", ""), *options]
         second.value = beside if beside in self._runs else ""
         first.value = current.id if current and current.ok else next(reversed(self._runs), None)
-        self.about.value = "Scroll to move; click a node for its layer." if runs else "Make a run to see its graph."
+        self._filling = False
         self._draw()
 
     def _draw(self) -> None:
-        for choice, frame, pane in zip(self.choices, self.frames, self.panes, strict=True):
-            run = self._runs.get(choice.value)
+        if self._filling:
+            return
+        first, second = runs = [self._runs.get(choice.value) for choice in self.choices]
+        self._offer_sections(first)
+        for run, frame, pane in zip(runs, self.frames, self.panes, strict=True):
             show(pane, run)
-            path = run and run.folder / TARGETS[run.recipe.target].outline
+            path = run and self._view(run)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
+        changes = str(compare(first, second)) if first and second else ""
+        self.differences.value = "".join(f"<div>{escape(line)}</div>" for line in changes.splitlines())
+        if first is None:
+            self.about.value = "Make a run to see its graph."
+        elif first.recipe.target == "onnx":
+            self.about.value = (
+                "Click a node for its layer, and for its time and error once Layers has analysed the run."
+            )
+        else:
+            self.about.value = "Weights are left out and show as zeros. Only an ONNX graph can be cut to one layer."
+
+    def _offer_sections(self, run: Run | None) -> None:
+        from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
+
+        names = sections(_outline(run)) if run and run.recipe.target == "onnx" else []
+        chosen, self._filling = self.section.value, True
+        self.section.options = [WHOLE, *((".".join(name.split(".")[-2:]), name) for name in names)]
+        self.section.value, self.section.disabled = chosen if chosen in names else "", not names
+        self._filling = False
+
+    def _view(self, run: Run) -> Path:
+        if run.recipe.target != "onnx":
+            return _outline(run)
+        return analysis.view(run, self.section.value or None)
+
+
+def _outline(run: Run) -> Path:
+    return run.folder / TARGETS[run.recipe.target].outline

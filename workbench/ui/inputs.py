@@ -13,6 +13,7 @@ from workbench.tasks.table import MAX_BYTES
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload, heading, hint, show
 
+LIVE = "<module>"
 MODELS = {
     "DistilBERT (268 MB)": DEFAULT_MODEL,
     "MiniLM NLI (328 MB)": "cross-encoder/nli-MiniLM2-L6-H768",
@@ -48,10 +49,13 @@ class FileField(w.HBox):
 class Inputs(w.VBox):
     def __init__(self, bench: Workbench, activity: Activity) -> None:
         self._settings = settings = bench.settings
-        listed = settings.model in MODELS.values()
-        options = [*MODELS.items(), ("Another model\u2026", "")]
-        self.model = w.Dropdown(options=options, value=settings.model if listed else "", description="Model")
-        self.other = w.Text("" if listed else settings.model, description="Name", placeholder="Hub name or folder")
+        self._live = None if isinstance(settings.model, str) else (settings.model, settings.example_inputs)
+        models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | MODELS
+        name = LIVE if self._live else settings.model
+        listed = name in models.values()
+        options = [*models.items(), ("Another model\u2026", "")]
+        self.model = w.Dropdown(options=options, value=name if listed else "", description="Model")
+        self.other = w.Text("" if listed else name, description="Name", placeholder="Hub name, folder or .onnx")
         self.model.observe(lambda _: show(self.other, not self.model.value), "value")
         show(self.other, not listed)
         uploads = bench.store.folder / "uploads"
@@ -80,7 +84,8 @@ class Inputs(w.VBox):
     def _apply(self, _: Any) -> None:
         settings = self._settings
         # Windows' "Copy as path" puts quotes around a path.
-        settings.model = self.model.value or self.other.value.strip(' "')
+        name = self.model.value or self.other.value.strip(' "')
+        settings.model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)
         settings.data = self.data.path.value.strip(' "') or None
         settings.calibration = self.calibration.path.value.strip(' "') or None
         settings.batch_size, settings.threads = self.batch_size.value, self.threads.value

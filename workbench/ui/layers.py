@@ -32,7 +32,8 @@ class Layers(w.VBox):
         layers = self._found.get(run.id, []) if run else []
         show(self.analyse, run and not layers)
         show(self.table, layers)
-        self.about.value = escape(f"{run.recipe.label}. {ABOUT}") if run else "Make a run to see its layers."
+        twin = ", measured as ONNX" if run and run.recipe.target != "onnx" else ""
+        self.about.value = escape(f"{run.recipe.label}{twin}. {ABOUT}") if run else "Make a run to see its layers."
         roots = {layer.name.partition(".")[0] for layer in layers if "." in layer.name}
         root = f"{roots.pop()}." if len(roots) == 1 else ""  # the model's own name tells nothing
         self.table.rows = [

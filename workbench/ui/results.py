@@ -9,11 +9,12 @@ import ipywidgets as w
 
 from workbench import bundle
 from workbench.bench import Workbench
-from workbench.card import figures_html, findings_html, megabytes
+from workbench.card import figures_html, megabytes, milliseconds
 from workbench.progress import Listener
 from workbench.recipe import Recipe
 from workbench.run import Run
 from workbench.ui.activity import Activity
+from workbench.ui.findings import Apply, Findings
 from workbench.ui.links import publish
 from workbench.ui.widgets import Copy, Download, Table, button, html_table, show, styled
 
@@ -25,10 +26,11 @@ WELCOME = (
 
 
 class Results(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, refresh: Callable[[], None]) -> None:
+    def __init__(self, bench: Workbench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
         self._bench, self._activity, self._refresh = bench, activity, refresh
         self.runs: dict[int, Run] = {}
         self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), styled(w.HTML(), "status")
+        self.findings = Findings(apply)
         columns = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
         self.table = Table(columns=columns, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
@@ -38,7 +40,7 @@ class Results(w.VBox):
         self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
         self.actions = w.HBox([self.download, self.copy, self.delete])
         self.table.observe(lambda _: self.draw(), ["current", "ticked"])
-        super().__init__([self.headline, self.plot, self.table, self.notes, self.actions])
+        super().__init__([self.headline, self.plot, self.table, self.notes, self.findings, self.actions])
 
     @property
     def current(self) -> Run | None:
@@ -59,15 +61,17 @@ class Results(w.VBox):
 
     def draw(self) -> None:
         run, ticked = self.current, self.ticked
-        for widget in (self.plot, self.table, self.notes, self.actions):
+        for widget in (self.plot, self.table, self.notes, self.findings, self.actions):
             show(widget, run)
         self.delete.description = f"Delete {len(ticked)} ticked" if ticked else "Delete"
         self.delete.button_style = ""
         if run is None:
             self.headline.value = WELCOME
             return
-        self.headline.value = figures_html(run) + ("" if run.ok else findings_html(run))
-        self.notes.value = _differences(ticked) if len(ticked) > 1 else findings_html(run) if run.ok else ""
+        self.headline.value = figures_html(run)
+        self.notes.value = _differences(ticked) if len(ticked) > 1 else ""
+        self.findings.fill(None if len(ticked) > 1 else run)
+        self.findings.layout.max_height = "130px" if run.ok else "320px"
         self.copy.text = run.to_python()
         self._offer_download()
         self.plot.value = ""
@@ -128,7 +132,7 @@ def _row(number: int, run: Run, with_model: bool) -> list[str]:
         return [run.id, name, "failed", "", "", "", ""]
     quality, latency = run.quality, run.latency
     value = quality.agreement if quality.value is None else quality.value
-    timing = [f"{latency.median_ms:.1f} ms", f"{latency.speedup:.1f}\u00d7"]
+    timing = [milliseconds(latency.median_ms), f"{latency.speedup:.1f}\u00d7"]
     return [run.id, name, megabytes(run.size.total), *timing, f"{value:.1f}", f"{0 - quality.drop:+.1f}"]
 
 

@@ -26,16 +26,18 @@ class TryIt(w.VBox):
         super().__init__([w.HBox([self.text, self.pair, self.ask]), self.about, self.answers, self.title, changes])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        run = current if current and current.ok else None
+        run = current if current and current.ok and current.job.task != "module" else None
         if run != self._run:
             self.answers.value = ""
         self._run = run
         self.text.disabled = self.pair.disabled = run is None
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
-            self.about.value = "Make a run, or choose one that worked under Results."
+            self.about.value = "Make a run of a model that reads text, or choose one that worked under Results."
             return
         self.about.value = escape(f"The original beside {run.recipe.label}. The first answer loads both.")
+        if run.quality.metric == "output match":
+            return
         count = round(run.quality.rows * (100 - run.quality.agreement) / 100)
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""
         self.title.value = f"{count:,} of {run.quality.rows:,} answers changed{listed}"

@@ -13,10 +13,10 @@ import torch
 from workbench.compress.prune import ranking
 from workbench.compress.prune.checkpoint import Kept
 from workbench.compress.prune.surgery import Sublayer, assign, find_blocks, find_sublayers, matrix
-from workbench.compress.prune.watch import real, skipping, watching
+from workbench.compress.prune.watch import mask_of, real, skipping, watching
 from workbench.progress import report
+from workbench.tasks.inputs import Inputs
 from workbench.tasks.model import Module, tensors
-from workbench.tasks.tokens import Tokens
 
 BATCH_TOKENS = 384
 
@@ -54,7 +54,7 @@ def _goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, torch.
     return stream.float() * peak, weights
 
 
-def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, goals: Path, scratch: Path, shared: bool) -> None:
+def cut_and_refit(module: Module, tokens: Inputs, kept: Kept, goals: Path, scratch: Path, shared: bool) -> None:
     batches = [tensors(tokens.batch(group)) for group in tokens.by_length(BATCH_TOKENS)]
     sublayers = find_sublayers(module.model)
     if shared:
@@ -74,7 +74,7 @@ def cut_and_refit(module: Module, tokens: Tokens, kept: Kept, goals: Path, scrat
             for index, batch in enumerate(batches):
                 with resume(index), watching([sublayer], stop=True) as seen:
                     module(**batch)
-                (call,), mask = seen[sublayer.name], batch["attention_mask"]
+                (call,), mask = seen[sublayer.name], mask_of(batch)
                 goal, weights = _goal(goals, position, index)
                 units = real(call.units, mask)[:, : len(fit.gram) - 1]
                 fit.add(units, goal - real(call.stream + call.output, mask), weights, sublayer.mixer.bias is not None)
@@ -105,7 +105,7 @@ def _refit_shared(module: Module, batches: list[Any], sublayers: list[Sublayer],
         with watching(sublayers) as seen:
             module(**batch)
         for position, sublayer in enumerate(sublayers):
-            units = torch.cat([real(call.units, batch["attention_mask"]) for call in seen[sublayer.name]])
+            units = torch.cat([real(call.units, mask_of(batch)) for call in seen[sublayer.name]])
             columns = sublayer.columns(kept[sublayer.name])
             errors = units.index_fill(1, columns, 0) @ matrix(sublayer.mixer).T
             fits[sublayer.name].add(

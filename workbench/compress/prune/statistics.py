@@ -13,12 +13,12 @@ from workbench.cache import Entry
 from workbench.compress.prune import ranking
 from workbench.compress.prune.refit import BATCH_TOKENS, save_goal
 from workbench.compress.prune.surgery import Sublayer, block_linears, find_sublayers, matrix
-from workbench.compress.prune.watch import real, watching
+from workbench.compress.prune.watch import mask_of, real, watching
 from workbench.progress import report, track
 from workbench.run import Fault, Finding, Source
 from workbench.tasks import TASKS
+from workbench.tasks.inputs import load_inputs
 from workbench.tasks.model import Module, load, tensors
-from workbench.tasks.tokens import Tokens
 
 HELD_OUT_BATCHES = 16
 """A quarter of the text, up to about this many batches, is kept back to measure losses on."""
@@ -61,13 +61,13 @@ class Moments:
 
 
 def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int) -> dict[str, Any]:
-    module, tokens = load(model.folder, task), Tokens.load(calibration.folder).head(budget).with_long_rows()
+    module, tokens = load(model, task), load_inputs(calibration.folder).head(budget).with_long_rows()
     torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
     sublayers = find_sublayers(module.model)
     if not sublayers:
         raise Fault(
             "unsupported-op",
-            f"No heads or neurons could be identified safely in a {module.model.config.model_type} model.",
+            f"No heads or neurons could be identified safely in a {type(module.model).__name__}.",
             'Use prune="magnitude", or quantize without pruning.',
         )
     moments = {sublayer.name: Moments(sublayer) for sublayer in sublayers}
@@ -76,7 +76,7 @@ def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int)
     first_token_only, calls_per_pass = dict.fromkeys(moments, True), {}
     for index, group in enumerate(track(groups, "following the gradients")):
         batch = tensors(tokens.batch(group))
-        mask = batch["attention_mask"]
+        mask = mask_of(batch)
         for position, (name, calls) in enumerate(_observe(module, task, sublayers, batch).items()):
             units, gradients, streams = (torch.cat([real(call[i], mask) for call in calls]) for i in range(3))
             weights, calls_per_pass[name] = importance(gradients), len(calls)
@@ -117,7 +117,7 @@ def _observe(
     """For each call of each sub-layer: its units, the gradient of the task's signal at its output, and the stream."""
     start = sublayers[0].mixer.register_forward_hook(lambda _, __, output: output.requires_grad_())
     with start, watching(sublayers) as seen:
-        signal = TASKS[task].signal(module(**batch), batch["attention_mask"])
+        signal = TASKS[task].signal(module(**batch), mask_of(batch))
     gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
     return {
         name: [(call.units.detach(), next(gradients), (call.stream + call.output).detach()) for call in calls]

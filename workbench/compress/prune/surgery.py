@@ -99,8 +99,9 @@ def block_linears(model: Any) -> list[Any]:
 
 def find_sublayers(model: Any) -> list[Sublayer]:
     """In the order in which they run."""
-    config, found = model.config, []
-    for name, block in find_blocks(model).items():
+    config: Any = getattr(model, "config", None)
+    found = []
+    for name, block in find_blocks(model).items() if hasattr(config, "model_type") else ():
         family = FAMILIES.get(config.model_type) or guess(block, config.hidden_size)
         if family is None:
             continue

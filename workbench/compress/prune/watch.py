@@ -60,6 +60,10 @@ def skipping(blocks: Sequence[Any], output: Any) -> Iterator[None]:
             del block.forward
 
 
+def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return batch.get("attention_mask", torch.ones(next(iter(batch.values())).shape[:2]))
+
+
 def real(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """One row for each token that is not padding. BigBird adds padding of its own at the end."""
     return values[:, : mask.shape[1]][mask.bool()]

@@ -18,28 +18,32 @@ from workbench.compress.prune.families import FAMILIES
 from workbench.graph.clean import clean
 from workbench.graph.edit import LAYER
 from workbench.graph.files import save_apart
-from workbench.measure.cases import EXAMPLE
 from workbench.run import Source
+from workbench.tasks.inputs import load_inputs
 from workbench.tasks.model import Module, load, tensors
-from workbench.tasks.tokens import Batch, Tokens
+from workbench.tasks.tokens import Axes, Batch
 
 OPSET = 20
 
 
-def export(out: Path, model: Source, task: str, original: Entry) -> None:
-    save_apart(to_graph(load(model.folder, task), Tokens.load(original.folder).shaped(EXAMPLE)), out)
+def export(out: Path, model: Source, task: str, example: Entry) -> None:
+    inputs = load_inputs(example.folder)
+    save_apart(to_graph(load(model, task), inputs.example(), inputs.axes), out)
 
 
-def to_graph(module: Module, example: Batch) -> ir.Model:
+def to_graph(module: Module, example: Batch, axes: Axes) -> ir.Model:
     """The tracing exporter is several times quicker than the newer one, and names each node for its module.
 
     It writes the graph alone. The weights are attached afterwards, as views, so they are never copied.
     """
     module.names = list(example)
     _shorten_mask(module, example)
-    axes = {name: {0: "batch", 1: "length"} for name in example}
-    shape = module.run(example).shape
-    axes[module.output] = {0: "batch", 1: "length"} if len(shape) == 3 else {0: "batch"}
+    shape, free = module.run(example).shape, axes[module.names[0]]
+    if module.given:  # nothing is known of how a module's output follows its inputs
+        open_axes = {axis: f"output_{axis}" for axis in range(len(shape)) if free}
+    else:
+        open_axes = {axis: name for axis, name in free.items() if axis < len(shape) - 1}
+    axes = axes | {module.output: open_axes}
     file = io.BytesIO()
     with torch.no_grad():
         torch.onnx.export(
@@ -61,6 +65,9 @@ def to_graph(module: Module, example: Batch) -> ir.Model:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     fold_constants(model)
 
+    for name in example.keys() - {value.name for value in model.graph.inputs}:  # unread, but a caller will pass it
+        sizes = [axes[name].get(axis, size) for axis, size in enumerate(example[name].shape)]
+        model.graph.inputs.append(ir.val(name, ir.DataType.from_numpy(example[name].dtype), sizes))
     weights = module.state_dict()
     for value in [value for value in model.graph.inputs if value.name not in example]:
         model.graph.inputs.remove(value)
@@ -80,7 +87,7 @@ def to_graph(module: Module, example: Batch) -> ir.Model:
 def _shorten_mask(module: Module, example: Batch) -> None:
     """transformers builds a padding mask from some forty small operators, a few percent of a pruned model's time.
     An encoder also takes a ready one, which needs five. It is used only where it is seen to give the same output."""
-    if module.model.config.model_type not in FAMILIES:
+    if module.sparse or getattr(getattr(module.model, "config", None), "model_type", None) not in FAMILIES:
         return  # another family may add a window that a short example would not show
 
     def ready_mask(_: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The stages that work on an exported graph. None needs torch."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,28 @@ from workbench.compress.calibrate import load_ranges, record
 from workbench.compress.histograms import histograms
 from workbench.compress.quantize import quantize
 from workbench.compress.sensitivity import sensitivity
-from workbench.graph import files
-from workbench.graph.profile import time_nodes
+from workbench.graph import files, foreign
+from workbench.graph.clean import clean
 from workbench.graph.runtime import open_session, runner
 from workbench.graph.tune import tune
 from workbench.measure.cases import CASES, load_cases
 from workbench.measure.verify import verify
 from workbench.recipe import Recipe
-from workbench.run import Finding
-from workbench.tasks.tokens import Tokens
+from workbench.run import Fault, Finding, Source
+from workbench.tasks.inputs import load_inputs
 
 SENSITIVITY_TOKENS = 200
+OLDEST_OPSET = 11
+
+
+def adopt(out: Path, model: Source) -> None:
+    """A file from another tool stands in for the export."""
+    graph = foreign.load(model.folder / model.file)
+    if (opset := graph.opset_imports.get("", 0)) < OLDEST_OPSET:
+        message = f"The file has opset {opset}, and quantized operators need {OLDEST_OPSET}."
+        raise Fault("version-unsupported", message, "Export it again, or use onnx.version_converter.", model.name)
+    clean(graph)
+    files.save_apart(graph, out)
 
 
 def float_graph(exported: Entry, fuse: bool) -> tuple[ir.Model, list[Finding]]:
@@ -36,28 +48,24 @@ def check(out: Path, exported: Entry, fuse: bool, probes: Entry, threads: int) -
 
 
 def calibrate(out: Path, exported: Entry, fuse: bool, calibration: Entry, budget: int, threads: int) -> None:
-    record(float_graph(exported, fuse)[0], exported.folder, Tokens.load(calibration.folder).head(budget), threads, out)
+    record(float_graph(exported, fuse)[0], exported.folder, load_inputs(calibration.folder).head(budget), threads, out)
 
 
 def compress(out: Path, exported: Entry, recipe: Recipe, ranges: Entry | None) -> dict[str, Any]:
     model, _ = float_graph(exported, recipe.fuse)
     quantize(model, recipe, load_ranges(ranges.folder) if ranges else {})
-    return {"layers": files.bytes_by_layer(model.graph), "files": files.save(model, out)}
+    operators = Counter(node.op_type for node in model.graph)
+    return {"operators": operators, "layers": files.bytes_by_layer(model.graph), "files": files.save(model, out)}
 
 
 def analyse(
     out: Path, exported: Entry, recipe: Recipe, ranges: Entry | None, calibration: Entry, threads: int
 ) -> dict[str, Any]:
     seen = load_ranges(ranges.folder) if ranges else {}
-    tokens = Tokens.load(calibration.folder).head(SENSITIVITY_TOKENS)
+    tokens = load_inputs(calibration.folder).head(SENSITIVITY_TOKENS)
     batches = [tokens.batch(group) for group in tokens.in_order(1)]
     inputs = (recipe, seen, batches, threads)
     return {
         "histograms": histograms(float_graph(exported, recipe.fuse)[0], exported.folder, *inputs),
         "errors": sensitivity(float_graph(exported, recipe.fuse)[0], *inputs, scratch=out),
     }
-
-
-def profile(out: Path, built: Entry, original: Entry, batch_size: int, length: int, threads: int) -> dict[str, Any]:
-    batch = Tokens.load(original.folder).shaped([length] * batch_size)
-    return time_nodes(built.folder, batch, threads, out) | {"bytes": built.result["layers"]}

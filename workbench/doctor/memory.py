@@ -1,0 +1,35 @@
+"""Estimates, before anything is loaded, whether a model fits in memory."""
+
+from workbench import machine
+from workbench.run import Finding, Source
+from workbench.tasks import saved_config
+
+LIBRARIES = 0.6e9
+COPIES = 2
+"""PyTorch and the export's runtime each hold the float32 weights while they are timed."""
+
+
+def needed(weights: float) -> float:
+    return LIBRARIES + COPIES * weights
+
+
+def float_bytes(model: Source) -> int:
+    patterns = {"module": ["*.pkl"], "onnx": [f"{model.file}*"]}.get(
+        model.kind, ["*.safetensors", "pytorch_model*.bin"]
+    )
+    stored = next(filter(None, (sum(x.stat().st_size for x in model.folder.glob(p)) for p in patterns)), 0)
+    config = saved_config(model.folder) if model.kind == "checkpoint" else {}
+    return stored * (2 if str(config.get("dtype") or config.get("torch_dtype")).endswith("16") else 1)
+
+
+def too_large(model: Source) -> Finding | None:
+    weights, limit = float_bytes(model), machine.memory()
+    if needed(weights) <= limit:
+        return None
+    return Finding(
+        code="out-of-memory",
+        severity="error",
+        message=f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "
+        f"and this machine allows {limit / 1e9:.1f} GB.",
+        fix=f"A model of up to {max(0, limit - LIBRARIES) / COPIES / 1e6:,.0f} MB would fit. Or use a larger machine.",
+    )

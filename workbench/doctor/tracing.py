@@ -1,0 +1,88 @@
+"""Watches a model run, for the lines of its source that a tracer stumbles on."""
+
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from workbench.tasks.model import Module, tensors
+from workbench.tasks.repairs import CastBools, call_forward, intercept_functions
+from workbench.tasks.tokens import Batch
+
+NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent.parent)
+TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__len__", "item", "tolist", "numpy", "unbind"}
+
+
+def source_line() -> str:
+    """The innermost line of the model's own code that is running now."""
+    for frame, number in traceback.walk_stack(None):
+        name = frame.f_code.co_filename
+        if not any(map(Path(name).is_relative_to, NOT_THE_MODEL)):
+            return f"{name}:{number}"
+    return ""
+
+
+class Trail:
+    """Knows which submodule is running."""
+
+    def __init__(self, module: Module) -> None:
+        self.paths = [""]
+        for name, part in module.model.named_modules():
+            part.register_forward_pre_hook(lambda *_, name=name: self.paths.append(name))
+            part.register_forward_hook(self._leave, always_call=True)
+
+    def _leave(self, *_: Any) -> None:
+        self.paths.pop()
+
+    def place(self) -> str:
+        return ", ".join(filter(None, (self.paths[-1], source_line())))
+
+
+def custom_functions(module: Module, batch: Batch) -> dict[str, str]:
+    """Each autograd.Function that is called, and the first place where."""
+    trail, found = Trail(module), dict[str, str]()
+
+    def note(function: Any, *args: Any, **named: Any) -> Any:
+        found.setdefault(function.__name__, trail.place())
+        return call_forward(function, *args, **named)
+
+    with intercept_functions(note):
+        module.run(batch)
+    return found
+
+
+def bool_fills(module: Module, batch: Batch) -> dict[str, str]:
+    """Each operator that is given a bool to fill with, and the first place where."""
+    trail, found = Trail(module), dict[str, str]()
+    with CastBools(lambda name: found.setdefault(name, trail.place())):
+        module.run(batch)
+    return found
+
+
+def frozen_line(module: Module, right: Batch, wrong: Batch) -> str | None:
+    """A trace keeps whatever a tensor gave to Python. The first such value that differs between two inputs froze it."""
+    trail = Trail(module)
+
+    def conversions(batch: Batch) -> list[tuple[str, Any]]:
+        seen = []
+
+        class Watch(TorchFunctionMode):
+            def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = func(*args, **kwargs or {})
+                if (name := getattr(func, "__name__", "")) in TO_PYTHON:
+                    seen.append((trail.place(), len(result) if name == "unbind" else repr(result)))
+                return result
+
+        def run(*inputs: torch.Tensor) -> torch.Tensor:
+            with Watch():
+                return module(**dict(zip(batch, inputs, strict=True)))
+
+        with suppress(Exception), torch.no_grad():  # while tracing, sizes are tensors too
+            torch.jit._get_trace_graph(run, tuple(tensors(batch).values()))
+        return seen
+
+    pairs = zip(conversions(right), conversions(wrong), strict=False)
+    return next((ours[0] for ours, theirs in pairs if ours != theirs), None)

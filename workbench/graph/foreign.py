@@ -1,0 +1,70 @@
+"""An ONNX file from another tool: its layers' names, and inputs that it should take."""
+
+import ast
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from workbench.graph.edit import LAYER, is_constant, layer_of
+from workbench.tasks.tokens import Batch
+
+TOKENIZED = {"input_ids", "attention_mask", "token_type_ids"}
+
+
+def load(path: Path) -> ir.Model:
+    model = ir.load(path, format="protobuf")
+    model.ir_version = max(model.ir_version, 7)  # before 4, every weight had to be an input too
+    common.RemoveInitializersFromInputsPass()(model)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    for node in model.graph:
+        node.metadata_props[LAYER] = layer_of(node) or _module_path(node)
+    return model
+
+
+def _module_path(node: ir.Node) -> str:
+    """PyTorch's newer exporter lists a node's modules; its older one names it "/encoder/layer.0/query/MatMul"."""
+    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+        return str(["", *ast.literal_eval(scopes)][-2])
+    return ".".join((node.name or "").split("/")[:-1]).strip(".")
+
+
+def inputs_of(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if not is_constant(value)]
+
+
+def takes_tokens(path: Path, output: str) -> bool:
+    """Whether it takes a tokenizer's arrays at any shape, and gives this output first."""
+    graph = ir.load(path, format="protobuf").graph
+    return graph.outputs[0].name == output and all(
+        x.name in TOKENIZED and x.dtype == ir.DataType.INT64 and not any(isinstance(n, int) for n in x.shape or ())
+        for x in inputs_of(graph)
+    )
+
+
+def example(graph: ir.Graph, rows: int, length: int) -> Batch:
+    """Seeded random inputs, with these sizes wherever the graph leaves one open."""
+    rng, batch = np.random.default_rng(0), {}
+    for value in inputs_of(graph):
+        sizes = value.shape if value.shape is not None else (None, None)
+        shape = [n if isinstance(n, int) and n > 0 else length if axis else rows for axis, n in enumerate(sizes)]
+        if "mask" in value.name:
+            array: np.ndarray = np.ones(shape)
+        elif value.dtype.is_floating_point():
+            array = rng.normal(size=shape)
+        else:
+            array = rng.integers(_table_rows(value) or 1, size=shape)
+        batch[value.name] = np.asarray(array, value.dtype.numpy())
+    return batch
+
+
+def _table_rows(ids: ir.Value) -> int:
+    """Of the smallest table that these ids are looked up in, or 0."""
+    sizes = []
+    for node, slot in ids.uses():
+        if node.op_type.startswith("Gather") and slot == 1 and is_constant(node.inputs[0]):
+            sizes.append(node.inputs[0].const_value.shape[0])
+        elif node.op_type in ("Cast", "Reshape", "Identity", "Flatten") and slot == 0:
+            sizes.append(_table_rows(node.outputs[0]))
+    return min(filter(None, sizes), default=0)

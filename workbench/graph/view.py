@@ -1,0 +1,42 @@
+"""The graph that Netron is shown: with what was measured written on its nodes, and cut down to one layer if asked."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from workbench.graph.edit import LAYER
+
+
+def _layer(node: onnx.NodeProto) -> str:
+    return next((entry.value for entry in node.metadata_props if entry.key == LAYER), "")
+
+
+def sections(outline: Path) -> list[str]:
+    """What a graph can be cut down to: each numbered block, and each part beside the blocks."""
+    layers = map(_layer, onnx.load(outline, load_external_data=False).graph.node)
+    found = (re.match(r".*\.\d+(?=\.|$)|.*embeddings(?=\.)|.*pooler|.*classifier|.*head", layer) for layer in layers)
+    return list(dict.fromkeys(match[0] for match in found if match))
+
+
+def write_view(outline: Path, out: Path, measured: dict[str, Any], section: str | None) -> None:
+    model = onnx.load(outline, load_external_data=False)
+    graph = model.graph
+    for node in graph.node:
+        if (time := measured.get("nodes", {}).get(node.name)) is not None:
+            node.metadata_props.add(key="time", value=f"{time:.3f} ms, with the nodes that the runtime fused into it")
+        if (error := measured.get("errors", {}).get(_layer(node))) is not None:
+            node.metadata_props.add(key="error", value=f"{error:.2f} % of the output, with this layer alone quantized")
+    if section:
+        inside = [f"{_layer(node)}.".startswith(f"{section}.") for node in graph.node]
+        nodes = [node for node, keep in zip(graph.node, inside, strict=True) if keep]
+        made = dict.fromkeys(name for node in nodes for name in node.output)
+        read = dict.fromkeys(name for node in nodes for name in node.input if name)
+        wanted = {name for node, keep in zip(graph.node, inside, strict=True) if not keep for name in node.input}
+        wanted |= {value.name for value in graph.output}
+        weights = {tensor.name: tensor for tensor in graph.initializer if tensor.name in read}
+        inputs = [onnx.ValueInfoProto(name=name) for name in read if name not in made and name not in weights]
+        outputs = [onnx.ValueInfoProto(name=name) for name in made if name in wanted]
+        graph.CopyFrom(onnx.helper.make_graph(nodes, section, inputs, outputs, list(weights.values())))
+    out.write_bytes(model.SerializeToString())

@@ -1,0 +1,38 @@
+"""torch.export programs."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.compress.modules import Int8Linear
+from workbench.tasks.tokens import Axes
+
+LINEAR = Int8Linear
+
+
+def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path) -> Counter[str]:
+    """By keyword, so that a caller cannot mix up the inputs' order. The program refuses a shape it cannot take."""
+    free = {name: dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in example}
+    program = torch.export.export(module, (), example, dynamic_shapes=free)
+    with path.open("wb") as file:
+        torch.export.save(program, file)
+    return Counter(str(node.target) for node in program.graph.nodes if str(node.target).startswith("aten."))
+
+
+def read(path: Path) -> tuple[Callable[..., Any], list[str]]:
+    """A function of the inputs in order, and their names. Loading unpickles whatever the file holds."""
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    module, spec = program.module(), program.call_spec.in_spec
+    names = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
+
+    def call(*inputs: torch.Tensor) -> Any:
+        given = iter(inputs)  # an input that was a plain value is a constant of the program, but must be passed
+        values = [next(given) if name in names else name for name in program.graph_signature.user_inputs]
+        args, named = spec.unflatten(values)
+        return module(*args, **named)
+
+    return call, names

@@ -1,0 +1,46 @@
+"""TorchScript, by tracing."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.compress.modules import PackedLinear, choose_engine
+from workbench.tasks.tokens import Axes
+
+LINEAR = PackedLinear
+
+
+def _require(x: torch.Tensor, axis: int, size: int) -> torch.Tensor:
+    if x.size(axis) != size:
+        raise ValueError(f"This model was exported for a size of {size} on axis {axis} only, and got {x.size(axis)}.")
+    return x
+
+
+def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path) -> Counter[str]:
+    """A trace takes any shape, rightly or not, so a scripted check goes in front of each axis that is fixed."""
+    name, first = next(iter(example.items()))
+    fixed = [(axis, size) for axis, size in enumerate(first.shape[:2]) if axis not in axes[name]]
+    require = torch.jit.script(_require)
+
+    def guard(_: Any, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        checked = inputs[0]
+        for axis, size in fixed:
+            checked = require(checked, axis, size)
+        return checked, *inputs[1:]
+
+    module.register_forward_pre_hook(guard)
+    traced = torch.jit.trace(module, tuple(example.values()), check_trace=False)
+    with path.open("wb") as file:
+        torch.jit.save(traced, file)
+    return Counter(node.kind() for node in traced.inlined_graph.nodes() if not node.kind().startswith("prim::"))
+
+
+def read(path: Path) -> tuple[Callable[..., Any], list[str]]:
+    """A function of the inputs in order, and their names. Loading can run code that the file holds."""
+    choose_engine()
+    with path.open("rb") as file:
+        module = torch.jit.load(file, map_location="cpu").eval()
+    return module, [x.name for x in module.forward.schema.arguments[1:] if not x.has_default_value()]

@@ -1,0 +1,116 @@
+"""A module's example inputs, and the batches of other shapes that are made from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import WorkbenchError
+from workbench.tasks.tokens import Axes, Batch, second_half, shape_of
+
+FILE = "arrays.npz"
+ABOUT = "*"
+"""No input can have this name."""
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The example is all the data there is. Each row of its output is scored as one example."""
+
+    given: Batch
+    count: int
+    free_batch: bool = False
+    free_length: bool = False
+
+    @classmethod
+    def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray]) -> "Arrays":
+        """Finds out, by trying, whether the model takes another batch size and another length."""
+        rows, length = shape_of(given)
+        arrays = cls(given, len(np.atleast_1d(run(given))), True, True)
+
+        def takes(*shape: int) -> bool:
+            try:
+                return shape_of(batch := arrays._resized(*shape)) == shape and run(batch) is not None
+            except Exception:
+                return False
+
+        other = length - 1 if length > 2 else length + 1
+        return replace(arrays, free_batch=takes(rows + 1, length), free_length=takes(rows, other))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Arrays":
+        with np.load(folder / FILE) as file:
+            return cls({name: file[name] for name in file if name != ABOUT}, *file[ABOUT].tolist())
+
+    def save(self, folder: Path) -> None:
+        arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length]}
+        np.savez(folder / FILE, **arrays)
+
+    def pinned(self, batch_size: int | None, length: int | None) -> "Arrays":
+        shape = shape_of(self.given)
+        for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
+            if wanted not in (None, size) and not free:
+                raise WorkbenchError(f"The model takes only its example's size of {size} there, and not {wanted}.")
+        count = batch_size if batch_size and self.count == shape[0] else self.count
+        given = self._resized(batch_size or shape[0], length or shape[1])
+        return Arrays(given, count, self.free_batch and not batch_size, self.free_length and not length)
+
+    @property
+    def axes(self) -> Axes:
+        free = {"batch": self.free_batch, "length": self.free_length}
+        return {name: {axis: kind for axis, kind in self._axes(name).items() if free[kind]} for name in self.given}
+
+    def example(self) -> Batch:
+        """Exporters take a size of 1 for a constant."""
+        rows, length = shape_of(self.given)
+        return self._resized(max(rows, 1 + self.free_batch), max(length, 1 + self.free_length))
+
+    @property
+    def lengths(self) -> list[int]:
+        return [shape_of(self.given)[1]] * self.count
+
+    def head(self, tokens: int) -> "Arrays":
+        return self
+
+    def with_long_rows(self) -> "Arrays":
+        return self
+
+    def in_order(self, size: int) -> list[range]:
+        return [range(self.count)]
+
+    def by_length(self, tokens: int = 0) -> list[list[int]]:
+        return [list(range(self.count))]
+
+    def batch(self, indices: Sequence[int]) -> Batch:
+        return self.given
+
+    def shaped(self, lengths: Sequence[int]) -> Batch:
+        """As near to these row lengths as the model takes. Values are drawn from the example's, so they are valid."""
+        rows, length = shape_of(self.given)
+        rows, length = len(lengths) if self.free_batch else rows, max(lengths) if self.free_length else length
+        batch, rng = self._resized(rows, length), np.random.default_rng(list(lengths))
+        real = np.arange(length) < np.resize([*lengths[: rows - 1], length], rows)[:, None]
+        for name, array in batch.items():
+            if name == "attention_mask" and array.shape == real.shape:
+                batch[name] = real.astype(array.dtype)
+            elif name == "token_type_ids" and array.shape == real.shape and array.any():
+                batch[name] = second_half(real).astype(array.dtype)
+            elif "mask" not in name and array.dtype != bool and array.ndim:
+                batch[name] = rng.choice(self.given[name].ravel(), array.shape)
+        return batch
+
+    def _axes(self, name: str) -> dict[int, str]:
+        """An axis is taken for the batch or the length where it is as long as the first input's."""
+        array, (rows, length) = self.given[name], shape_of(self.given)
+        last = array.ndim if "mask" in name else min(2, array.ndim)
+        axes = {axis: "length" for axis in range(1, last) if array.shape[axis] == length}
+        return ({0: "batch"} if array.shape[:1] == (rows,) else {}) | axes
+
+    def _resized(self, rows: int, length: int) -> Batch:
+        batch = dict(self.given)
+        for name in batch:
+            for axis, kind in self._axes(name).items():
+                batch[name] = batch[name].take(range(rows if kind == "batch" else length), axis, mode="wrap")
+        return batch
