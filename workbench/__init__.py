@@ -6,17 +6,19 @@ from workbench.differences import compare
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.pruned import load_pruned, save_pruned
 from workbench.recipe import Recipe
-from workbench.run import Finding, Latency, Layer, Quality, Repair, Run
+from workbench.run import Finding, Latency, Layer, Point, Quality, Repair, Run, Weight
 
 __all__ = [
     "Cancelled",
     "Finding",
     "Latency",
     "Layer",
+    "Point",
     "Quality",
     "Recipe",
     "Repair",
     "Run",
+    "Weight",
     "Workbench",
     "WorkbenchError",
     "compare",

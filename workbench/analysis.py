@@ -16,7 +16,7 @@ MEASURED = ".measured.json"
 
 def layers(steps: Steps, job: Job, recipe: Recipe, keep_in: Path | None = None) -> list[Layer]:
     """On the recipe's ONNX export, whatever its target. What the graph's view shows is kept in the folder given."""
-    onnx, order = Onnx(), preparing.prepare(steps, job, recipe.replace(target="onnx", lengths=recipe.lengths[-1:]))
+    onnx, order = Onnx(), preparing.prepare(steps, job, recipe.replace(target="onnx"))
     found = onnx.sensitivity(steps, order).result
     built = onnx.compress(steps, order, onnx.export(steps, order))
     shape = (job.batch_size, preparing.timing_length(steps, job), job.threads)

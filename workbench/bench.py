@@ -2,18 +2,18 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench import analysis, bundle, machine, pipeline, preparing
+from workbench import analysis, bundle, machine, pipeline, preparing, zeros
 from workbench.cache import RESULT
 from workbench.errors import WorkbenchError
 from workbench.jobs import DEFAULT_MODEL, Settings
 from workbench.progress import Listener
 from workbench.recipe import Recipe
-from workbench.run import Finding, Layer, Repair, Run
+from workbench.run import Finding, Layer, Point, Repair, Run
 from workbench.search import DEFAULT_SECONDS, Goal, Search
 from workbench.steps import Steps
 from workbench.store import Store
@@ -52,6 +52,11 @@ class Workbench:
     def runs(self) -> list[Run]:
         """Every run of this workspace, oldest first."""
         return self.store.runs()
+
+    @property
+    def model_name(self) -> str:
+        model = self.settings.model
+        return model if isinstance(model, str) else type(model).__name__
 
     def run(self, recipe: Recipe | None = None, *, progress: Listener | None = None) -> Run:
         """Carry out a recipe. `progress` is called with the stage's name and the share done, or None."""
@@ -93,6 +98,23 @@ class Workbench:
         run.require_ok("analyse")
         with self._working(progress) as steps:
             return analysis.layers(steps, self.settings.job_of(steps, run.job), run.recipe, run.folder)
+
+    def patterns(self, run: Run, *, progress: Listener | None = None) -> Mapping[str, Any]:
+        """For each of a run's linear layers, an array of outputs by inputs that is false where a weight is zero."""
+        run.require_ok("analyse")
+        with self._working(progress) as steps:
+            return zeros.patterns(steps, self.settings.job_of(steps, run.job), run.recipe)
+
+    def sparsity_curve(
+        self,
+        sparsities: Sequence[float] = zeros.SPARSITIES,
+        *,
+        block: tuple[int, int] = (16, 1),
+        progress: Listener | None = None,
+    ) -> list[Point]:
+        """The whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
+        with self._working(progress) as steps:
+            return zeros.curve(steps, self.settings.job(steps), block, sparsities)
 
     def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
         """Write a pruned run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
@@ -168,9 +190,7 @@ class Workbench:
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
     def __repr__(self) -> str:
-        model = self.settings.model
-        name = repr(model) if isinstance(model, str) else type(model).__name__
-        return f"Workbench({name}, workspace={str(self.store.folder)!r})"
+        return f"Workbench({self.model_name!r}, workspace={str(self.store.folder)!r})"
 
 
 def _ignore(stage: str, fraction: float | None) -> None:

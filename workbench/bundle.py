@@ -16,7 +16,7 @@ RECIPE = "recipe.json"
 
 def contents(run: Run) -> dict[str, Path | bytes]:
     run.require_ok("save")
-    private = ("run.json", TARGETS[run.recipe.target].outline)
+    private = ("run.json", TARGETS[run.recipe.target].outline, TARGETS[run.recipe.target].listing)
     files: dict[str, Path | bytes] = {p.name: p for p in sorted(run.folder.glob("[!.]*")) if p.name not in private}
     return files | {SCRIPT.name: SCRIPT, RECIPE: run.recipe.to_json().encode()}
 

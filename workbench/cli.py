@@ -51,9 +51,10 @@ def run(
     recipe: Annotated[Path | None, typer.Option(help="A recipe as JSON; the flags below override it.")] = None,
     quantize: Annotated[str | None, typer.Option(help="none, int8-dynamic, int8-static, int4-weights or fp16.")] = None,
     embeddings: Annotated[str | None, typer.Option(help="auto, fp32, fp16, int8 or int4.")] = None,
-    prune: Annotated[str | None, typer.Option(help="none, structured or magnitude.")] = None,
+    prune: Annotated[str | None, typer.Option(help="none, structured, magnitude or block.")] = None,
     sparsity: Annotated[float | None, typer.Option(help="The share of the blocks' weights to remove.")] = None,
-    target: Annotated[str | None, typer.Option(help="onnx, torchscript or torch-export.")] = None,
+    target: Annotated[str | None, typer.Option(help="onnx, torchscript, torch-export or tvm.")] = None,
+    lengths: Annotated[str | None, typer.Option(help="Fixed lengths to export for, such as 32,128.")] = None,
     task: Task = None,
     data: Data = None,
     calibration: Calibration = None,
@@ -65,7 +66,14 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Carry out one recipe, verify it and measure it."""
-    flags = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity, "target": target}
+    flags: dict[str, Any] = {
+        "quantize": quantize,
+        "embeddings": embeddings,
+        "prune": prune,
+        "sparsity": sparsity,
+        "target": target,
+    }
+    flags["lengths"] = lengths.replace(",", " ").split() if lengths else None
 
     def work() -> Run:
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})

@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 
 import loky
@@ -23,7 +23,8 @@ def software() -> dict[str, str]:
     source = hashlib.sha256()
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         source.update(path.read_bytes())
-    return {name: version(name) for name in LIBRARIES} | {"workbench": source.hexdigest()[:12]}
+    optional = {found.name: found.version for found in distributions(name="apache-tvm")}
+    return {name: version(name) for name in LIBRARIES} | optional | {"workbench": source.hexdigest()[:12]}
 
 
 @cache
@@ -32,7 +33,11 @@ def hardware() -> dict[str, str]:
     if info.exists():  # Linux leaves the processor's name out of `platform`
         lines = info.read_text().splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
-    return {"cpu": name or platform.machine(), "system": platform.system()}
+    # Virtual machines give one name to processors with different instructions.
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    sets = [feature for feature in ("AVX2", "AVX512BW", "AVX512VNNI", "AVXVNNI", "ASIMDDP") if features.get(feature)]
+    return {"cpu": name or platform.machine(), "instructions": " ".join(sets), "system": platform.system()}
 
 
 def memory() -> int:
@@ -43,7 +48,5 @@ def memory() -> int:
 
 
 def has_int8_instructions() -> bool:
-    """VNNI on x86, or the dot product on Arm, as NumPy found them."""
-    from numpy._core._multiarray_umath import __cpu_features__ as features
-
-    return any(features.get(name) for name in ("AVX512VNNI", "AVXVNNI", "ASIMDDP"))
+    """VNNI on x86, or the dot product on Arm."""
+    return any(name in hardware()["instructions"] for name in ("VNNI", "ASIMDDP"))

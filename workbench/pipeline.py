@@ -86,8 +86,9 @@ def _stages(steps: Steps, job: Job, fields: dict[str, Any]) -> list[Path]:
     built = target.compress(steps, order, exported)
 
     files = [built.folder / name for name in built.result["files"]]
-    packed = steps.stage("Compressing", "measure.size:compressed", built) if recipe.prune == "magnitude" else None
-    fields["operators"] = built.result["operators"]
+    dense_zeros = recipe.prune in ("magnitude", "block") and "weights" not in built.result
+    packed = steps.stage("Compressing", "measure.size:compressed", built) if dense_zeros else None
+    fields["operators"], fields["weights"] = built.result["operators"], built.result.get("weights", ())
     fields["size"] = Size(
         parts=by_part(built.result["layers"], sum(path.stat().st_size for path in files)),
         original_parts=order.original.result["parts"],
@@ -114,5 +115,6 @@ def _stages(steps: Steps, job: Job, fields: dict[str, Any]) -> list[Path]:
     if outcomes.is_slow(run):
         times = steps.stage("Profiling", "measure.profile:profile", target.name, built, order.example, *shape, **where)
         steps.findings.append(outcomes.not_faster(run, times.result["operators"], machine.has_int8_instructions()))
-    extras = [built.folder / target.outline, *scored.folder.glob("*.npz"), *(order.original.folder / "files").iterdir()]
+    views = [built.folder / name for name in (target.outline, target.listing) if name]
+    extras = [*views, *scored.folder.glob("*.npz"), *(order.original.folder / "files").iterdir()]
     return files + extras

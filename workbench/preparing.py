@@ -20,6 +20,8 @@ PRUNE = "compress.prune"
 def prepare(steps: Steps, job: Job, recipe: Recipe) -> Order:
     if job.model.kind == "onnx" and (recipe.target != "onnx" or recipe.prune != "none" or recipe.repairs):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
+    if reason := TARGETS[recipe.target].unavailable():
+        raise WorkbenchError(reason)
     original = describe(steps, job)
     modules = original.result["modules"]
     for path in recipe.keep_float:
@@ -27,6 +29,8 @@ def prepare(steps: Steps, job: Job, recipe: Recipe) -> Order:
             nearest = ", ".join(get_close_matches(path, modules, cutoff=0))
             raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
     timing_length(steps, job, recipe.lengths)
+    if TARGETS[recipe.target].pads and not recipe.lengths:
+        recipe = recipe.replace(lengths=_usual_lengths(steps, job)).resolved()
     calibration = tokenize(steps, job, job.calibration)
     # A repair that keeps the outputs is left out of all that the export is held against.
     weights = job.model.model_copy(update={"repairs": tuple(name for name in recipe.repairs if name in CHANGE_OUTPUTS)})
@@ -34,6 +38,9 @@ def prepare(steps: Steps, job: Job, recipe: Recipe) -> Order:
     if recipe.prune == "magnitude":
         pruned = steps.stage("Pruning", f"{PRUNE}.magnitude:prune", weights, job.task, recipe.sparsity, torch=True)
         weights = _source(weights, pruned)
+    elif recipe.prune == "block":
+        inputs = (weights, job.task, calibration, recipe.calibration_tokens, recipe.block, recipe.sparsity)
+        weights = _source(weights, steps.stage("Pruning", f"{PRUNE}.blocks:prune", *inputs, torch=True))
     elif recipe.prune == "structured":
         weights, recipe, unpruned = _prune_structured(steps, job, weights, recipe, calibration)
     example, calibration = (pinned(steps, recipe, inputs) for inputs in (original, calibration))
@@ -71,6 +78,15 @@ def timing_length(steps: Steps, job: Job, fixed: tuple[int, ...] = ()) -> int:
     if (longest := max((job.length or 0, *fixed))) > data["max_length"]:
         raise WorkbenchError(f"length={longest} is more than the model takes. Use at most {data['max_length']}.")
     return job.length or data["typical_length"]
+
+
+def _usual_lengths(steps: Steps, job: Job) -> tuple[int, ...]:
+    """One for the length that is timed, and one that holds the longest text. Vectors fill best at multiples of 8."""
+    data = tokenize(steps, job, job.data).result
+    if job.task == "module":
+        return (data["typical_length"],)
+    typical, longest = (min(-(-data[key] // 8) * 8, data["max_length"]) for key in ("typical_length", "longest"))
+    return job.length or typical, max(job.length or 0, longest)
 
 
 def _prune_structured(

@@ -8,11 +8,13 @@ from workbench.errors import WorkbenchError
 
 Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
 Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
-Prune = Literal["none", "structured", "magnitude"]
-Target = Literal["onnx", "torchscript", "torch-export"]
-RepairName = Literal["inline-functions", "cast-bools", "full-attention", "unpack-quantized"]
+Prune = Literal["none", "structured", "magnitude", "block"]
+Target = Literal["onnx", "torchscript", "torch-export", "tvm"]
+RepairName = Literal["inline-functions", "cast-bools", "full-attention", "unpack-quantized", "float-weights"]
 CalibrationMethod = Literal["minmax", "percentile"]
 Counts = tuple[Annotated[int, Field(ge=0)], ...]
+Side = Annotated[int, Field(ge=1, le=256)]
+MAX_LENGTHS = 8
 
 AUTO_EMBEDDINGS = {
     "none": "fp32",
@@ -56,6 +58,7 @@ class Recipe(BaseModel):
     heads: Counts | None = None
     neurons: Counts | None = None
     calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
+    block: tuple[Side, Side] = (16, 1)
 
     lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     fixed_batch: int | None = Field(default=None, ge=1, le=512)
@@ -80,7 +83,9 @@ class Recipe(BaseModel):
         for field in ("quantize", "embeddings"):
             if reason := obstacle(self.target, field, getattr(self, field)):
                 raise WorkbenchError(f"{reason} Change {field} or target.")
-        if len(self.lengths) > 1:
+        if len(self.lengths) > MAX_LENGTHS:
+            raise WorkbenchError(f"Each length is compiled apart. Give at most {MAX_LENGTHS}.")
+        if len(self.lengths) > 1 and self.target != "tvm":
             raise WorkbenchError(f"A file for {self.target} holds one graph, so one length. Make a run for each.")
         return self
 
@@ -94,13 +99,16 @@ class Recipe(BaseModel):
             fields["sparsity"] = None
         if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
             fields["embeddings"] = "auto"
+        if "target" in changed and self.target == "tvm":
+            fields["lengths"] = ()
         return Recipe(**fields | changes)
 
     def resolved(self) -> "Recipe":
         """The same recipe, with the automatic choices made that need no look at the model."""
         embeddings = AUTO_EMBEDDINGS[self.quantize] if self.embeddings == "auto" else self.embeddings
         sparsity = 0.0 if self.prune == "none" else self.sparsity
-        return self.model_copy(update={"embeddings": embeddings, "sparsity": sparsity})
+        lengths = tuple(sorted(set(self.lengths)))
+        return self.model_copy(update={"embeddings": embeddings, "sparsity": sparsity, "lengths": lengths})
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)
@@ -117,7 +125,8 @@ class Recipe(BaseModel):
         """A short name for tables and plots."""
         parts = []
         if self.prune != "none":
-            parts.append(f"{self.prune} {self.sparsity:.0%}")
+            shape = " {}x{}".format(*self.block) if self.prune == "block" else ""
+            parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
         if self.quantize != "none":
             parts.append(self.quantize)
         if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from workbench.cache import Entry
-from workbench.preparing import prepare
+from workbench.preparing import describe, prepare
 from workbench.recipe import Recipe
 from workbench.run import Finding, Job, Repair, Verification
 from workbench.steps import Steps
@@ -55,6 +55,8 @@ class Export:
 
     def _attempt(self) -> tuple[Order, Entry, Verification]:
         steps, job, target = self.steps, self.job, TARGETS[self.recipe.target]
+        if (scales := describe(steps, job).result["scales"]) and "float-weights" not in self.recipe.repairs:
+            raise Failed("", "", _quantization_aware(scales, self.recipe))
         order = prepare(steps, job, self.recipe)
         self.recipe = order.recipe
         if (quantized := order.original.result.get("quantized")) and "unpack-quantized" not in self.recipe.repairs:
@@ -100,4 +102,16 @@ def _already_quantized(layers: list[str], recipe: Recipe) -> Finding:
         fix="Unpack them to integers and scales.",
         where=layers[0],
         repairs=(Repair(label="Unpack them to their integers and scales", changes=changes, automatic=True),),
+    )
+
+
+def _quantization_aware(scales: list[str], recipe: Recipe) -> Finding:
+    return Finding(
+        code="already-quantized",
+        severity="error",
+        message=f"The checkpoint was trained with quantization, and a float loader would ignore its {len(scales)} "
+        f"scale tensors, such as {', '.join(scales[:4])}.",
+        fix="Its float weights can be used without them, and quantized afresh here.",
+        where=scales[0],
+        repairs=(Repair(label="Use its float weights", changes={"repairs": (*recipe.repairs, "float-weights")}),),
     )

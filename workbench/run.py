@@ -178,6 +178,27 @@ class Layer(Record):
     activations: Histogram | None = None
 
 
+class Weight(Record):
+    """A linear weight that TVM found, outputs by inputs: its share of zeros, its storage, and why if that is dense."""
+
+    name: str
+    shape: tuple[int, int]
+    zeros: float
+    layout: str
+    reason: str = ""
+    transposes: int = 0
+    size_bytes: int = 0
+
+
+class Point(Record):
+    """At one sparsity, the whole model in sparse TVM beside dense ONNX Runtime."""
+
+    sparsity: float
+    sparse_ms: float
+    dense_ms: float
+    speedup: float
+
+
 class Trial(Record):
     """A run that a search made on its way, and the drop that it was judged to have."""
 
@@ -203,6 +224,7 @@ class Run(Record):
     """How many nodes of each type the graph has."""
     unpruned: dict[str, tuple[int, ...]] | None = None
     """The original's heads and neurons in each layer, if structured pruning looked."""
+    weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
     stage: str | None = None
     traceback: str | None = None

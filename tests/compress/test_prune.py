@@ -3,6 +3,7 @@ import onnx
 import pytest
 import tiny
 import torch
+import transformers
 
 import workbench as wb
 from workbench.compress.prune import budget, ranking
@@ -128,3 +129,22 @@ def test_bigbird_keeps_its_cut_when_it_swaps_its_attention():
         sublayer.cut([1, 2])
     for length in (64, 8):
         assert model(torch.full((1, length), 7)).logits.shape == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "albert"])
+def test_blocks_are_whole_and_the_refit_beats_plain_zeros(open_bench, family, name):
+    bench = open_bench(family(name))
+    run = bench.run(wb.Recipe(prune="block", block=(1, 1), sparsity=0.6))
+    assert run.quality.divergence < bench.run(wb.Recipe(prune="magnitude", sparsity=0.6)).quality.divergence
+    run = bench.run(wb.Recipe(prune="block", block=(8, 2), sparsity=0.75, target="torchscript"))
+    assert "not-smaller" in [finding.code for finding in run.findings]
+    pruned = [kept for kept in bench.patterns(run).values() if not kept.all()]
+    assert len(pruned) == {"bert": 12, "gpt2": 8, "albert": 6}[name]
+    for kept in pruned:
+        assert kept.mean() == 0.25
+        assert set(kept.reshape(len(kept) // 8, 8, -1, 2).sum((1, 3)).ravel()) == {0, 16}
+
+
+def test_a_pruned_bare_encoder_loads_again(open_bench, tmp_path):
+    folder = tiny.save(tiny.build("bert", transformers.AutoModel), tmp_path / "bare")
+    assert open_bench(folder).run(wb.Recipe(prune="magnitude", sparsity=0.1)).ok

@@ -5,6 +5,7 @@ import pytest
 import workbench as wb
 from workbench.ui.app import App
 from workbench.ui.plots import pareto_front
+from workbench.ui.zero_plots import break_even
 
 
 @pytest.fixture
@@ -95,3 +96,32 @@ def test_a_finding_has_an_apply_button(app):
     (apply,) = [row for row in app.results.findings.children if row.description.startswith("Apply")]
     press(app, apply)
     assert app.results.current.recipe.quantize == "int8-static"
+
+
+def test_block_pruning_through_tvm_shows_its_zeros_and_its_relax_text(app):
+    controls = app.controls
+    controls.quantize.on.value, controls.prune.on.value, controls.prune.kind.value = False, True, "block"
+    controls.target.value, controls.lengths.value, controls.sparsity.value = "tvm", "16", 0.9
+    press(app, app.run)
+    app.tabs.selected_index = app.tabs.children.index(app.zeros)
+    assert app.zeros.table.rows[0][2:] == ["90%", "16x1 blocks"]
+    press(app, app.zeros.find)
+    assert "90% zeros" in app.zeros.plot.value
+    app.tabs.selected_index = app.tabs.children.index(app.graph)
+    app.graph.section.label = "the Relax text"
+    assert "block_sparse" in app.graph.text.value
+
+
+def test_tvm_is_not_offered_where_it_cannot_compile(bench, monkeypatch):
+    for name in ("PATH", "CC", "CXX"):
+        monkeypatch.setenv(name, "")
+    controls = App(bench).controls
+    assert "tvm" not in dict(controls.target.options).values()
+    assert "Install g++" in controls.about_target.value
+
+
+@pytest.mark.parametrize(("speedups", "expected"), [((0.5, 2 / 3, 2), 0.7), ((1.1, 2, 3), 0), ((0.3, 0.5, 0.9), None)])
+def test_break_even(speedups, expected):
+    pairs = zip((0, 0.5, 0.9), speedups, strict=True)
+    points = [wb.Point(sparsity=share, sparse_ms=1 / x, dense_ms=1, speedup=x) for share, x in pairs]
+    assert break_even(points) == pytest.approx(expected)

@@ -88,7 +88,9 @@ def quantize(module: Module, recipe: Recipe, calibration: Inputs, linear: type[I
             if layer.num_embeddings >= embeddings.MIN_ROWS:
                 replacements[layer] = Int8Embedding(layer.weight.numpy())
         elif len(matrix(layer)) >= MIN_OUTPUTS:
-            replacements[layer] = linear(*_rounded(layer, Ranges.of(np.stack(summaries, axis=1)), recipe))
+            bias = np.zeros(len(matrix(layer)), np.float32) if layer.bias is None else layer.bias.numpy()
+            calls = Ranges.of(np.stack(summaries, axis=1))
+            replacements[layer] = linear(*rounded(matrix(layer).T.numpy(), bias, calls, recipe))
     swap(module, replacements)
 
 
@@ -108,13 +110,20 @@ def _watch(module: Module, layers: list[Any], inputs: Inputs) -> dict[Any, list[
     return seen
 
 
-def _rounded(layer: Any, seen: Ranges, recipe: Recipe) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    weight = matrix(layer).T.numpy()
-    factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if recipe.smooth else None
+def ranges(module: Module, calibration: Inputs) -> dict[str, Ranges]:
+    names = {layer: name for name, layer in module.model.named_modules() if type(layer) in LINEAR}
+    seen = _watch(module, list(names), calibration.head(CALIBRATION_TOKENS))
+    return {names[layer]: Ranges.of(np.stack(summaries, axis=1)) for layer, summaries in seen.items()}
+
+
+def rounded(
+    weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """Of inputs by outputs: the integers, each output's scale, the corrected bias, and any smoothing factors."""
+    factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if seen and recipe.smooth else None
     gain = np.ones(len(weight), np.float32) if factors is None else factors
     integers, scale = int8.rounded(scaled := weight / gain[:, None], recipe)
-    bias = np.zeros(weight.shape[1], np.float32) if layer.bias is None else layer.bias.numpy()
-    if recipe.smooth:
+    if seen and recipe.smooth:
         bias = bias + (seen.mean * gain) @ (scaled - integers * scale)
     return integers, np.broadcast_to(scale.ravel(), bias.shape).copy(), bias, factors
 

@@ -1,12 +1,10 @@
 """The doctor's look at a file or a folder. It reads structure only, and runs no code from either."""
 
-import re
 from pathlib import Path
 
 from workbench.doctor import archives, folder, formats, onnx_file
 from workbench.run import Fault, Finding
-
-QUANTIZATION_STATE = re.compile(r"_packed_params|(input|weight|output)_thresh|fake_quant|activation_post_process")
+from workbench.tasks.hub import QUANTIZATION_STATE
 
 
 def examine(path: Path) -> list[Finding]:
@@ -37,7 +35,7 @@ def _quantization_state(path: Path, names: list[str]) -> list[Finding]:
             code="already-quantized",
             severity="warning",
             message=f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}.",
-            fix="Load it with the code that quantized it, or take the float checkpoint and quantize that here.",
+            fix="Load it with the code that quantized it, or run it here, which offers its float weights.",
             where=str(path),
         )
     ] * bool(scales)

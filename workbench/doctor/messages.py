@@ -27,7 +27,7 @@ SIGNS = (
         "Export the float model, and quantize the export.",
     ),
     (
-        r"INTERNAL ASSERT FAILED|UnsupportedOperatorError|OpNotImplemented"
+        r"INTERNAL ASSERT FAILED|UnsupportedOperatorError|OpNotImplemented|Unsupported function types"
         r"|Exporting the operator .{1,200} is not supported",
         "unsupported-op",
         "an operator, or a type of argument, that the tracer or exporter does not handle",

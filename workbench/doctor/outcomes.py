@@ -5,18 +5,18 @@ from collections import Counter
 import numpy as np
 
 from workbench.recipe import Recipe
-from workbench.run import Finding, Histogram, Layer, Repair, Run
+from workbench.run import Finding, Histogram, Layer, Repair, Run, Weight
 from workbench.tasks import TASKS
 
 FASTER = 1.1
 STEADY_MS = 10
 """A smaller model's time is mostly overhead, which no recipe removes."""
-INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", "_int_mm")
-FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm")
+INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", "_int_mm", "int8_dense")
+FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm", "dense")
 
 
 def review(run: Run, asked: Recipe) -> list[Finding]:
-    size, findings = run.size, []
+    size, findings = run.size, _weights(run.weights) if run.weights else []
     if asked.prune == "none" and asked.sparsity:
         message = f"sparsity={asked.sparsity} did nothing, because prune is none."
         findings.append(Finding(code="unused-option", severity="warning", message=message, fix="Choose a pruning."))
@@ -25,10 +25,10 @@ def review(run: Run, asked: Recipe) -> list[Finding]:
             Finding(
                 code="not-smaller",
                 severity="info",
-                message=f"Zeros are stored and multiplied like any other number, so magnitude pruning makes the file "
+                message=f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
                 f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
                 f"{size.compressed_bytes / 1e6:.1f} MB.",
-                fix="Structured pruning removes the weights.",
+                fix="Structured pruning removes the weights, and the TVM target skips zeros.",
             )
         )
     elif size and run.recipe.quantize.startswith("int") and size.total > size.original / 2 > 1e6:
@@ -44,6 +44,19 @@ def review(run: Run, asked: Recipe) -> list[Finding]:
                 else "Only float linear layers and tables are quantized; these weights are of another kind.",
             )
         )
+    return findings
+
+
+def _weights(weights: tuple[Weight, ...]) -> list[Finding]:
+    layouts = Counter(weight.layout for weight in weights if weight.layout != "dense")
+    message = f"{len(weights)} linear weights were found, and {layouts.total()} made sparse"
+    message += "".join(f"; {count} as {layout}" for layout, count in layouts.items()) + "."
+    for reason, count in Counter(weight.reason for weight in weights if weight.layout == "dense").items():
+        message += f" {count} stayed dense: {reason}."
+    findings = [Finding(code="sparsity", severity="info", message=message)]
+    if hidden := [weight.name for weight in weights if weight.transposes]:
+        message = f"{len(hidden)} of the {len(weights)} weights lay behind transposes, which were folded."
+        findings.append(Finding(code="hidden-weights", severity="info", message=message, where=hidden[0]))
     return findings
 
 
@@ -117,7 +130,9 @@ def not_faster(run: Run, operators: dict[str, float], integer_instructions: bool
     integers = sum(time for name, time in operators.items() if any(op in name for op in INTEGER_PRODUCTS)) / total
     floats = sum(operators.get(name, 0) for name in FLOAT_PRODUCTS) / total
     int8 = recipe.quantize.startswith("int8")
-    if not int8:
+    if recipe.target == "tvm" and not int8:
+        fix = "Sparse kernels gain from about half zeros in blocks, or four fifths scattered. Prune more, or use INT8."
+    elif not int8:
         fix = "Float kernels take as long on zeros and narrow weights as on any others. Use INT8 or structured pruning."
     elif floats > integers:
         fix = "Float products take longer than the integer ones: keep fewer layers in float, or fuse the attention."

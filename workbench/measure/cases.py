@@ -22,7 +22,7 @@ def probes(inputs: Inputs) -> list[Batch]:
         [length] * (1 if rows > 1 else 3),
         [length + length // 3 + 5] * rows,
     )
-    batches = [example, *map(inputs.shaped, near + PROBES)]
+    batches = [example, *map(inputs.shaped, (*near, *PROBES, *([n] for n in inputs.buckets)))]
     return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
 
 

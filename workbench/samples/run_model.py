@@ -1,10 +1,12 @@
 """Runs the model in this folder, checks it against its saved answers, and times it on this machine.
 
-pip install tokenizers, and onnxruntime for model.onnx or torch for model.pt and model.pt2
+pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and model.pt2, or apache-tvm for model.so
 python run_model.py "A text"
 """
 
 import json
+import os
+import runpy
 import statistics
 import sys
 import timeit
@@ -28,6 +30,8 @@ def load() -> Callable[[Inputs], Any]:
 
         session = onnxruntime.InferenceSession(FOLDER / "model.onnx")
         return lambda inputs: session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})[0]
+    if RECIPE["target"] == "tvm":
+        return runpy.run_path(str(FOLDER / "tvm_model.py"))["Model"](FOLDER, os.cpu_count())
 
     import torch
 
@@ -47,7 +51,7 @@ def tokenize(config: dict[str, Any], text: str, pair: str | None = None) -> Inpu
     tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(max(RECIPE["lengths"], default=config.get("max_position_embeddings", 514) - 2))
-    if RECIPE["lengths"]:
+    if RECIPE["lengths"] and RECIPE["target"] != "tvm":  # which pads by itself
         tokenizer.enable_padding(length=max(RECIPE["lengths"]), pad_id=config.get("pad_token_id") or 0)
     encoded = tokenizer.encode(text, pair)
     rows = {"input_ids": encoded.ids, "attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}

@@ -3,5 +3,6 @@
 from workbench.targets.base import Target
 from workbench.targets.onnx import Onnx
 from workbench.targets.pytorch import TorchExport, TorchScript
+from workbench.targets.tvm import Tvm
 
-TARGETS: dict[str, Target] = {target.name: target for target in (Onnx(), TorchScript(), TorchExport())}
+TARGETS: dict[str, Target] = {target.name: target for target in (Onnx(), TorchScript(), TorchExport(), Tvm())}

@@ -46,9 +46,20 @@ class Target(ABC):
     side_by_side = False
     """Whether several threads may each run a batch of their own."""
 
-    def fixed_shape(self, recipe: Recipe) -> tuple[int | None, int | None]:
-        """The only batch size and the only length that the export takes, or None for any."""
-        return recipe.fixed_batch, next(iter(recipe.lengths), None)
+    pads = False
+    """Whether the export pads its input to the next of several lengths, where the others take just one."""
+    listing: str | None = None
+    """A file with the graph as text."""
+
+    def unavailable(self) -> str | None:
+        """Why it cannot be used on this machine, if it cannot."""
+        return None
+
+    def fixed_shape(self, recipe: Recipe) -> tuple[int | None, int | None, tuple[int, ...]]:
+        """The only batch size and the only length that the export takes, or None; and the lengths that it pads to."""
+        if self.pads:
+            return recipe.fixed_batch, None, recipe.lengths
+        return recipe.fixed_batch, next(iter(recipe.lengths), None), ()
 
     @abstractmethod
     def export(self, steps: Steps, order: Order) -> Entry:
@@ -87,4 +98,4 @@ class Target(ABC):
 
 def quantization(recipe: Recipe) -> Recipe:
     """Without the pruning fields: the pruned weights already stand for those in a cache key."""
-    return Recipe(**recipe.model_dump(exclude={"prune", "sparsity", "heads", "neurons", "calibration_tokens"}))
+    return Recipe(**recipe.model_dump(exclude={"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block"}))

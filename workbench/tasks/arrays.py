@@ -23,6 +23,8 @@ class Arrays:
     count: int
     free_batch: bool = False
     free_length: bool = False
+    buckets: tuple[int, ...] = ()
+    """The lengths that an export pads to by itself, which takes a mask, or else the only ones that it has."""
 
     @classmethod
     def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray]) -> "Arrays":
@@ -42,14 +44,20 @@ class Arrays:
     @classmethod
     def load(cls, folder: Path) -> "Arrays":
         with np.load(folder / FILE) as file:
-            return cls({name: file[name] for name in file if name != ABOUT}, *file[ABOUT].tolist())
+            count, batch, length, *buckets = file[ABOUT].tolist()
+            return cls({name: file[name] for name in file if name != ABOUT}, count, batch, length, tuple(buckets))
 
     def save(self, folder: Path) -> None:
-        arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length]}
+        arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length, *self.buckets]}
         np.savez(folder / FILE, **arrays)
 
-    def pinned(self, batch_size: int | None, length: int | None) -> "Arrays":
+    def pinned(self, batch_size: int | None, length: int | None, buckets: tuple[int, ...] = ()) -> "Arrays":
         shape = shape_of(self.given)
+        if buckets and not self.free_length:
+            return self.pinned(batch_size, next((n for n in buckets if n != shape[1]), None))
+        if buckets:
+            padded = replace(self.pinned(batch_size, None), buckets=buckets)
+            return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._taken(shape[1])))
         for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
             if wanted not in (None, size) and not free:
                 raise WorkbenchError(f"The model takes only its example's size of {size} there, and not {wanted}.")
@@ -65,7 +73,7 @@ class Arrays:
     def example(self) -> Batch:
         """Exporters take a size of 1 for a constant."""
         rows, length = shape_of(self.given)
-        return self._resized(max(rows, 1 + self.free_batch), max(length, 1 + self.free_length))
+        return self._resized(max(rows, 1 + self.free_batch), self._taken(max(length, 1 + self.free_length)))
 
     @property
     def lengths(self) -> list[int]:
@@ -89,7 +97,10 @@ class Arrays:
     def shaped(self, lengths: Sequence[int]) -> Batch:
         """As near to these row lengths as the model takes. Values are drawn from the example's, so they are valid."""
         rows, length = shape_of(self.given)
-        rows, length = len(lengths) if self.free_batch else rows, max(lengths) if self.free_length else length
+        rows, length = (
+            len(lengths) if self.free_batch else rows,
+            self._taken(max(lengths)) if self.free_length else length,
+        )
         batch, rng = self._resized(rows, length), np.random.default_rng(list(lengths))
         real = np.arange(length) < np.resize([*lengths[: rows - 1], length], rows)[:, None]
         for name, array in batch.items():
@@ -100,6 +111,13 @@ class Arrays:
             elif "mask" not in name and array.dtype != bool and array.ndim:
                 batch[name] = rng.choice(self.given[name].ravel(), array.shape)
         return batch
+
+    def _taken(self, length: int) -> int:
+        """The nearest length that the export takes."""
+        if not self.buckets:
+            return length
+        bucket = min((n for n in self.buckets if n >= length), default=max(self.buckets))
+        return min(length, bucket) if "attention_mask" in self.given else bucket
 
     def _axes(self, name: str) -> dict[int, str]:
         """An axis is taken for the batch or the length where it is as long as the first input's."""

@@ -90,6 +90,7 @@ def tokenize(out: Path, model: Source, task: str, rows: Path) -> dict[str, Any]:
     note = Finding(code="data", severity="info", message=f"{cut:,} texts were cut to {tokens.max_length} tokens.")
     return {
         "typical_length": statistics.median_high(tokens.lengths),
+        "longest": max(tokens.lengths),
         "max_length": tokens.max_length,
         "tokens": sum(tokens.lengths),
         "findings": [note] if cut else [],

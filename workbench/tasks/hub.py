@@ -16,6 +16,9 @@ MODEL_FILE = re.compile(
     r"(config|pruning|tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|.*\.index)\.json"
     r"|(.*vocab.*|merges)\.txt|.*\.(safetensors|bin|model|codes)"
 )
+QUANTIZATION_STATE = re.compile(
+    r"_packed_params|(input|weight|output)_thresh|_weight_scale|quantized_weight|fake_quant|activation_post_process"
+)
 
 
 def local_source(name: str) -> Source | None:

@@ -15,10 +15,13 @@ def load_inputs(folder: Path) -> Inputs:
     return Arrays.load(folder) if (folder / FILE).exists() else Tokens.load(folder)
 
 
-def pin(out: Path, inputs: Entry, batch_size: int | None, length: int | None, report: bool) -> dict[str, Any]:
+def pin(
+    out: Path, inputs: Entry, batch_size: int | None, length: int | None, buckets: tuple[int, ...], report: bool
+) -> dict[str, Any]:
     """The stage that fits inputs to an export of fixed shape. The original is then given the very same batches."""
     loaded = load_inputs(inputs.folder)
-    loaded.pinned(batch_size, length).save(out)
+    loaded.pinned(batch_size, length, buckets).save(out)
+    length = max(buckets, default=length)
     cut = sum(each > (length or each) for each in loaded.lengths) if report else 0
     note = Finding(code="data", severity="info", message=f"{cut:,} examples were cut to the fixed length of {length}.")
     return {"findings": [note] if cut else []}

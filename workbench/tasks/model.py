@@ -21,6 +21,7 @@ from workbench.errors import WorkbenchError
 from workbench.run import Fault, Source
 from workbench.tasks import TASKS, live, repairs
 from workbench.tasks.encode import padding_id, sparse_from
+from workbench.tasks.hub import QUANTIZATION_STATE
 from workbench.tasks.tokens import Batch
 
 
@@ -107,6 +108,15 @@ def _pretrained(folder: Path, task: str, attention: str | None) -> Any:
     if TASKS[task].auto_class == "AutoModel" and getattr(model, "pooler", None) is not None:
         model.pooler = None  # the hidden states do not pass through it, and many checkpoints lack it
         random = [key for key in random if not key.startswith("pooler.")]
+    model.ignored_scales = sorted(filter(QUANTIZATION_STATE.search, report["unexpected_keys"]))
+    if random and model.ignored_scales:
+        raise Fault(
+            "already-quantized",
+            f"The weights are stored quantized, as in {', '.join(model.ignored_scales[:4])}. A float loader would "
+            f"ignore those and leave {len(random)} tensors random.",
+            "Give the float checkpoint that training saved, and quantize that here.",
+            str(folder),
+        )
     if random:
         raise Fault(
             "config-mismatch",

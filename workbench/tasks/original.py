@@ -46,7 +46,7 @@ def describe(out: Path, model: Source, task: str) -> dict[str, Any]:
     """Writes the files that go with every export, and inputs to build examples of any shape from."""
     (out / "files").mkdir()
     inputs: Inputs
-    findings, quantized = [], {}
+    findings, quantized, scales = [], {}, list[str]()
     if task != "module":
         inputs = encode(model.folder, task, Examples(texts=[FILLER]))[0]
         shutil.copyfile(model.folder / "config.json", out / "files" / "config.json")
@@ -68,7 +68,7 @@ def describe(out: Path, model: Source, task: str) -> dict[str, Any]:
     else:
         module = load(model, task)
         layers = dict.fromkeys((name for name, _ in module.model.named_modules()), 0)
-        quantized = quantized_layers(module.model)
+        quantized, scales = quantized_layers(module.model), getattr(module.model, "ignored_scales", [])
         layers |= {name: 4 * layer.weight().numel() for name, layer in quantized.items()}
         for name, weight in module.model.named_parameters():
             layers[name.rpartition(".")[0]] += weight.nbytes
@@ -79,7 +79,13 @@ def describe(out: Path, model: Source, task: str) -> dict[str, Any]:
     parts: Counter[str] = Counter()
     for layer, size in layers.items():
         parts[part_of(layer)] += size
-    result = {"parts": +parts, "modules": list(layers), "quantized": list(quantized), "findings": findings}
+    result: dict[str, Any] = {
+        "parts": +parts,
+        "modules": list(layers),
+        "quantized": list(quantized),
+        "findings": findings,
+    }
+    result["scales"] = scales
     if task != "module":
         return result | {"fixed_length": fixed}
     rows, length = shape_of(inputs.batch([0]))

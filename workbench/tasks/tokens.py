@@ -25,6 +25,8 @@ class Tokens(Record):
     batch_size: int | None = None
     length: int | None = None
     """With the batch size, set for an export of fixed shape: every batch is then filled up to it."""
+    buckets: tuple[int, ...] = ()
+    """The lengths that an export pads to by itself."""
 
     @classmethod
     def load(cls, folder: Path) -> "Tokens":
@@ -33,10 +35,12 @@ class Tokens(Record):
     def save(self, folder: Path) -> None:
         (folder / FILE).write_text(self.model_dump_json())
 
-    def pinned(self, batch_size: int | None, length: int | None) -> "Tokens":
-        rows = [{name: _cut(ids, length or len(ids)) for name, ids in row.items()} for row in self.rows]
-        lengths = {"max_length": length, "example_length": length} if length else {}
-        return self.model_copy(update={"rows": rows, "batch_size": batch_size, "length": length} | lengths)
+    def pinned(self, batch_size: int | None, length: int | None, buckets: tuple[int, ...] = ()) -> "Tokens":
+        limit = length or max(buckets, default=self.max_length)
+        rows = [{name: _cut(ids, limit) for name, ids in row.items()} for row in self.rows]
+        shape = {"batch_size": batch_size or self.batch_size, "length": length, "buckets": buckets}
+        lengths = {"max_length": limit, "example_length": length or min(self.example_length, limit)}
+        return self.model_copy(update={"rows": rows} | shape | lengths)
 
     @property
     def axes(self) -> Axes:

@@ -14,6 +14,7 @@ from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
 from workbench.ui.widgets import button, heading, styled, stylesheet
+from workbench.ui.zeros import Zeros
 
 
 class App(w.HBox):
@@ -29,7 +30,7 @@ class App(w.HBox):
         )
 
         self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
-        self.doctor = Doctor(activity, self._apply)
+        self.doctor, self.zeros = Doctor(activity, self._apply), Zeros(bench, activity, self.controls)
         for choice in (self.inputs.model, self.inputs.other):
             choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
 
@@ -37,6 +38,7 @@ class App(w.HBox):
             "Results": self.results,
             "Graph": self.graph,
             "Layers": self.layers,
+            "Zeros": self.zeros,
             "Try it": self.try_it,
             "Doctor": self.doctor,
         }
@@ -46,6 +48,8 @@ class App(w.HBox):
             self.run,
             self.goal.start,
             self.layers.analyse,
+            self.zeros.find,
+            self.zeros.curve,
             self.try_it.ask,
             self.results.delete,
             self.doctor.examine,

@@ -1,5 +1,6 @@
 """The Compress panel, which makes a recipe."""
 
+from html import escape
 from typing import Any
 
 import ipywidgets as w
@@ -17,9 +18,11 @@ QUANTIZE = {
 }
 PRUNE = {
     "structured": ("Structured", "Removes heads and neurons, then refits."),
-    "magnitude": ("Magnitude", "Zeroes weights: no smaller, no faster."),
+    "magnitude": ("Magnitude", "Zeroes single weights. Only TVM skips them."),
+    "block": ("Block", "Zeroes small tiles, then refits. For TVM."),
 }
 EMBEDDINGS = {"Follow quantize": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
+BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
 INT8 = ("int8-dynamic", "int8-static")
 
 
@@ -76,9 +79,10 @@ class Controls(w.VBox):
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The width of the word tables.")
-        self.target = w.Dropdown(
-            options=[(target.title, name) for name, target in TARGETS.items()], description="Target"
-        )
+        obstacles = {name: target.unavailable() for name, target in TARGETS.items()}
+        self._absent = "".join(f" {reason}" for reason in obstacles.values() if reason)
+        targets = [(target.title, name) for name, target in TARGETS.items() if not obstacles[name]]
+        self.target = w.Dropdown(options=targets, description="Target")
         self.about_target = hint()
         self.lengths = w.Text(description="Lengths", placeholder="any", continuous_update=False)
         methods = {"Min and max": "minmax", "95th percentile": "percentile"}
@@ -94,7 +98,13 @@ class Controls(w.VBox):
             ),
             "fuse": Option(_tick("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."),
         }
-        self.advanced = [*self.options.values(), self.lengths, hint("Export for this fixed number of tokens only.")]
+        self.block = self.options["block"] = Option(
+            w.Dropdown(options=BLOCKS, description="Block"),
+            "Outputs by inputs. TVM is fastest on 16x1.",
+            "The block shape applies to block pruning only.",
+        )
+        self.about_lengths = hint()
+        self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         super().__init__(
             [heading("Compress"), self.quantize, self.embeddings, self.tables, self.floats, self.prune, self.sparsity]
         )
@@ -109,7 +119,14 @@ class Controls(w.VBox):
         lacking = offer(self.quantize.kind, kinds, target, "quantize") | offer(
             self.embeddings, EMBEDDINGS, target, "embeddings"
         )
-        self.about_target.value = TARGETS[target].about + " It has no kernels for static INT8, INT4 or FP16." * lacking
+        limits = " It has no kernels for static INT8, INT4 or FP16." * lacking
+        self.about_target.value = escape(TARGETS[target].about + limits + self._absent)
+        pads = TARGETS[target].pads
+        self.lengths.placeholder = "from the data" if pads else "any"
+        self.about_lengths.value = (
+            "Tokens to compile for, such as 32, 128." if pads else "Export for this fixed number of tokens only."
+        )
+        self.block.enable(self.prune.value == "block")
         self.quantize.update()
         self.prune.update()
         self.options["fuse"].enable(target == "onnx")

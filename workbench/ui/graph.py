@@ -13,6 +13,7 @@ from workbench.ui.links import publish
 from workbench.ui.widgets import Netron, hint, show, styled
 
 WHOLE = ("the whole graph", "")
+TEXT = ("the Relax text", "<text>")
 
 
 class Graph(w.VBox):
@@ -24,10 +25,11 @@ class Graph(w.VBox):
         self.frames = [Netron(), Netron()]
         self.panes = [styled(w.VBox([frame]), "graph") for frame in self.frames]
         self.about, self.differences = hint(), styled(w.HTML(), "differences")
+        self.text = styled(w.HTML(), "listing")
         for choice in (*self.choices, self.section):
             choice.observe(lambda _: self._draw(), "value")
         top = w.HBox([*self.choices, self.section])
-        super().__init__([top, styled(w.HBox(self.panes), "fill"), self.differences, self.about])
+        super().__init__([top, styled(w.HBox([self.text, *self.panes]), "fill"), self.differences, self.about])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
         """Netron lays out a graph only when it is in view, so it is loaded as the tab opens."""
@@ -47,7 +49,10 @@ class Graph(w.VBox):
             return
         first, second = runs = [self._runs.get(choice.value) for choice in self.choices]
         self._offer_sections(first)
-        for run, frame, pane in zip(runs, self.frames, self.panes, strict=True):
+        listing = first and self.section.value == TEXT[1] and first.folder / str(TARGETS[first.recipe.target].listing)
+        self.text.value = f"<pre>{escape(listing.read_text(encoding='utf-8'))}</pre>" if listing else ""
+        show(self.text, listing)
+        for run, frame, pane in zip([None, second] if listing else runs, self.frames, self.panes, strict=True):
             show(pane, run)
             path = run and self._view(run)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
@@ -59,22 +64,30 @@ class Graph(w.VBox):
             self.about.value = (
                 "Click a node for its layer, and for its time and error once Layers has analysed the run."
             )
+        elif _cuttable(first):
+            self.about.value = "The graph that TVM is handed. Click a product for its kernel. Show has the Relax text."
         else:
-            self.about.value = "Weights are left out and show as zeros. Only an ONNX graph can be cut to one layer."
+            self.about.value = "Weights are left out and show as zeros. This format cannot be cut to one layer."
 
     def _offer_sections(self, run: Run | None) -> None:
         from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
 
-        names = sections(_outline(run)) if run and run.recipe.target == "onnx" else []
+        names = sections(_outline(run)) if run and _cuttable(run) else []
+        text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
+        options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
         chosen, self._filling = self.section.value, True
-        self.section.options = [WHOLE, *((".".join(name.split(".")[-2:]), name) for name in names)]
-        self.section.value, self.section.disabled = chosen if chosen in names else "", not names
+        self.section.options, self.section.disabled = options, len(options) == 1
+        self.section.value = chosen if chosen in [value for _, value in options] else ""
         self._filling = False
 
     def _view(self, run: Run) -> Path:
-        if run.recipe.target != "onnx":
+        if not _cuttable(run) or self.section.value == TEXT[1]:
             return _outline(run)
         return analysis.view(run, self.section.value or None)
+
+
+def _cuttable(run: Run) -> bool:
+    return _outline(run).suffix == ".onnx"
 
 
 def _outline(run: Run) -> Path:

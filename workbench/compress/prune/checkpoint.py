@@ -47,6 +47,9 @@ def load(folder: Path, attention: str | None = None) -> Any:
         model_class = getattr(transformers, config.architectures[0])
         model = model_class._from_config(config, dtype=torch.float32, attn_implementation=attention)
     model.tie_weights()
+    with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
+        if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in list(file.keys())):
+            model.pooler = None  # a bare encoder is loaded without it
     for sublayer in find_sublayers(model):
         if sublayer.name in layout["kept"]:
             sublayer.cut(layout["kept"][sublayer.name])

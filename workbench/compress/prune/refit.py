@@ -82,11 +82,11 @@ def cut_and_refit(module: Module, tokens: Inputs, kept: Kept, goals: Path, scrat
         if block is not blocks[-1]:
             for index, batch in enumerate(batches):
                 with resume(index):
-                    torch.save(_output_of(block, module, batch), scratch / f"state-{index}.pt")
+                    torch.save(output_of(block, module, batch), scratch / f"state-{index}.pt")
             done = blocks[: blocks.index(block) + 1]
 
 
-def _output_of(block: Any, module: Module, batch: dict[str, torch.Tensor]) -> Any:
+def output_of(block: Any, module: Module, batch: dict[str, torch.Tensor]) -> Any:
     def stop(_: Any, __: Any, output: Any) -> None:
         raise _Done(output)
 

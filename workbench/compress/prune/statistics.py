@@ -17,7 +17,7 @@ from workbench.compress.prune.watch import mask_of, real, watching
 from workbench.progress import report, track
 from workbench.run import Fault, Finding, Source
 from workbench.tasks import TASKS
-from workbench.tasks.inputs import load_inputs
+from workbench.tasks.inputs import Inputs, load_inputs
 from workbench.tasks.model import Module, load, tensors
 
 HELD_OUT_BATCHES = 16
@@ -63,6 +63,13 @@ class Moments:
 def gather(out: Path, model: Source, task: str, calibration: Entry, budget: int) -> dict[str, Any]:
     module, tokens = load(model, task), load_inputs(calibration.folder).head(budget).with_long_rows()
     torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
+    try:
+        return _gather(out, module, task, tokens)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def _gather(out: Path, module: Module, task: str, tokens: Inputs) -> dict[str, Any]:
     sublayers = find_sublayers(module.model)
     if not sublayers:
         raise Fault(

@@ -8,6 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from workbench.compress.prune.families import FAMILIES, Part, guess
+from workbench.run import Fault
 
 LINEAR = (torch.nn.Linear, Conv1D)
 
@@ -95,6 +96,15 @@ def find_blocks(model: Any) -> dict[str, Any]:
 
 def block_linears(model: Any) -> list[Any]:
     return [layer for block in find_blocks(model).values() for layer in block.modules() if isinstance(layer, LINEAR)]
+
+
+def prunable(model: Any) -> dict[str, Any]:
+    """The blocks' linear layers by name, or all of them in a model that has no blocks."""
+    inside = set(block_linears(model))
+    layers = {name: x for name, x in model.named_modules() if isinstance(x, LINEAR) and (x in inside or not inside)}
+    if not layers:
+        raise Fault("unsupported-op", "The model has no linear layers.", "Run without pruning.")
+    return layers
 
 
 def find_sublayers(model: Any) -> list[Sublayer]:

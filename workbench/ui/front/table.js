@@ -14,7 +14,7 @@ function render({ model, el }) {
     pick.onchange = () => set("current", id);
     tick.onchange = () => set("ticked", tick.checked ? [...ticked, id] : ticked.filter((other) => other !== id));
     const row = element("tr", { className: current ? "wb-current" : "" });
-    row.append(...[pick, ...cells, tick].map((cell) => element("td", {}, cell)));
+    row.append(...[pick, ...cells, model.get("tick_label") && tick].map((cell) => element("td", {}, cell)));
     row.onclick = (event) => event.target.tagName === "INPUT" || set("current", id);
     return row;
   }

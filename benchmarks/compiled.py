@@ -1,0 +1,48 @@
+"""The BERT-base encoder in TVM, dense, INT8 and sparse, in turns with dense ONNX Runtime at 128 tokens."""
+
+import argparse
+import tempfile
+import time
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+import workbench as wb
+from workbench.machine import cpu_count
+from workbench.measure.cases import CASES, load_cases
+from workbench.measure.timing import race, speedup
+from workbench.targets import TARGETS
+
+TVM = wb.Recipe(target="tvm", lengths=(128,))
+RECIPES = {
+    "ONNX Runtime FP32": wb.Recipe(),
+    "dense FP32": TVM,
+    "INT8": TVM.replace(quantize="int8-dynamic"),
+    "90% zeros in 16x1 blocks": TVM.replace(prune="block", sparsity=0.9),
+    "94% scattered zeros": TVM.replace(prune="magnitude", sparsity=0.94),
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--workspace", help="keep the runs here")
+with tempfile.TemporaryDirectory() as folder:
+    texts = Path(folder) / "texts.txt"
+    texts.write_text("".join(f"This is text number {number}\n" for number in range(8)))
+    options = {"task": "feature-extraction", "length": 128, "workspace": parser.parse_args().workspace or folder}
+    bench, runs, exports = wb.Workbench("google-bert/bert-base-uncased", data=texts, **options), {}, {}
+    for name, recipe in RECIPES.items():
+        log = []
+        runs[name] = bench.run(recipe, progress=lambda stage, _, log=log: log.append((stage, time.perf_counter())))
+        assert runs[name].ok, runs[name]
+        spans = [(stage, end - start) for (stage, start), (_, end) in pairwise(log)]
+        exports[name] = sum(seconds for stage, seconds in spans if stage.startswith(("Export", "Compil", "Quantiz")))
+    batch = next(batch for batch, _ in load_cases(runs["INT8"].folder / CASES) if batch["input_ids"].shape == (1, 128))
+    calls = [partial(TARGETS[run.recipe.target].load(run.folder, cpu_count()), batch) for run in runs.values()]
+    times = race(calls, 20, 0.05)
+
+print("| Model | Latency | Speed | Size | Encoder weights | Export | Float error |\n" + "|---" * 7 + "|")
+for (name, run), each in zip(runs.items(), times, strict=True):
+    encoder = run.size.parts["attention"] + run.size.parts["feed-forward"]
+    figures = f"{np.median(each):.1f} ms | {speedup(each, times[0]):.2f} | {run.size_bytes / 1e6:.0f} MB"
+    print(f"| {name} | {figures} | {encoder / 1e6:.0f} MB | {exports[name]:.1f} s | {run.verification.max_error:.0e} |")

@@ -1,0 +1,86 @@
+"""TVM: compiled for this machine's CPU at fixed lengths, with dense, integer and sparse kernels."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.cache import Entry
+from workbench.recipe import Recipe
+from workbench.steps import Steps
+from workbench.targets.base import Order, Target, quantization
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from workbench.tasks.tokens import Batch
+
+LINKERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")
+CALLS = 5
+
+
+class Tvm(Target):
+    name, title, file, outline = "tvm", "TVM", "model.so", "graph.onnx"
+    listing, loader = "relax.txt", "tvm_model.py"
+    about = "Compiled for this CPU. It skips zeros."
+    attempt = "torch.export.export(module, inputs)"
+    pads = True
+
+    def unavailable(self) -> str | None:
+        if not find_spec("tvm"):
+            return "TVM is not installed. Add it with: pip install 'apache-tvm>=0.27,<0.28'"
+        if os.name == "nt":
+            return "TVM's libraries are not linked on Windows here. Use WSL."
+        if not (os.environ.get("CXX") or os.environ.get("CC") or any(map(shutil.which, LINKERS))):
+            return "TVM needs a C++ compiler to link with. Install g++ or clang."
+        return None
+
+    def export(self, steps: Steps, order: Order) -> Entry:
+        recipe = Recipe(target=self.name, lengths=order.recipe.lengths).resolved()
+        return self._build(steps, "Compiling", order, recipe, order.example)
+
+    def compress(self, steps: Steps, order: Order, exported: Entry) -> Entry:
+        if order.recipe.quantize == "none" and order.recipe.embeddings == "fp32":
+            return exported
+        return self._build(steps, "Quantizing", order, quantization(order.recipe), order.calibration)
+
+    def _build(self, steps: Steps, title: str, order: Order, recipe: Recipe, calibration: Entry) -> Entry:
+        inputs = (order.weights, order.job.task, order.example, recipe, calibration)
+        return steps.stage(title, "targets.tvm.build:build", *inputs, torch=True, per_cpu=True)
+
+    def open(self, path: Path, threads: int) -> Any:
+        from workbench.targets.tvm.tvm_model import Model
+
+        return Model(path.parent, threads)
+
+    def inputs(self, path: Path) -> dict[str, str | None]:
+        return {name: about["dtype"] for name, about in self.open(path, 0).layout["inputs"].items()}
+
+    def intermediates(self, path: Path, batch: "Batch") -> "Iterable[np.ndarray]":
+        model, seen = self.open(path, 0), []
+
+        def keep(_: Any, name: str, before: bool, __: Any, *arguments: Any) -> None:
+            if not before and not name.startswith("vm."):
+                seen.append(arguments[-1].numpy())
+
+        model.machine.set_instrument(keep)
+        model(batch)
+        return seen
+
+    def profile(self, folder: Path, batch: "Batch", threads: int, scratch: Path) -> dict[str, Any]:
+        model: Any = self.load(folder, threads)
+        times: Counter[Any] = Counter()
+
+        def clock(_: Any, name: str, before: bool, *__: Any) -> None:
+            if not name.startswith("vm."):
+                times[name.rstrip("0123456789")] += (-1000 if before else 1000) * time.perf_counter() / CALLS  # type: ignore[assignment]
+
+        model(batch)
+        model.machine.set_instrument(clock)
+        for _ in range(CALLS):
+            model(batch)
+        return {"operators": times}

@@ -1,0 +1,99 @@
+"""The stage that compiles a model: one Relax function for each length, in one library."""
+
+import json
+import shutil
+import zipfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from workbench.cache import Entry
+from workbench.compress import modules
+from workbench.compress.embeddings import MIN_ROWS
+from workbench.compress.quantize import within
+from workbench.progress import report
+from workbench.recipe import Recipe
+from workbench.run import Source
+from workbench.targets.tvm import Tvm, layouts, tvm_model
+from workbench.targets.tvm.kernels.cpu import Cpu
+from workbench.targets.tvm.lowering import SUPPORTED, Lowering
+from workbench.targets.tvm.outline import write_outline
+from workbench.targets.tvm.program import Program, operator
+from workbench.targets.tvm.schedule import compile_for
+from workbench.targets.tvm.weights import Packer, Weights
+from workbench.tasks.inputs import Inputs, load_inputs
+from workbench.tasks.model import Module, load
+from workbench.tasks.tokens import shape_of
+
+
+def build(out: Path, model: Source, task: str, example: Entry, recipe: Recipe, calibration: Entry) -> dict[str, Any]:
+    module, inputs, cpu = load(model, task), load_inputs(example.folder), Cpu.named()
+    smooth = recipe.quantize != "none" and recipe.smooth
+    seen = modules.ranges(module, load_inputs(calibration.folder)) if smooth else {}
+
+    def packer(name: str, weight: np.ndarray, bias: np.ndarray) -> layouts.Packed:
+        return layouts.pack(cpu, name, weight, bias, recipe, seen.get(name))
+
+    return compile_programs(out, *trace(module, inputs, recipe), recipe, cpu, packer)
+
+
+def trace(module: Module, inputs: Inputs, recipe: Recipe) -> tuple[dict[int, Program], dict[str, Any]]:
+    """The program at each length, and how the loader is to fit other shapes to them."""
+    axes, first = inputs.axes, next(iter(inputs.axes.values()))
+    any_batch = "batch" in first.values()
+    examples = [inputs.pinned(1 if any_batch else None, length).example() for length in recipe.lengths or [None]]
+    programs = {}
+    for example in examples:
+        report(f"tracing at {shape_of(example)[1]} tokens")
+        programs[shape_of(example)[1]] = Program(module, example, SUPPORTED)
+    pads = "length" in first.values() and "attention_mask" in axes
+    # The output's axes that follow the length are those that differ between two lengths.
+    shapes = [module.run(inputs.pinned(None, length).example()).shape for length in ((2, 3) if pads else ())]
+    described = {
+        name: {
+            "dtype": array.dtype.name,
+            "batched": 0 in axes[name],
+            "length_axes": [axis for axis, kind in axes[name].items() if kind == "length"],
+            "padding": getattr(inputs, "pad_id", 0) if name == "input_ids" else 0,
+        }
+        for name, array in examples[0].items()
+    }
+    layout = {"inputs": described, "rows": shape_of(examples[0])[0], "any_batch": any_batch, "pads": pads}
+    return programs, layout | {"length_axes": [i for i, (a, b) in enumerate(zip(*shapes, strict=True)) if a != b]}
+
+
+def compile_programs(
+    out: Path, programs: dict[int, Program], layout: dict[str, Any], recipe: Recipe, cpu: Cpu, packer: Packer
+) -> dict[str, Any]:
+    builder, lowerings = relax.BlockBuilder(), {}
+    report("packing the weights")
+    with zipfile.ZipFile(out / tvm_model.WEIGHTS, "w") as archive:
+        weights = Weights(archive, packer, partial(_narrow_table, recipe))
+        for length, program in programs.items():
+            lowerings[length] = Lowering(builder, program, weights, cpu)
+            lowerings[length].function(f"length_{length}")
+    report("generating code")
+    module = builder.get()
+    compile_for(cpu, module).export_library(str(out / tvm_model.LIBRARY))
+
+    names = {length: list(lowering.parameters) for length, lowering in lowerings.items()}
+    about = {"format": tvm_model.FORMAT, "cpu": cpu.name, "features": cpu.features, "weights": names}
+    (out / tvm_model.LAYOUT).write_text(json.dumps(about | layout))
+    shutil.copyfile(tvm_model.__file__, out / Tvm.loader)
+    length, shown = next(iter(lowerings.items()))
+    (out / Tvm.listing).write_text(module[f"length_{length}"].script(), encoding="utf-8")
+    write_outline(shown.program, shown.layouts, out / Tvm.outline)
+    return {
+        "files": [tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, Tvm.loader],
+        "layers": weights.bytes_by_layer,
+        "operators": Counter(map(operator, shown.program.steps)),
+        "weights": weights.reports,
+    }
+
+
+def _narrow_table(recipe: Recipe, layer: str, table: np.ndarray) -> bool:
+    return recipe.embeddings == "int8" and len(table) >= MIN_ROWS and not within(layer, recipe.keep_float)

@@ -1,0 +1,73 @@
+"""Chooses how each linear weight is stored, from its zeros, and packs it for the kernel that reads it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workbench.compress import int8
+from workbench.compress.calibrate import Ranges
+from workbench.compress.modules import rounded
+from workbench.compress.quantize import MIN_OUTPUTS, within
+from workbench.recipe import Recipe
+from workbench.run import Weight
+from workbench.targets.tvm.kernels import dense, integer, sparse
+from workbench.targets.tvm.kernels.cpu import Cpu
+
+# Times as a share of the dense float kernel's, at BERT's sizes.
+SPARSE_COST = {16: 1.25, 8: 2.2, 1: 3.6}
+"""By the height of a block, were no block empty."""
+TURNING_COST = 0.1
+INTEGER_COST = {"vnni": 0.3, "pairs": 0.6, "plain": 1.0}
+
+
+@dataclass
+class Packed:
+    """A weight as one kernel takes it. `arrays` are in the order of that kernel's arguments."""
+
+    report: Weight
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    height: int = 0
+    """Of a sparse weight's blocks."""
+    top: int = 0
+    """The largest byte that a dense integer weight's inputs are rounded to."""
+
+
+def best_blocks(weight: np.ndarray) -> tuple[float, int]:
+    """The least cost of any sparse layout, and its height."""
+    used = weight.T != 0
+    shares = {h: used.reshape(-1, h, len(weight)).any(1).mean() for h in SPARSE_COST if len(used) % h == 0}
+    return min((float(share) * SPARSE_COST[h] + TURNING_COST, h) for h, share in shares.items())
+
+
+def pack(
+    cpu: Cpu, name: str, weight: np.ndarray, bias: np.ndarray, recipe: Recipe, seen: Ranges | None, force: int = 0
+) -> Packed:
+    """`weight` is inputs by outputs. `force` is a height of blocks to use whether or not it gains."""
+    (inputs, outputs), zeros = weight.shape, 1 - np.count_nonzero(weight) / weight.size
+    narrow = recipe.quantize != "none" and outputs >= MIN_OUTPUTS and not within(name, recipe.keep_float)
+    cost, height = best_blocks(weight) if zeros > 0.1 else (np.inf, 0)
+
+    def report(layout: str, reason: str = "") -> Weight:
+        return Weight(name=name, shape=(outputs, inputs), zeros=zeros, layout=layout, reason=reason)
+
+    if (force and outputs % force == 0) or cost < (INTEGER_COST[cpu.dot] if narrow else 1):
+        height = force or height
+        values, scale = int8.rounded(weight, recipe) if narrow else (weight, np.ones(1, np.float32))
+        arrays = dict(zip(("values", "index", "firsts"), sparse.compressed(values, height), strict=True))
+        arrays["columns"] = np.stack(np.broadcast_arrays(scale.ravel(), bias))
+        return Packed(report(f"{height}x1 blocks" if height > 1 else "scattered"), arrays, height=height)
+
+    reason = "too few zeros for a sparse kernel to gain" if zeros > 0.01 else "no zeros to skip"
+    if cost < 1:
+        reason = "integer products are faster than skipping these zeros"
+    if not narrow:
+        return Packed(report("dense", reason), {"panels": dense.panels(weight, cpu.tile(1, outputs)[1]), "bias": bias})
+    integers, scale, bias, factors = rounded(weight, bias, seen, recipe)
+    arrays = {
+        "gain": np.ones(inputs, np.float32) if factors is None else factors,
+        "int8": integer.interleaved(integers, integer.tile(cpu, 1, outputs)[1]),
+        "columns": np.stack([scale, scale * integers.sum(0), bias]).astype(np.float32),
+    }
+    # Without VNNI, pairs of products are added in 16 bits, so one of the two sides must give up a bit.
+    wide = cpu.dot == "pairs" and (integers.min() < -64 or integers.max() > 64)
+    return Packed(report("dense", reason), arrays, top=127 if wide else 255)

@@ -1,0 +1,186 @@
+"""Turns a program into a Relax function. The heavy operators go to our kernels, and the rest to TVM's importer."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from tvm import relax
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from workbench.compress.numbers import symmetric
+from workbench.run import Fault
+from workbench.targets.tvm.kernels import dense, integer, rows, sparse
+from workbench.targets.tvm.kernels.cpu import Cpu, tiles
+from workbench.targets.tvm.program import Program, layer_of, operator
+from workbench.targets.tvm.weights import Stored, Weights
+
+INLINE = 64
+"""A constant of more values than this is a weight."""
+PRODUCTS = ("linear.default", "addmm.default", "matmul.default", "mm.default", "bmm.default")
+SUPPORTED = set(ExportedProgramImporter().convert_map) - {"einsum.default", "scaled_dot_product_attention.default"}
+"""Anything else is first broken up into these. The two left out then become products, which have kernels."""
+
+
+@functools.cache
+def _kernel(maker: Any, *sizes: Any) -> Any:
+    return maker(*sizes)
+
+
+def _shape(node: fx.Node) -> tuple[int, ...]:
+    return tuple(node.meta["val"].shape)
+
+
+class Lowering:
+    def __init__(self, builder: Any, program: Program, weights: Weights, cpu: Cpu) -> None:
+        self.builder, self.program, self.weights, self.cpu = builder, program, weights, cpu
+        self.importer = ExportedProgramImporter()
+        self.importer.block_builder = builder
+        self.parameters: dict[str, Any] = {}
+        self.layouts: dict[fx.Node, str] = {}
+        self._shared: dict[tuple[Any, ...], Any] = {}
+
+    def function(self, name: str) -> None:
+        """It takes the model's inputs, and then the weights in `parameters`."""
+        inputs = [
+            relax.Var(node.name, relax.TensorType(_shape(node), str(node.meta["val"].dtype).removeprefix("torch.")))
+            for node in self.program.inputs
+        ]
+        self.importer.env.update(zip(self.program.inputs, inputs, strict=True))
+        with self.builder.function(name):
+            with self.builder.dataflow():
+                for node in self.program.steps:
+                    self.importer.env[node] = self._convert(node)
+                output = self.builder.emit_output(self.value(self.program.output))
+            self.builder.emit_func_output(output, [*inputs, *self.parameters.values()])
+
+    def _convert(self, node: fx.Node) -> Any:
+        name = operator(node)
+        ours = dict.fromkeys(PRODUCTS, self._product) | {
+            "embedding.default": self._embedding,
+            "layer_norm.default": self._layer_norm,
+            "softmax.int": self._softmax,
+        }
+        try:
+            if name in ours and node.meta["val"].dtype == torch.float32 and (result := ours[name](node)) is not None:
+                return self.builder.emit(relax.op.reshape(result, _shape(node)))
+            for source in node.all_input_nodes:
+                self.value(source)
+            if name not in self.importer.convert_map:
+                raise NotImplementedError("TVM's importer does not know it")
+            return self.importer.convert_map[name](node)
+        except Exception as error:
+            reason = (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".")
+            raise Fault(
+                "unsupported-op",
+                f"TVM cannot take {node.target}: {reason}.",
+                "Rewrite that part with plainer operators, or choose another target.",
+                layer_of(node) or "the model's own forward()",
+            ) from error
+
+    def value(self, node: fx.Node) -> Any:
+        if node not in self.importer.env:
+            known = self.program.known[node]
+            if torch.is_tensor(known):
+                layer = self.program.origins[node][0].rpartition(".")[0]
+                small = known.numel() <= INLINE
+                known = relax.const(known.numpy().copy()) if small else self._array(layer, "constant", known.numpy())
+            self.importer.env[node] = known
+        return self.importer.env[node]
+
+    def _parameter(self, stored: Stored) -> Any:
+        name, shape, dtype = stored
+        return self.parameters.setdefault(name, relax.Var(name, relax.TensorType(shape, dtype)))
+
+    def _array(self, layer: str, role: str, array: np.ndarray) -> Any:
+        return self._parameter(self.weights.store(layer, role, array))
+
+    def _as(self, node: fx.Node, *shape: int) -> Any:
+        if (node, shape) not in self._shared:
+            self._shared[node, shape] = self.builder.emit(relax.op.reshape(self.value(node), shape))
+        return self._shared[node, shape]
+
+    def _call(self, kernel: Any, inputs: list[Any], *outputs: tuple[tuple[int, ...], str]) -> Any:
+        """A call that was made before is not made again: query, key and value prepare their input once."""
+        if (key := (id(kernel), *map(id, inputs))) not in self._shared:
+            types = [relax.TensorType(*output) for output in outputs]
+            name = self.builder.add_func(kernel, kernel.attrs["title"])
+            self._shared[key] = self.builder.emit(relax.call_tir(name, inputs, types if len(types) > 1 else types[0]))
+        return self._shared[key]
+
+    def _product(self, node: Any) -> Any:
+        name, known = operator(node), self.program.known
+        operands: Any = (*node.args[1:3], node.args[0]) if name == "addmm.default" else (*node.args, None)
+        x, weight, bias = operands[:3]
+        if node.kwargs or len(_shape(weight)) < 2 or len(_shape(x)) < 2 - (name == "linear.default"):
+            return None
+        if weight not in known or math.prod(_shape(weight)[:-2]) > 1:
+            return self._batched(x, weight, _shape(node)) if bias is None and name != "linear.default" else None
+        matrix = known[weight].reshape(_shape(weight)[-2:]).numpy()
+        matrix = matrix.T if name == "linear.default" else matrix
+        fused = bias in known and _shape(bias) == matrix.shape[1:]
+        origin, turns = self.program.origins[weight]
+        called = list(node.meta.get("nn_module_stack", {}).values())
+        plain = called and called[-1][1].endswith(("Linear", "Conv1D"))
+        layer = layer_of(node) if plain else origin.removesuffix(".weight") or node.name
+        offsets = known[bias].numpy() if fused else np.zeros(matrix.shape[1], np.float32)
+        y = self._linear(node, x, *self.weights.linear(layer, matrix, offsets, turns))
+        if bias is None or fused:
+            return y
+        return self.builder.emit(relax.op.add(relax.op.reshape(y, _shape(node)), self.value(bias)))
+
+    def _linear(self, node: fx.Node, source: fx.Node, packed: Any, stored: list[Stored]) -> Any:
+        (outputs, inputs), cpu = packed.report.shape, self.cpu
+        tokens = math.prod(_shape(source)[:-1])
+        x, arrays, y = self._as(source, tokens, inputs), list(map(self._parameter, stored)), (tokens, outputs)
+        self.layouts[node] = f"{packed.report.layout}, {stored[bool(packed.top)][2]}"
+        if packed.height:
+            span = sparse.span(cpu, tokens, packed.height)
+            shape = (tiles(tokens, span), inputs, span)
+            turned = self._call(_kernel(sparse.turning, tokens, inputs, span), [x], (shape, "float32"))
+            maker = sparse.blocks if packed.height > 1 else sparse.scattered
+            kernel = _kernel(maker, tokens, inputs, outputs, span, packed.height, stored[0][2])
+            return self._call(kernel, [turned, *arrays], (y, "float32"))
+        if packed.top:
+            results = ((tokens, 4 * tiles(inputs, 4)), "uint8"), ((tokens, 2), "float32")
+            rounded = self._call(_kernel(integer.rounding, tokens, inputs, packed.top), [x, arrays[0]], *results)
+            operands = [self.builder.emit(rounded[0]), self.builder.emit(rounded[1]), *arrays[1:]]
+            return self._call(_kernel(integer.linear, cpu, tokens, inputs, outputs), operands, (y, "float32"))
+        return self._call(_kernel(dense.linear, cpu, tokens, inputs, outputs), [x, *arrays], (y, "float32"))
+
+    def _batched(self, a: fx.Node, b: fx.Node, shape: tuple[int, ...]) -> Any:
+        count, (height, inner), columns = math.prod(shape[:-2]), _shape(a)[-2:], shape[-1]
+        if any(math.prod(_shape(side)[:-2]) != count for side in (a, b)):
+            return None
+        operands = [self._as(a, count, height, inner), self._as(b, count, inner, columns)]
+        kernel = _kernel(dense.batched, self.cpu, count, height, inner, columns)
+        return self._call(kernel, operands, ((count, height, columns), "float32"))
+
+    def _embedding(self, node: Any) -> Any:
+        if (table := self.program.known.get(node.args[0])) is None:
+            return None
+        layer, count, scale = layer_of(node), math.prod(_shape(node)[:-1]), np.ones(1, np.float32)
+        table = table.numpy()
+        if self.weights.narrow_table(layer, table):
+            table, scale = symmetric(table, 127, axis=1)
+        ids = self.builder.emit(relax.op.astype(self._as(node.args[1], count), "int64"))
+        operands = [ids, self._array(layer, "table", table), self._array(layer, "scale", scale.ravel())]
+        kernel = _kernel(rows.lookup, count, *table.shape, table.dtype.name, layer or "the table")
+        return self._call(kernel, operands, ((count, table.shape[1]), "float32"))
+
+    def _layer_norm(self, node: Any) -> Any:
+        operands: Any = (*node.args, *(None, None, 1e-5)[len(node.args) - 2 :])
+        x, axes, gain, bias, epsilon = operands[:5]
+        if len(axes) > 1 or gain is None or bias is None:
+            return None
+        shape = math.prod(_shape(x)[:-1]), axes[0]
+        operands = [self._as(x, *shape), self.value(gain), self.value(bias)]
+        return self._call(_kernel(rows.normalisation, *shape, epsilon), operands, (shape, "float32"))
+
+    def _softmax(self, node: Any) -> Any:
+        (x, axis), shape = node.args[:2], (math.prod(_shape(node)[:-1]), _shape(node)[-1])
+        if axis not in (-1, len(_shape(node)) - 1) or x.meta["val"].dtype != torch.float32:
+            return None
+        return self._call(_kernel(rows.normalised_exponentials, *shape), [self._as(x, *shape)], (shape, "float32"))

@@ -1,0 +1,54 @@
+"""The library's weights. They stay out of the compiled code, in one archive that all lengths share."""
+
+import hashlib
+import zipfile
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from workbench.run import Weight
+from workbench.targets.tvm.layouts import Packed
+
+Stored = tuple[str, tuple[int, ...], str]
+"""An array's name in the archive, its shape and its type."""
+Packer = Callable[[str, np.ndarray, np.ndarray], Packed]
+
+
+class Weights:
+    """Each array is written as it comes, so memory holds one packed weight at a time."""
+
+    def __init__(self, archive: zipfile.ZipFile, packer: Packer, narrow_table: Callable[[str, Any], bool]) -> None:
+        self._archive, self._packer, self.narrow_table = archive, packer, narrow_table
+        self._stored: dict[bytes, Stored] = {}
+        self._linears: dict[bytes, tuple[Packed, list[Stored]]] = {}
+        self.bytes_by_layer: Counter[str] = Counter()
+
+    @property
+    def reports(self) -> list[Weight]:
+        return [packed.report for packed, _ in self._linears.values()]
+
+    def store(self, layer: str, role: str, array: np.ndarray) -> Stored:
+        if (key := _digest(array)) not in self._stored:
+            name = f"{layer}.{role}.{len(self._stored)}"
+            with self._archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, np.ascontiguousarray(array))
+            self._stored[key] = name, array.shape, array.dtype.name
+            self.bytes_by_layer[layer] += array.nbytes
+        return self._stored[key]
+
+    def linear(self, layer: str, weight: np.ndarray, bias: np.ndarray, turns: int) -> tuple[Packed, list[Stored]]:
+        if (key := layer.encode() + _digest(weight.T) + _digest(bias)) not in self._linears:
+            packed = self._packer(layer, weight, bias)
+            stored = [self.store(layer, role, array) for role, array in packed.arrays.items()]
+            size = sum(array.nbytes for array in packed.arrays.values())
+            report = packed.report.model_copy(update={"transposes": turns, "size_bytes": size})
+            self._linears[key] = Packed(report, {}, packed.height, packed.top), stored
+        return self._linears[key]
+
+
+def _digest(array: np.ndarray) -> bytes:
+    content = hashlib.sha256(f"{array.shape}{array.dtype}".encode())
+    content.update(np.ascontiguousarray(array).data)
+    return content.digest()

@@ -1,0 +1,49 @@
+"""Where a weight's zeros are, and latency against sparsity."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.colors import ListedColormap
+
+from workbench.run import Point
+from workbench.ui.figures import BLUE, GREY, INK, ORANGE, figure, to_svg
+
+CORNER = (64, 128)
+
+
+def break_even(points: list[Point]) -> float | None:
+    """The sparsity from which the sparse model stays the faster, on a line between the measured points."""
+    slower = [index for index, point in enumerate(points) if point.speedup < 1]
+    if not slower or slower[-1] == len(points) - 1:
+        return None if slower else points[0].sparsity
+    below, above = points[slower[-1] : slower[-1] + 2]
+    return float(np.interp(-1, [-1 / below.speedup, -1 / above.speedup], [below.sparsity, above.sparsity]))
+
+
+def zero_view(pattern: np.ndarray | None, points: list[Point]) -> str:
+    if pattern is None and not points:
+        return ""
+    with figure(7, 2.3) as drawing:
+        panels = iter(drawing.subplots(1, (pattern is not None) + bool(points), squeeze=False)[0])
+        if pattern is not None:
+            _pattern(next(panels), pattern)
+        if points:
+            _curve(next(panels), points)
+        return to_svg(drawing)
+
+
+def _pattern(axes: Any, pattern: np.ndarray) -> None:
+    corner = pattern[: CORNER[0], : CORNER[1]]
+    axes.imshow(corner, cmap=ListedColormap(["none", BLUE]), vmin=0, vmax=1, interpolation="none")
+    axes.set(title=f"{1 - pattern.mean():.0%} zeros; the others are blue")
+    axes.set(xlabel=f"inputs, of {pattern.shape[1]}", ylabel=f"outputs, of {len(pattern)}")
+
+
+def _curve(axes: Any, points: list[Point]) -> None:
+    shares = [100 * point.sparsity for point in points]
+    axes.plot(shares, [point.sparse_ms for point in points], "o-", color=ORANGE, label="sparse TVM")
+    axes.plot(shares, [point.dense_ms for point in points], "s-", color=GREY, label="dense ONNX Runtime")
+    if (even := break_even(points)) is not None:
+        axes.axvline(100 * even, color=INK, lw=1, ls="--", label=f"break-even, {even:.0%}")
+    axes.set(title="Latency against sparsity", xlabel="zeros, %", ylabel="ms", ylim=0)
+    axes.legend(loc="lower left")
