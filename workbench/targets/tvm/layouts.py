@@ -14,7 +14,7 @@ from workbench.targets.tvm.kernels import dense, integer, sparse
 from workbench.targets.tvm.kernels.cpu import Cpu
 
 # Times as a share of the dense float kernel's, at BERT's sizes.
-SPARSE_COST = {16: 1.25, 8: 2.2, 1: 3.6}
+SPARSE_COST = {16: 1.5, 8: 2.4, 1: 4.0}
 """By the height of a block, were no block empty."""
 TURNING_COST = 0.1
 INTEGER_COST = {"vnni": 0.3, "pairs": 0.6, "plain": 1.0}
