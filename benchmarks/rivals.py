@@ -13,7 +13,9 @@ from workbench.graph.runtime import open_session, runner
 from workbench.jobs import DEFAULT_MODEL
 from workbench.machine import cpu_count
 from workbench.measure.timing import race, speedup
-from workbench.tasks import data, encode, hub, model
+from workbench.tasks import encode, hub, model
+from workbench.tasks.data import Wanted
+from workbench.tasks.data.reading import read
 
 TASK = "text-classification"
 RECIPES = [
@@ -46,8 +48,8 @@ with tempfile.TemporaryDirectory() as temporary:
     sizes = {"PyTorch FP32": sum(weight.nbytes for weight in original.parameters())}
     sizes |= {name: path.stat().st_size for name, path in files.items()}
 
-examples, _ = data.read(arguments.data, "evaluation", ["negative", "positive"])
-tokens, _ = encode.encode(source.folder, TASK, examples)
+examples, _ = read(arguments.data, Wanted(task=TASK, names=["negative", "positive"]))
+tokens, _ = encode.encode(source, TASK, examples)
 accuracies = {
     name: 100 * np.mean([run(tokens.batch([row])).argmax() == label for row, label in enumerate(examples.labels)])
     for name, run in runners.items()

@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 NOTEBOOK = Path(__file__).parent.parent / "notebooks" / "00-workbench.ipynb"
@@ -23,10 +24,11 @@ QUIET = [
     "--disable-gpu",
 ]
 LONG = 300_000
+needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs chromium, or $CHROMIUM")
 
 
 @contextmanager
-def server(folder, model=None):
+def server(folder, model=None, python=sys.executable):
     """Gives the base URL, the token and the server's process."""
     notebook = json.loads(NOTEBOOK.read_text())
     if model:
@@ -52,7 +54,7 @@ def server(folder, model=None):
     settings.mkdir(parents=True, exist_ok=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     with (folder / ".log").open("w") as log:
-        command = [sys.executable, "-m", "jupyterlab", *options]
+        command = [python, "-m", "jupyterlab", *options]
         process = subprocess.Popen(command, cwd=folder, env=os.environ | homes, stdout=log, stderr=log)
     try:
         for _ in range(600):

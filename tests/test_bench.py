@@ -135,7 +135,7 @@ def test_a_failed_stage_is_a_run_and_is_not_cached(open_bench, tmp_path, stages)
     assert "Traceback" in run.traceback
     assert bench.runs == [run]
     bench.run(INT8)
-    assert stages == ["describe", "describe"]
+    assert stages.count("describe") == 2
 
 
 @pytest.mark.parametrize(
@@ -181,9 +181,3 @@ def test_stray_files_disturb_nothing(open_bench, trained, tmp_path):
     (run.folder / ".ipynb_checkpoints").mkdir()
     assert bench.run() == run
     assert (run.save(tmp_path / "out") / "model.onnx").exists()
-
-
-def test_one_output_is_not_scored_as_a_choice(open_bench, tmp_path):
-    folder = tiny.save(tiny.build("bert", id2label={0: "score"}), tmp_path / "regression")
-    with pytest.raises(wb.WorkbenchError, match="two or more labels"):
-        open_bench(folder, task=tiny.TASK).run()

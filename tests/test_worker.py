@@ -54,5 +54,5 @@ def test_cancel_stops_the_run_and_leaves_nothing_half_done(trained, tmp_path):
     with pytest.raises(wb.Cancelled):
         bench.run(progress=lambda *_: threading.Timer(0.3, bench.cancel).start())
     assert bench.runs == []
-    assert not list(bench.store.cache.folder.iterdir())
+    assert all((entry / "result.json").exists() for entry in bench.store.cache.folder.iterdir())
     assert psutil.Process().children() == before

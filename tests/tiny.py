@@ -6,7 +6,8 @@ from collections import Counter
 import torch
 import transformers
 
-from workbench.tasks import data
+from workbench.tasks.data import SAMPLES, Wanted
+from workbench.tasks.data.reading import read
 
 TASK = "text-classification"
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -38,7 +39,7 @@ FAMILIES = {
 
 
 def sample(role):
-    return data.read(None, role, ["negative", "positive"])[0]
+    return read(SAMPLES / f"reviews-{role}.tsv", Wanted(task=TASK, role=role, names=["negative", "positive"]))[0]
 
 
 def tokenizer():

@@ -6,7 +6,7 @@ from workbench.differences import compare
 from workbench.errors import Cancelled, WorkbenchError
 from workbench.pruned import load_pruned, save_pruned
 from workbench.recipe import Recipe
-from workbench.run import Finding, Latency, Layer, Point, Quality, Repair, Run, Weight
+from workbench.run import Finding, Latency, Layer, Point, Preview, Quality, Repair, Run, Weight
 
 __all__ = [
     "Cancelled",
@@ -14,6 +14,7 @@ __all__ = [
     "Latency",
     "Layer",
     "Point",
+    "Preview",
     "Quality",
     "Recipe",
     "Repair",

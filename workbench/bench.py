@@ -13,10 +13,11 @@ from workbench.errors import WorkbenchError
 from workbench.jobs import DEFAULT_MODEL, Settings
 from workbench.progress import Listener
 from workbench.recipe import Recipe
-from workbench.run import Finding, Layer, Point, Repair, Run
+from workbench.run import Finding, Layer, Point, Preview, Repair, Run
 from workbench.search import DEFAULT_SECONDS, Goal, Search
 from workbench.steps import Steps
 from workbench.store import Store
+from workbench.tasks import TASKS
 from workbench.tasks.data import Data
 from workbench.worker import Failed
 
@@ -39,9 +40,26 @@ class Workbench:
         batch_size: int = 1,
         length: int | None = None,
         threads: int | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        columns: Mapping[str, str | int | None] | None = None,
+        labels: Mapping[Any, str | int] | None = None,
+        max_rows: int | None = None,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        self.settings = Settings(model, data, calibration, task, batch_size, length, threads, example_inputs)
+        self.settings = Settings(
+            model,
+            data,
+            calibration,
+            task,
+            batch_size,
+            length,
+            threads,
+            example_inputs,
+            tokenizer,
+            columns,
+            labels,
+            max_rows,
+        )
         self.settings.check()
         self.store = Store(Path(workspace))
         self._cancel, self._busy = threading.Event(), threading.RLock()
@@ -57,6 +75,11 @@ class Workbench:
     def model_name(self) -> str:
         model = self.settings.model
         return model if isinstance(model, str) else type(model).__name__
+
+    def preview(self, *, progress: Listener | None = None) -> Preview:
+        """How the data will be read. It fetches the model's config, and not its weights."""
+        with self._working(progress) as steps:
+            return self.settings.preview(steps)
 
     def run(self, recipe: Recipe | None = None, *, progress: Listener | None = None) -> Run:
         """Carry out a recipe. `progress` is called with the stage's name and the share done, or None."""
@@ -129,12 +152,16 @@ class Workbench:
             return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder).expanduser())
 
     def predict(
-        self, run: Run, text: str, pair: str | None = None, *, progress: Listener | None = None
+        self, run: Run, text: str = "", pair: str | None = None, *, progress: Listener | None = None
     ) -> dict[str, dict[str, float]]:
-        """The share that each label gets for a text, under "original" and under "run"."""
+        """The answer to a text, as numbers by name, under "original" and under "run". A module takes no text."""
         run.require_ok("try")
-        if run.job.task == "module":
-            raise WorkbenchError("This model has no tokenizer, so it cannot be given a text.")
+        task = TASKS[run.job.task]
+        if task.name == "module" and text:
+            raise WorkbenchError("This model has no tokenizer. Leave the text out to try its example inputs.")
+        if task.name != "module" and not (text.strip() and ((pair or "").strip() or not task.needs_pair)):
+            raise WorkbenchError(f"Give the {' and the '.join(task.prompts[: 1 + task.needs_pair]).lower()}.")
+        pair = pair if task.prompts[1] else None
         with self._busy:
             steps, timer = self._kept or (self._steps(progress), None)
             if timer:
@@ -154,6 +181,15 @@ class Workbench:
     def delete(self, run: Run) -> None:
         """Remove a run and its files from the workspace."""
         self.store.delete(run)
+
+    def disk_use(self) -> dict[str, int]:
+        """Bytes in the workspace: of "runs", of the "cache", and of "data"."""
+        return self.store.disk_use()
+
+    def clear_cache(self) -> None:
+        """Remove what can be made again. Runs stay whole."""
+        with self._working(None):
+            self.store.clear_cache()
 
     def cancel(self) -> None:
         """Stop the work that another thread is waiting for. That call raises `Cancelled`."""

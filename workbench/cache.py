@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def digest(*inputs: Any) -> str:
             case Entry():
                 return value.folder.name
             case Source():
-                return value.fingerprint, value.repairs
+                return value.fingerprint, value.repairs, value.tokenizer
             case Rows():
                 return value.digest
             case BaseModel():
@@ -45,7 +46,24 @@ def digest(*inputs: Any) -> str:
 
 
 def disk_use(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    size = 0
+    for path in _files(folder):
+        with suppress(OSError):  # another notebook may be at work
+            size += path.stat().st_size
+    return size
+
+
+def _files(folder: Path) -> list[Path]:
+    return [Path(place, name) for place, _, names in os.walk(folder) for name in names]
+
+
+def _whole(folder: Path) -> bool:
+    """A power cut can leave a finished entry with short files."""
+    try:
+        sizes = json.loads((folder / RESULT).read_bytes())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 class Cache:
@@ -57,17 +75,19 @@ class Cache:
     def fetch(self, key: str, make: Callable[[Path], Any]) -> Entry:
         """The entry under `key`. If there is none, `make` fills a folder, which appears whole or not at all."""
         folder = self.folder / key
-        if not (folder / RESULT).exists():
+        if not _whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             try:
-                (folder / "partial").write_bytes(to_json(make(folder)))
+                result = make(folder)
+                sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in _files(folder)}
+                (folder / "partial").write_bytes(to_json({"result": result, "sizes": sizes}))
                 (folder / "partial").replace(folder / RESULT)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise
         os.utime(folder)
-        return Entry(folder, json.loads((folder / RESULT).read_bytes()))
+        return Entry(folder, json.loads((folder / RESULT).read_bytes())["result"])
 
     def trim(self, limit: int = LIMIT_BYTES) -> None:
         """Remove unfinished entries, and those used longest ago until the rest fit. Runs keep their own copies."""

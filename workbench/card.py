@@ -17,6 +17,11 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.0f} kB"
 
 
+def disk_text(use: dict[str, int]) -> str:
+    parts = ", ".join(f"{kind} {megabytes(size)}" for kind, size in use.items())
+    return f"The workspace takes {megabytes(sum(use.values()))}: {parts}."
+
+
 def milliseconds(time: float) -> str:
     return f"{time:.1f} ms" if time >= 1 else f"{time:.2g} ms"
 
@@ -39,15 +44,23 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
         ratio = _times(latency.speedup, "faster", "slower")
         figures.append((milliseconds(latency.median_ms), ratio, setting + "s" * (latency.threads > 1)))
     if quality := run.quality:
-        low, high = quality.interval
-        value = quality.agreement if quality.value is None else quality.value
-        change = f"{0 - quality.drop:+.1f} ({0 - high:+.1f} to {0 - low:+.1f})"
-        figures.append((f"{value:.1f} %", change, f"{quality.metric}, {quality.rows:,} rows, 95% interval"))
+        ends = sorted(quality.interval, key=quality.after)
+        change = f"{quality.change(quality.drop)} ({' to '.join(map(quality.change, ends))})"
+        value = f"{quality.figure:.1f}" + " %" * (not quality.metric.startswith(("perplexity", "Spearman")))
+        figures.append((value, change, f"{quality.metric}, {quality.rows:,} rows, 95% interval"))
     if not run.ok:
         figures.append(("failed", run.stage or "", ""))
     elif check := run.verification:
         figures.append(("verified", f"error {check.max_error:.0e}", f"float export, {len(check.shapes)} shapes"))
     return figures
+
+
+def further_figures(run: Run) -> str:
+    if not run.quality or run.quality.value is None:
+        return ""
+    metrics = {run.quality.metric: (run.quality.value, run.quality.baseline), **run.quality.others}
+    listed = "".join(f"{name} {before:.1f} \u2192 {after:.1f}; " for name, (after, before) in metrics.items())
+    return f"{listed}agreement with the original {run.quality.agreement:.1f}"
 
 
 def finding_text(finding: Finding) -> str:
@@ -56,6 +69,7 @@ def finding_text(finding: Finding) -> str:
 
 def as_text(run: Run) -> str:
     figures = [f"  {value:<10} {change:<22} {method}".rstrip() for value, change, method in headlines(run)]
+    figures += [f"  {further}"] if (further := further_figures(run)) else []
     return "\n".join([f"{run.job.model.name}: {run.recipe.label}", *figures, *map(finding_text, run.findings)])
 
 
@@ -65,7 +79,8 @@ def figures_html(run: Run) -> str:
         f'<div>{escape(change)}</div><div style="font-size:.85em;{MUTED}">{escape(method)}</div></div>'
         for value, change, method in headlines(run)
     )
-    return f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px">{cells}</div>'
+    further = f'<div style="font-size:.85em;{MUTED}">{escape(further_figures(run))}</div>'
+    return f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px">{cells}</div>{further}'
 
 
 def finding_html(finding: Finding) -> str:

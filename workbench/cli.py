@@ -1,5 +1,6 @@
 """The command line."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -11,8 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
+from workbench import shelf
 from workbench.bench import Workbench
-from workbench.card import finding_text
+from workbench.card import disk_text, finding_text
 from workbench.diagnosis import HEALTHY, diagnose
 from workbench.errors import WorkbenchError
 from workbench.progress import Listener
@@ -21,13 +23,16 @@ from workbench.run import Run
 from workbench.search import DEFAULT_SECONDS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-NOTEBOOK = Path("notebooks") / "00-workbench.ipynb"
 
 
 Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
 Task = Annotated[str | None, typer.Option(help="Found from the checkpoint if not given.")]
 Data = Annotated[str | None, typer.Option(help="The file that quality is reported on.")]
 Calibration = Annotated[str | None, typer.Option(help="The text that pruning and INT8 are fitted on.")]
+Tokenizer = Annotated[str | None, typer.Option(help="A Hub name or folder, for a checkpoint that has none.")]
+Columns = Annotated[str | None, typer.Option(help="The data's columns, such as text=Review,label=Stars.")]
+Labels = Annotated[str | None, typer.Option(help="Your labels as the model's, such as refund=0,billing=1.")]
+MaxRows = Annotated[int | None, typer.Option(help="Score a seeded sample of at most this many rows.")]
 BatchSize = Annotated[int, typer.Option(help="For timing and scoring.")]
 Length = Annotated[int | None, typer.Option(help="Tokens to time at; the data's median if not given.")]
 Threads = Annotated[int | None, typer.Option(help="Every core if not given.")]
@@ -37,16 +42,20 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.callback(invoke_without_command=True)
-def main(context: typer.Context) -> None:
+def main(
+    context: typer.Context,
+    folder: Annotated[Path | None, typer.Option(help="Copy the notebooks here, and work here.")] = None,
+) -> None:
     """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
     if context.invoked_subcommand is None:
-        notebook = Path(__file__).parent.parent / NOTEBOOK
-        opened = [os.fspath(notebook)] if notebook.exists() else []  # the notebooks are part of a checkout only
-        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", *opened]))
+        with _wrong_calls(False):
+            notebook = shelf.provide(folder).resolve() / shelf.FIRST
+        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
 
 
 @app.command()
 def run(
+    context: typer.Context,
     model: Model,
     recipe: Annotated[Path | None, typer.Option(help="A recipe as JSON; the flags below override it.")] = None,
     quantize: Annotated[str | None, typer.Option(help="none, int8-dynamic, int8-static, int4-weights or fp16.")] = None,
@@ -58,6 +67,10 @@ def run(
     task: Task = None,
     data: Data = None,
     calibration: Calibration = None,
+    tokenizer: Tokenizer = None,
+    columns: Columns = None,
+    labels: Labels = None,
+    max_rows: MaxRows = None,
     batch_size: BatchSize = 1,
     length: Length = None,
     threads: Threads = None,
@@ -77,8 +90,7 @@ def run(
 
     def work() -> Run:
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
-        settings: dict[str, Any] = {"task": task, "batch_size": batch_size, "length": length, "threads": threads}
-        bench = Workbench(model, data=data, calibration=calibration, workspace=workspace, **settings)
+        bench = _bench(context.params)
         return bench.run(chosen, progress=_stage_printer())
 
     _finish(work, out, as_json)
@@ -86,6 +98,7 @@ def run(
 
 @app.command()
 def search(
+    context: typer.Context,
     model: Model,
     max_drop: Annotated[float, typer.Option(help="The points of quality that may be lost.")],
     objective: Annotated[str, typer.Option(help="What to make least: latency or size.")] = "latency",
@@ -93,6 +106,10 @@ def search(
     task: Task = None,
     data: Data = None,
     calibration: Calibration = None,
+    tokenizer: Tokenizer = None,
+    columns: Columns = None,
+    labels: Labels = None,
+    max_rows: MaxRows = None,
     batch_size: BatchSize = 1,
     length: Length = None,
     threads: Threads = None,
@@ -103,8 +120,7 @@ def search(
     """Find the fastest model within a budget of quality."""
 
     def work() -> Run:
-        settings: dict[str, Any] = {"task": task, "batch_size": batch_size, "length": length, "threads": threads}
-        bench = Workbench(model, data=data, calibration=calibration, workspace=workspace, **settings)
+        bench = _bench(context.params)
         return bench.search(
             max_drop,
             objective=objective,
@@ -131,6 +147,30 @@ def doctor(
     report = {"findings": [finding.model_dump() for finding in findings]}
     print(json.dumps(report) if as_json else "\n".join(map(finding_text, findings)) or HEALTHY)
     raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
+
+
+@app.command(name="workspace")
+def show_workspace(
+    workspace: Workspace = Path("workbench-runs"),
+    clear_cache: Annotated[bool, typer.Option("--clear-cache", help="Remove what can be made again.")] = False,
+) -> None:
+    """Say how much disk the workspace uses."""
+    with _wrong_calls(False):
+        bench = Workbench(workspace=workspace)
+        if clear_cache:
+            bench.clear_cache()
+    print(disk_text(bench.disk_use()))
+
+
+def _bench(options: dict[str, Any]) -> Workbench:
+    """From those of a command's options that a workbench takes."""
+    taken = {name: options[name] for name in inspect.signature(Workbench).parameters if name in options}
+    for name in ("columns", "labels"):
+        pairs = [part.rpartition("=") for part in (taken[name] or "").split(",") if part.strip()]
+        if not all(key.strip() for key, _, _ in pairs):
+            raise WorkbenchError(f"--{name} {taken[name]} cannot be read. Write it as name=value,name=value.")
+        taken[name] = {key.strip(): value.strip() for key, _, value in pairs}
+    return Workbench(**taken)
 
 
 def _read_recipe(path: Path | None) -> Recipe:

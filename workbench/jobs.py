@@ -1,21 +1,23 @@
 """Settles what a run is made from: finds the model, reads the data, and checks the settings."""
 
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench import machine
 from workbench.errors import WorkbenchError
-from workbench.run import Finding, Job, Source
+from workbench.run import Finding, Job, Preview, Source
 from workbench.steps import Steps
-from workbench.tasks import TASKS, data, find_task, hub, live, read_config, saved_config
+from workbench.tasks import TASKS, data, find_task, hub, live, read_config, saved_config, task_name
 from workbench.tasks.base import Task
-from workbench.tasks.data import Data
+from workbench.tasks.data import Data, Wanted, fetching
 from workbench.tasks.examples import Examples
 from workbench.worker import Failed
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-LIMITS = {"batch_size": 512, "length": 4096, "threads": 256}
+LIMITS = {"batch_size": 512, "length": 4096, "threads": 256, "max_rows": 100_000}
 
 
 @dataclass
@@ -31,16 +33,26 @@ class Settings:
     threads: int | None = None
     """None is every core."""
     example_inputs: Any = None
+    tokenizer: Any = None
+    columns: Mapping[str, Any] | None = None
+    labels: Mapping[Any, Any] | None = None
+    max_rows: int | None = None
     _snapshots: set[str] = field(default_factory=set, repr=False)
-    _downloaded: dict[str, Source] = field(default_factory=dict, repr=False)
+    _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
     def check(self) -> None:
         for name, limit in LIMITS.items():
             value = getattr(self, name)
             if (value is not None or name == "batch_size") and not (isinstance(value, int) and 1 <= value <= limit):
                 raise WorkbenchError(f"{name}={value!r} cannot work. Give a whole number from 1 to {limit}.")
-        if self.task is not None and self.task not in TASKS:
-            raise WorkbenchError(f"There is no task {self.task!r}. Choose from {', '.join(TASKS)}.")
+        if self.task is not None:
+            task_name(self.task)
+        if not isinstance(self.columns or {}, Mapping) or not set(self.columns or ()) <= set(data.ROLES):
+            raise WorkbenchError("columns names the column for text, pair or label, as in {'text': 'Review'}.")
+        if not isinstance(self.labels or {}, Mapping):
+            raise WorkbenchError("labels maps each of your labels to the model's name or id, as in {'refund': 0}.")
+        if not isinstance(self.tokenizer or "", str | os.PathLike):
+            raise WorkbenchError("tokenizer is a Hub name or a folder. Save yours with save_pretrained().")
         if live.is_module(self.model):
             live.bind(self.model, self.example_inputs)
         elif not isinstance(self.model, str):
@@ -53,34 +65,58 @@ class Settings:
         data.check(self.data)
         data.check(self.calibration)
 
-    def source(self, steps: Steps, name: str) -> Source:
+    def source(self, steps: Steps, name: str, weights: bool = True) -> Source:
         """A folder is looked at afresh each time; the Hub is asked once."""
         if local := hub.local_source(name):
             return local
-        if name not in self._downloaded or not self._downloaded[name].folder.exists():
+        if (key := (name, weights)) not in self._downloaded or not self._downloaded[key].folder.exists():
             try:
-                self._downloaded[name] = steps.call("Downloading the model", "tasks.hub:download", name, self.task)
+                self._downloaded[key] = steps.call("Finding the model", "tasks.hub:download", name, self.task, weights)
             except Failed as failure:
                 raise WorkbenchError(f"Downloading {name} failed. {failure} Try again.") from None
-        return self._downloaded[name]
+        return self._downloaded[key]
 
-    def job(self, steps: Steps) -> Job:
+    def _model(self, steps: Steps, weights: bool = True) -> tuple[Source, Task]:
         self.check()
         if live.is_module(self.model):
             model = live.snapshot(self.model, self.example_inputs, steps.store.cache)
             self._snapshots.add(model.fingerprint)
         else:
-            model = self.source(steps, self.model.strip())
-        task, notes = self._task(steps, model), list[Finding]()
+            model = self.source(steps, self.model.strip(), weights)
+        if self.tokenizer:
+            model = model.model_copy(update={"tokenizer": self.source(steps, os.fspath(self.tokenizer), False)})
+        task = self._task(steps, model)
+        if task.name == "module" and (self.data is not None or self.calibration is not None):
+            raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
+        return model, task
+
+    def wanted(self, model: Source, task: str, role: str = "evaluation") -> Wanted:
+        return Wanted(
+            task=task,
+            names=TASKS[task].label_names(read_config(model.folder)),
+            role=role,
+            labelled=role == "evaluation",
+            columns={key: None if name is None else str(name) for key, name in (self.columns or {}).items()},
+            labels={str(theirs): str(ours) for theirs, ours in (self.labels or {}).items()},
+            max_rows=(role == "evaluation" and self.max_rows) or TASKS[task].most_rows,
+        )
+
+    def preview(self, steps: Steps) -> Preview:
+        model, task = self._model(steps, weights=False)
         if task.name == "module":
-            if self.data is not None or self.calibration is not None:
-                raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
+            raise WorkbenchError(f"{model.name} is scored on its example inputs, so there is no data to show.")
+        return fetching.preview(steps, self.data, self.wanted(model, task.name))
+
+    def job(self, steps: Steps) -> Job:
+        (model, task), notes = self._model(steps), list[Finding]()
+        if task.name == "module":
             rows = calibration = steps.store.keep(data.EXAMPLE, Examples(texts=[]))
         else:
-            examples, notes = data.read(self.data, "evaluation", task.label_names(read_config(model.folder)))
-            rows = steps.store.keep(data.name_of(self.data), examples)
-            examples, more_notes = data.read(self.calibration, "calibration", None)
-            calibration, notes = steps.store.keep(data.name_of(self.calibration), examples), notes + more_notes
+            rows, notes = fetching.rows(steps, self.data, self.wanted(model, task.name))
+            calibration, more = fetching.rows(steps, self.calibration, self.wanted(model, task.name, "calibration"))
+            chosen = {name for name in ("columns", "labels", "max_rows") if getattr(self, name)}
+            options = self.wanted(model, task.name).model_dump(include=chosen)
+            rows, notes = rows.model_copy(update={"options": options}), notes + more
         return Job(
             model=model,
             task=task.name,
@@ -95,7 +131,11 @@ class Settings:
     def _task(self, steps: Steps, model: Source) -> Task:
         if model.kind == "checkpoint":
             return find_task(read_config(model.folder), model.name, self.task)
-        if model.kind == "onnx" and (config := saved_config(model.folder)) and hub.has_tokenizer(model.folder):
+        if (
+            model.kind == "onnx"
+            and (config := saved_config(model.folder))
+            and hub.has_tokenizer(model.tokenizer_folder)
+        ):
             with suppress(WorkbenchError, Failed):  # a file that cannot be read is left for the run to explain
                 task = find_task(config, model.name, self.task)
                 if steps.call(
@@ -116,4 +156,4 @@ class Settings:
         model = self.source(steps, str(path) if path.exists() else job.model.name)
         if model.fingerprint != job.model.fingerprint:
             raise WorkbenchError(f"{job.model.name} has changed since this run was made. Run the recipe again.")
-        return job.model_copy(update={"model": model})
+        return job.model_copy(update={"model": model.model_copy(update={"tokenizer": job.model.tokenizer})})

@@ -68,6 +68,7 @@ def _draft(job: Job, recipe: Recipe, fields: dict[str, Any]) -> Run:
 def _stages(steps: Steps, job: Job, fields: dict[str, Any]) -> list[Path]:
     """Fills `fields` as results come, so that a run that fails late keeps what was measured."""
     steps.torch.preload(TORCH_STAGES)
+    steps.light.close()  # it may hold pandas, from reading the data
     export = Export(steps, job, fields["recipe"])
     try:
         order, exported, fields["verification"] = export.verified()

@@ -70,6 +70,12 @@ class Source(Record):
     """The name of an ONNX model in its folder."""
     repairs: tuple[str, ...] = ()
     """Made on each copy as it is loaded."""
+    tokenizer: "Source | None" = None
+    """Where it is not the model's own."""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return (self.tokenizer or self).folder
 
 
 class Rows(Record):
@@ -80,7 +86,26 @@ class Rows(Record):
     count: int
     labelled: bool
     part: str | None = None
-    """What a search split these rows off for."""
+    """Where no file of the user's holds just these rows: what a search split them off for, or "given"."""
+    options: dict[str, Any] = {}
+    """The columns, labels and max_rows that they were read with."""
+
+
+class Preview(Record):
+    """How the data is read: its first rows, the column for each role, and the model's label for each of the file's.
+
+    Where reading fails, `problem` says why, and `labels` may hold a mapping to try.
+    """
+
+    task: str
+    header: list[str]
+    columns: dict[str, str | None]
+    rows: list[list[str]]
+    count: int | None
+    labels: dict[str, str | None]
+    model_labels: list[str]
+    notes: list[str]
+    problem: str | None
 
 
 class Job(Record):
@@ -140,6 +165,28 @@ class Quality(Record):
     interval: tuple[float, float]
     rows: int
     divergence: float
+    others: dict[str, tuple[float, float]] = {}
+    """Further metrics, each for the run and for the original."""
+    changed: int | None = None
+    """The rows whose answer is not the original's, where the task has answers."""
+
+    @property
+    def unit(self) -> str:
+        """Of `drop`."""
+        return "%" if self.metric == "perplexity" else "points"
+
+    @property
+    def figure(self) -> float:
+        return self.agreement if self.value is None else self.value
+
+    def after(self, drop: float) -> float:
+        """The figure that a model which loses this much would have."""
+        baseline = 100 if self.baseline is None else self.baseline
+        return baseline * (1 + drop / 100) if self.unit == "%" else baseline - drop
+
+    def change(self, drop: float) -> str:
+        """As the figure moves, so a worse perplexity has a plus."""
+        return f"{drop + 0:+.1f}%" if self.unit == "%" else f"{0 - drop:+.1f}"
 
 
 class Verification(Record):
@@ -226,6 +273,8 @@ class Run(Record):
     """The original's heads and neurons in each layer, if structured pruning looked."""
     weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
+    files: dict[str, int] = {}
+    """The size of each file in its folder, so that damage shows."""
     stage: str | None = None
     traceback: str | None = None
     seconds: float = 0.0

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from workbench.cache import Cache
+from workbench.cache import Cache, disk_use
 from workbench.errors import WorkbenchError
-from workbench.run import Rows, Run
+from workbench.run import Finding, Rows, Run
 from workbench.tasks.examples import SUFFIX, Examples
 
 FORMAT = 1
+FOLDERS = {"runs": ("runs",), "cache": ("stage-cache", "stage-downloads"), "data": ("examples", "uploads")}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -37,6 +38,7 @@ class Store:
             raise WorkbenchError(f"The workspace {folder} is a file. Give a folder, or a name that is still free.")
         # Named so that trimming cannot meet a user's own "cache" folder.
         self.cache = Cache(self.folder / "stage-cache")
+        self.downloads = self.folder / "stage-downloads"
         self._runs = self.folder / "runs"
 
     def lock(self) -> FileLock:
@@ -52,7 +54,7 @@ class Store:
         folder = self._runs / run_id
         try:
             stored = json.loads((folder / "run.json").read_bytes())
-            return Run(**stored["run"], folder=folder) if stored["format"] == FORMAT else None
+            return _checked(Run(**stored["run"], folder=folder)) if stored["format"] == FORMAT else None
         except (OSError, ValueError, KeyError, TypeError, WorkbenchError):
             return None
 
@@ -64,6 +66,7 @@ class Store:
         try:
             for path in files:
                 shutil.copyfile(path, partial / path.name)
+            run = run.model_copy(update={"files": {path.name: path.stat().st_size for path in files}})
             write_atomically(partial / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
@@ -81,9 +84,27 @@ class Store:
         rows = Rows(
             name=name, digest=digest, count=len(examples.texts), labelled=examples.labels is not None, part=part
         )
-        if not self.path_of(rows).exists():
+        if not self.path_of(rows).exists() or self.path_of(rows).read_bytes() != content:
             write_atomically(self.path_of(rows), content)
         return rows
 
     def path_of(self, rows: Rows) -> Path:
         return self.folder / "examples" / f"{rows.digest}{SUFFIX}"
+
+    def disk_use(self) -> dict[str, int]:
+        return {kind: sum(disk_use(self.folder / name) for name in names) for kind, names in FOLDERS.items()}
+
+    def clear_cache(self) -> None:
+        self.cache.trim(-1)
+        shutil.rmtree(self._runs / ".partial", ignore_errors=True)
+        shutil.rmtree(self.downloads, ignore_errors=True)
+
+
+def _checked(run: Run) -> Run:
+    """A run whose files are not all there counts as failed, so that its recipe is carried out again."""
+    for name, size in run.files.items():
+        if not (path := run.folder / name).is_file() or path.stat().st_size != size:
+            message, fix = "A file of this stored run is missing or has changed in size.", "Run its recipe again."
+            damage = Finding(code="truncated-file", severity="error", message=message, fix=fix, where=str(path))
+            return run.model_copy(update={"findings": (damage, *run.findings), "stage": "Opening the run"})
+    return run

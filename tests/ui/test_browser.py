@@ -1,5 +1,4 @@
 import datetime
-import os
 import urllib.error
 import urllib.request
 import zipfile
@@ -8,10 +7,7 @@ import lab
 import pytest
 from playwright.sync_api import expect
 
-pytestmark = [
-    pytest.mark.browser,
-    pytest.mark.skipif(not lab.CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH, or $CHROMIUM"),
-]
+pytestmark = [pytest.mark.browser, lab.needs_chromium]
 
 
 def test_the_main_job_under_a_url_prefix(trained, tmp_path):
@@ -51,6 +47,6 @@ def test_the_main_job_under_a_url_prefix(trained, tmp_path):
             urllib.request.urlopen(f"{graph.replace('graph.onnx', 'run.json')}?token={token}")
 
         lab.tab(page, "Try it")
-        page.get_by_placeholder("Type a sentence").fill("a dull film")
+        page.get_by_placeholder("Text", exact=True).fill("a dull film")
         page.keyboard.press("Enter")
         expect(page.locator(".wb meter")).to_have_count(4, timeout=lab.LONG)

@@ -41,7 +41,7 @@ def test_select_compare_download_and_delete(app):
     results.table.current, results.table.ticked = first.id, []
     assert "int8-dynamic" in results.copy.text
     results._pack()
-    with zipfile.ZipFile(next(app.bench.store.folder.glob("downloads/*.zip"))) as archive:
+    with zipfile.ZipFile(next(app.bench.store.downloads.glob("*.zip"))) as archive:
         assert archive.getinfo("model.onnx").file_size == first.size_bytes
 
     results.delete.click()
@@ -60,6 +60,7 @@ def test_a_wrong_call_shows_as_text(app):
 def test_an_upload_comes_in_pieces_and_stays_in_the_workspace(app):
     for start, piece in ((0, b"text\ngo"), (7, b"od\n")):
         app.inputs.data._receive(None, {"name": "../mine.csv", "size": 10, "start": start}, [piece])
+    app.activity.thread.join()
     (path,) = app.bench.store.folder.glob("uploads/*/mine.csv")
     assert (app.bench.settings.data, path.read_text()) == (str(path), "text\ngood\n")
 
@@ -88,7 +89,7 @@ def test_the_doctor_tab(app):
 def test_a_target_disables_what_it_cannot_do(app):
     app.controls.quantize.kind.value, app.controls.target.value = "int4-weights", "torchscript"
     assert app.controls.recipe() == wb.Recipe(quantize="int8-dynamic", target="torchscript")
-    assert "no kernels for static INT8" in app.controls.about_target.value
+    assert "Dynamic INT8 only" in app.controls.about_target.value
 
 
 def test_a_finding_has_an_apply_button(app):
@@ -125,3 +126,21 @@ def test_break_even(speedups, expected):
     pairs = zip((0, 0.5, 0.9), speedups, strict=True)
     points = [wb.Point(sparsity=share, sparse_ms=1 / x, dense_ms=1, speedup=x) for share, x in pairs]
     assert break_even(points) == pytest.approx(expected)
+
+
+def test_the_data_tab_offers_a_mapping(app, tmp_path):
+    (tmp_path / "mine.csv").write_text("text,label\n<b>fine</b>,good\ndull,bad\n")
+    app.inputs.data.path.value = str(tmp_path / "mine.csv")
+    press(app, app.data.look)
+    assert "does not know" in app.data.summary.value
+    assert "&lt;b&gt;fine" in app.data.rows.value
+    press(app, app.data.use)
+    assert app.bench.settings.labels == {"bad": "NEGATIVE", "good": "POSITIVE"}
+    assert app.data.summary.value.startswith("2 rows")
+
+
+def test_a_model_too_large_for_the_memory_limit_is_marked(bench, monkeypatch):
+    monkeypatch.setenv("MEM_LIMIT", str(10**9))
+    marked = {label.startswith("Too large"): name for label, name in App(bench).inputs.model.options[:3]}
+    assert "MiniLM" in marked[False]
+    assert "distilbert" in marked[True]

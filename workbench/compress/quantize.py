@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from workbench.compress import embeddings, fp16, int4, int8
+from workbench.compress import embeddings, fp16, int4, int8, tied
 from workbench.compress.calibrate import Ranges
 from workbench.graph.edit import layer_of, tidy, weight_products
 from workbench.recipe import Recipe
@@ -29,7 +29,17 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> None
     def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
 
-    apply(chosen(candidates(model.graph)), chosen(embeddings.lookups(model.graph)), recipe, ranges)
+    products, tables = chosen(candidates(model.graph)), chosen(embeddings.lookups(model.graph))
+    # A table that is to stay wider than its head keeps a copy of its own.
+    wider = ("fp32",) if recipe.quantize == "fp16" else ("fp32", "fp16")
+    shared = {
+        table: head
+        for table, head in tied.ties(model.graph).items()
+        if recipe.quantize == "none" or head not in products or (table in tables and recipe.embeddings not in wider)
+    }
+    apply(products, [], recipe, ranges)
+    served = tied.read_from_head(shared)
+    apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)
 
 

@@ -20,6 +20,8 @@ from workbench.recipe import Recipe
 from workbench.tasks.tokens import Batch
 
 SWITCH = "quantized_layer"
+VOCABULARY = 8192
+"""An output wider than this is taken for one."""
 
 
 def sensitivity(
@@ -37,14 +39,20 @@ def sensitivity(
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
         files.save_apart(model, Path(folder))
         run = runner(open_session(Path(folder) / files.MODEL, threads))
-        exact, *others = (
-            np.concatenate([run(batch | {SWITCH: np.array(index, np.int64)}).ravel() for batch in batches])
-            for index in track(range(-1, len(layers)))
-        )
-    size = max(float(np.linalg.norm(exact)), 1e-12)
-    return {
-        layer: 100 * float(np.linalg.norm(output - exact)) / size for layer, output in zip(layers, others, strict=True)
-    }
+
+        def output(index: int) -> np.ndarray:
+            return np.concatenate([_centred(run(batch | {SWITCH: np.array(index, np.int64)})) for batch in batches])
+
+        exact = output(-1)
+        size = max(float(np.linalg.norm(exact)), 1e-12)
+        return {x: 100 * float(np.linalg.norm(output(i) - exact)) / size for i, x in enumerate(track(layers))}
+
+
+def _centred(output: np.ndarray) -> np.ndarray:
+    """A shift of all the logits over a vocabulary changes no probability, and GPT-2's are far from zero."""
+    return (
+        output - output.mean(-1, keepdims=True) if output.ndim and output.shape[-1] > VOCABULARY else output
+    ).ravel()
 
 
 def _twin(node: ir.Node, switch: ir.Value, index: int) -> ir.Node:

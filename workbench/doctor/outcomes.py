@@ -68,7 +68,9 @@ def quality_drop(run: Run, layers: list[Layer]) -> Finding:
     """`layers` are sorted by their error, and empty where pruning is the likely cause."""
     assert run.quality
     recipe = run.recipe
-    message = f"This run loses {run.quality.drop:.1f} points of {run.quality.metric}, more than chance explains."
+    message = (
+        f"This run loses {run.quality.drop:.1f} {run.quality.unit} of {run.quality.metric}, more than chance explains."
+    )
     if recipe.prune != "none":
         fix = "Lower the sparsity, or calibrate on text like your own."
         return Finding(code="quality-drop", severity="info", message=message, fix=fix)

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from workbench.graph.edit import LAYER, is_constant, layer_of
+from workbench.graph.spans import SPAN_PARTS, SPANS
 from workbench.tasks.tokens import Batch
 
 TOKENIZED = {"input_ids", "attention_mask", "token_type_ids"}
@@ -37,7 +38,7 @@ def inputs_of(graph: ir.Graph) -> list[ir.Value]:
 def takes_tokens(path: Path, output: str) -> bool:
     """Whether it takes a tokenizer's arrays at any shape, and gives this output first."""
     graph = ir.load(path, format="protobuf").graph
-    return graph.outputs[0].name == output and all(
+    return graph.outputs[0].name == (SPAN_PARTS[0] if output == SPANS else output) and all(
         x.name in TOKENIZED and x.dtype == ir.DataType.INT64 and not any(isinstance(n, int) for n in x.shape or ())
         for x in inputs_of(graph)
     )

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from workbench.graph.spans import SPAN_PARTS
 from workbench.measure.verify import Runner
 from workbench.tasks.tokens import Batch
 
@@ -30,6 +31,8 @@ def open_session(
 def runner(session: ort.InferenceSession) -> Runner:
     """Binds inputs by name, and gives the first output."""
     names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
+    if first == SPAN_PARTS[0]:
+        return lambda batch: np.stack(session.run(SPAN_PARTS, {name: batch[name] for name in names}), -1)
     return lambda batch: session.run([first], {name: batch[name] for name in names})[0]
 
 

@@ -1,10 +1,12 @@
 """95% confidence intervals, in points, that stay honest when nothing or almost nothing changed."""
 
+from collections.abc import Callable
 from math import sqrt
 
 import numpy as np
 
 Z = 1.96
+RESAMPLES = 400
 
 
 def paired_interval(lost: int, gained: int, rows: int) -> tuple[float, float]:
@@ -28,3 +30,10 @@ def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float,
     ratio = float(parts.sum()) / total
     half = Z * sqrt(np.square(parts - ratio * wholes).sum() * len(parts) / max(1, len(parts) - 1)) / total
     return 100 * ratio, 100 * (ratio - half), 100 * (ratio + half)
+
+
+def bootstrap_interval(statistic: Callable[[np.ndarray], float], rows: int) -> tuple[float, float]:
+    """For any statistic of the rows that it is given the numbers of: the middle 95% over seeded resamples."""
+    rng = np.random.default_rng(0)
+    low, high = np.percentile([statistic(rng.integers(rows, size=rows)) for _ in range(RESAMPLES)], [2.5, 97.5])
+    return float(low), float(high)

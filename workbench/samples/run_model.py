@@ -29,7 +29,12 @@ def load() -> Callable[[Inputs], Any]:
         import onnxruntime
 
         session = onnxruntime.InferenceSession(FOLDER / "model.onnx")
-        return lambda inputs: session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})[0]
+
+        def run(inputs: Inputs) -> Any:
+            outputs = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})
+            return np.stack(outputs[:2], -1) if session.get_outputs()[0].name == "start_logits" else outputs[0]
+
+        return run
     if RECIPE["target"] == "tvm":
         return runpy.run_path(str(FOLDER / "tvm_model.py"))["Model"](FOLDER, os.cpu_count())
 

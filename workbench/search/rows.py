@@ -9,19 +9,23 @@ from workbench.errors import WorkbenchError
 from workbench.jobs import Settings
 from workbench.run import Finding, Job
 from workbench.steps import Steps
-from workbench.tasks import TASKS, data, read_config
+from workbench.tasks import TASKS, data
+from workbench.tasks.data import fetching
 from workbench.tasks.examples import Examples
 
 MAX_CHOOSING = 2400
 """Enough to resolve half a point; every trial is scored on all of them."""
+MAX_CHARACTERS = 300_000
+"""And no more text than this, or long rows would leave no time for a second trial."""
 MIN_ROWS = 12
+MANY = {"max_rows": 100_000}
 
 
 def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
     """Parts of these sizes and then the rest, each with the labels in like proportion. Seeded."""
     by_label = defaultdict(list)
     for index in range(len(examples.texts)):
-        by_label[examples.labels[index] if examples.labels else 0].append(index)
+        by_label[examples.labels[index] if examples.labels and isinstance(examples.labels[0], int) else 0].append(index)
     rng = random.Random(0)
     place: dict[int, float] = {}
     for indices in by_label.values():
@@ -48,36 +52,47 @@ def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
 def split(steps: Steps, settings: Settings, max_drop: float) -> tuple[Job, Job]:
     """The job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(steps)
-    labels = TASKS[job.task].label_names(read_config(job.model.folder))
-    given = [Path(file).expanduser().resolve() for file in (settings.data, settings.calibration) if file is not None]
-    notes = list(job.notes)
-    if len(set(given)) == 1:
-        name = data.name_of(settings.data or settings.calibration)
-        pool = distinct(data.read(given[0], "evaluation", labels)[0])
-        report, pool = stratified(pool, [len(pool.texts) * 3 // 10])
+    if job.task == "module":
+        message = "A module has only its example inputs, so the search fits, chooses and reports on the same rows."
+        note = Finding(
+            code="too-few-rows", severity="warning", message=message, fix="Check the result on other inputs."
+        )
+        return job, job.model_copy(update={"notes": (*job.notes, note)})
+    wanted, notes = settings.wanted(job.model, job.task), list(job.notes)
+    given = [each for each in (settings.data, settings.calibration) if each is not None]
+    if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
+        name, pool = data.name_of(given[0]), fetching.examples(steps, given[0], wanted.model_copy(update=MANY))[0]
+        pool = distinct(pool)
+        report, pool = stratified(pool, [min(wanted.max_rows, len(pool.texts) * 3 // 10)])
         reported = steps.store.keep(name, report, "reporting")
     else:
-        name, reported = job.calibration.name, job.data
+        name, reported, wanted = job.calibration.name, job.data, settings.wanted(job.model, job.task, "calibration")
         try:
-            pool = data.read(settings.calibration, "calibration", labels)[0]
+            pool = fetching.examples(steps, settings.calibration, wanted.model_copy(update={"labelled": True}))[0]
         except WorkbenchError as error:  # the file itself was read above, so its labels are at fault
-            pool = data.read(settings.calibration, "calibration", None)[0]
+            pool = fetching.examples(steps, settings.calibration, wanted)[0]
             notes.append(Finding(code="data", severity="warning", message=f"Labels were ignored. {error}"))
         pool = distinct(pool, avoid=Examples.load(steps.store.path_of(job.data)))
+        if TASKS[job.task].needs_pair and not pool.pairs:
+            raise WorkbenchError(f"A search scores its trials on {name}, so that needs the same columns as the data.")
     if len(pool.texts) < MIN_ROWS:
         raise WorkbenchError(
             f"{name} leaves {len(pool.texts)} distinct rows to fit and choose on, apart from those reported on. "
             f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
         )
-    choose, fit = stratified(pool, [min(MAX_CHOOSING, len(pool.texts) // 2)])
+    characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
+    most = min(MAX_CHOOSING, settings.max_rows or MAX_CHOOSING, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
+    choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
     fitted, chosen = steps.store.keep(name, fit, "fitting"), steps.store.keep(name, choose, "choosing")
 
     counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
-    if not chosen.labelled:
+    by_token = TASKS[job.task].by_token
+    if not (chosen.labelled or by_token):
         counts += " With no labels to choose by, every changed answer counts against the budget."
     notes.append(Finding(code="search", severity="info", message=counts))
     # About two answers change for each one lost, and the standard error should be within half the budget.
     needed = round(800 / max(max_drop, 0.1))
+    needed = needed // 10 if by_token else needed  # a row holds ten answers or more
     if chosen.count < min(needed, MAX_CHOOSING) or needed > 2 * MAX_CHOOSING:
         notes.append(
             Finding(

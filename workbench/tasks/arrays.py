@@ -79,6 +79,9 @@ class Arrays:
     def lengths(self) -> list[int]:
         return [shape_of(self.given)[1]] * self.count
 
+    def key(self, index: int) -> None:
+        return None
+
     def head(self, tokens: int) -> "Arrays":
         return self
 

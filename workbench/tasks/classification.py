@@ -1,87 +1,108 @@
-"""Text classification: one label for a text or a pair of texts."""
+"""Text classification: a label for a text or a pair of texts, or several labels at once."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from workbench.measure.intervals import paired_interval, share_interval
-from workbench.run import Change, Quality
-from workbench.tasks.base import Config, Task
+from workbench.run import Change, Finding, Quality
+from workbench.tasks import labels as reading
+from workbench.tasks.base import MAX_CHANGES, Files, Pairs, Scored, Task
+from workbench.tasks.config import Config, label_names
 from workbench.tasks.examples import Examples
+from workbench.tasks.marks import Mark, hellinger, softmax, summarise
 
 if TYPE_CHECKING:
     import torch
 
-MAX_CHANGES = 500
-TEMPERATURE = 2.0
+
+def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
+    classes = np.union1d(answers, labels)
+    found, true = answers == classes[:, None], labels == classes[:, None]
+    return 100 * float(np.mean(2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))))
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    odds = np.exp(logits.astype(float) - logits.max())
-    return odds / odds.sum()
+def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[Finding]:
+    """Warns where the original would be far more often right with the labels given to other classes."""
+    from scipy.optimize import linear_sum_assignment
+
+    confusion = np.zeros((len(names), len(names)))
+    np.add.at(confusion, (labels, answers), 1)
+    rows, best = linear_sum_assignment(confusion, maximize=True)
+    now, then = confusion.trace() / len(labels), confusion[rows, best].sum() / len(labels)
+    if then - now < max(0.2, 2 / len(labels) ** 0.5):
+        return []
+    moves = ", ".join(f"{names[old]} as {names[new]}" for old, new in enumerate(best) if old != new and old in labels)
+    message = f"The labels look swapped: the original gets {now:.0%} right, and would get {then:.0%} with {moves}."
+    fix = "Map your labels to the model's under Data, with labels= or with --labels."
+    return [Finding(code="labels-swapped", severity="warning", message=message, fix=fix)]
 
 
-def _divergence(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The squared Hellinger distance, from 0 to 100. Softened, so that even a sure answer shows how sure it is."""
-    return 50 * float(np.square(_softmax(ours / TEMPERATURE) ** 0.5 - _softmax(theirs / TEMPERATURE) ** 0.5).sum())
+def _several(config: Config) -> bool:
+    return config.get("problem_type") == "multi_label_classification"
+
+
+def _each(logits: np.ndarray) -> np.ndarray:
+    """Each label's own yes against no."""
+    return np.stack([logits, np.zeros_like(logits)], -1)
 
 
 class Classification(Task):
-    name = "text-classification"
-    auto_class = "AutoModelForSequenceClassification"
-    output = "logits"
-
-    def recognises(self, config: Config) -> bool:
-        return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    name, aliases = "text-classification", ("classification", "sequence-classification", "sentiment-analysis")
+    auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
+    prompts = ("Text", "Second text")
+    label_column = r"(gold)?(label|class|target|sentiment|category|polarity|intent)(s|id|name|text)?|y"
 
     def can_score(self, config: Config) -> bool:
-        return len(self.label_names(config)) > 1 and config.get("problem_type") in (None, "single_label_classification")
+        return len(label_names(config)) > 1 and config.get("problem_type") != "regression"
 
     def label_names(self, config: Config) -> list[str]:
-        names = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
-        return [str(names[key]) for key in sorted(names, key=int)]
+        return [] if _several(config) else label_names(config)
 
-    def score(
-        self, outputs: Iterable[tuple[np.ndarray, np.ndarray]], examples: Examples, config: Config
-    ) -> tuple[Quality, list[Change]]:
-        compared = np.array([(ours.argmax(), theirs.argmax(), _divergence(ours, theirs)) for ours, theirs in outputs])
+    def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
+        return reading.ids(cells, names, mapping) if names else None
+
+    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+        names = label_names(files.config)
+        if _several(files.config):
+            return summarise((_mark_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
+        compared = np.array([(ours.argmax(), theirs.argmax(), hellinger(ours, theirs)) for ours, theirs in outputs])
         answers, originals = compared[:, :2].astype(int).T
-        changed = np.flatnonzero(answers != originals)
-        rows, labels, names = len(answers), examples.labels, self.label_names(config)
-        agreement = 100 - 100 * len(changed) / rows
+        changed, rows, labels = np.flatnonzero(answers != originals), len(answers), examples.labels
+        figures: dict[str, Any] = {"agreement": 100 - 100 * len(changed) / rows, "divergence": compared[:, 2].mean()}
         if labels is None:
-            metric, value, baseline = "agreement", None, None
-            drop, interval = 100 - agreement, share_interval(len(changed), rows)
+            figures |= {"metric": "agreement", "value": None, "baseline": None, "drop": 100 * len(changed) / rows}
+            figures["interval"] = share_interval(len(changed), rows)
         else:
             right, was_right = answers == labels, originals == labels
-            metric, value, baseline = "accuracy", 100 * right.mean(), 100 * was_right.mean()
             lost, gained = int((was_right & ~right).sum()), int((right & ~was_right).sum())
-            drop, interval = 100 * (lost - gained) / rows, paired_interval(lost, gained, rows)
-        quality = Quality(
-            metric=metric,
-            value=value,
-            baseline=baseline,
-            agreement=agreement,
-            drop=drop,
-            interval=interval,
-            rows=rows,
-            divergence=compared[:, 2].mean(),
-        )
-        return quality, [
+            figures |= {"metric": "accuracy", "value": 100 * right.mean(), "baseline": 100 * was_right.mean()}
+            figures |= {"drop": 100 * (lost - gained) / rows, "interval": paired_interval(lost, gained, rows)}
+            figures["others"] = {"macro F1": [macro_f1(each, np.array(labels)) for each in (answers, originals)]}
+        changes = [
             Change(
-                text=examples.texts[i][:1000] + (f" | {examples.pairs[i][:1000]}" if examples.pairs else ""),
+                text=examples.shown(i),
                 label=names[labels[i]] if labels else None,
                 original=names[originals[i]],
                 answer=names[answers[i]],
             )
             for i in changed[:MAX_CHANGES]
         ]
+        findings = swapped(originals, np.array(labels), names) if labels else []
+        return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
 
-    def describe(self, output: np.ndarray, original: np.ndarray, config: Config) -> dict[str, float]:
-        return dict(zip(self.label_names(config), _softmax(output).tolist(), strict=True))
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+        shares = softmax(_each(rows[0]))[:, 0] if _several(files.config) else softmax(rows[0])
+        return dict(zip(label_names(files.config), shares.tolist(), strict=True))
 
     def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The margin between the two best labels: the answer changes when it crosses zero."""
         best, second = output.topk(2).values.unbind(-1)
         return best - second
+
+
+def _mark_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> Mark:
+    answer, original = (", ".join(np.array(names)[logits > 0]) for logits in (ours, theirs))
+    change = Change(text=text, label=None, original=original, answer=answer) if answer != original else None
+    return Mark((), (), change is None, 1, hellinger(_each(ours), _each(theirs)), change)

@@ -6,27 +6,43 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+import numpy as np
 import transformers
 
+from workbench.errors import WorkbenchError
 from workbench.run import Fault, Finding, Source
 from workbench.tasks import TASKS
+from workbench.tasks.config import POOLING, read_config
 from workbench.tasks.examples import Examples
 from workbench.tasks.hub import has_tokenizer
-from workbench.tasks.tokens import Tokens
+from workbench.tasks.tokens import KEY, Tokens
 
 MAX_LENGTH = 4096
+AT_ONCE = 128
 COUNTS_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 
 
+def load_config(model: Source) -> Any:
+    kind = read_config(model.folder).get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise WorkbenchError(
+            f"{model.name} is of the type {kind!r}, which transformers does not know, and a model's own code is never "
+            "run here. Load it yourself, and give it as a module with example_inputs."
+        )
+    return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+
+
 def load_tokenizer(folder: Path) -> Any:
-    fix = "Save the model's own tokenizer there with tokenizer.save_pretrained()."
+    fix = "Name the base model's tokenizer with tokenizer= or --tokenizer, or save it in the folder."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, TypeError) as error:
         raise Fault("config-mismatch", f"The tokenizer does not load: {error}", fix, str(folder)) from error
     # With no vocabulary file, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise Fault("config-mismatch", "The folder holds no tokenizer vocabulary.", fix, str(folder))
+        raise Fault(
+            "config-mismatch", "The folder holds no tokenizer, as often with a Trainer's checkpoint.", fix, str(folder)
+        )
     return tokenizer
 
 
@@ -43,14 +59,18 @@ def sparse_from(config: Any) -> int | None:
     return (5 + 2 * config.num_random_blocks) * config.block_size + 1
 
 
-def encode(folder: Path, task: str, examples: Examples) -> tuple[Tokens, int]:
+def encode(model: Source, task: str, examples: Examples) -> tuple[Tokens, int]:
     """The tokens, and how many texts were cut to the model's longest input."""
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config, folder, kind = load_config(model), model.tokenizer_folder, TASKS[task]
+    classes = getattr(transformers, kind.auto_class)._model_mapping
+    if type(config) not in classes:
+        raise WorkbenchError(f"transformers has no {config.model_type} model for {task}. Choose another task.")
     limit = min(getattr(config, "max_position_embeddings", None) or MAX_LENGTH, MAX_LENGTH + 2)
     if config.model_type in COUNTS_FROM_PADDING:
         limit -= (config.pad_token_id or 0) + 1
-    limit = min(limit, MAX_LENGTH)
-    if TASKS[task].reads_meaning or has_tokenizer(folder):
+    stated = [step.get("max_seq_length") for step in read_config(model.folder).get(POOLING, ())]
+    limit, tokenizer = min(limit, kind.longest, *filter(None, stated)), None
+    if kind.reads_meaning or has_tokenizer(folder):
         tokenizer = load_tokenizer(folder)
         limit = min(limit, tokenizer.model_max_length)
         if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
@@ -60,15 +80,18 @@ def encode(folder: Path, task: str, examples: Examples) -> tuple[Tokens, int]:
                 "Use the tokenizer that the model was trained with.",
                 str(folder),
             )
-        options = {"truncation": True, "max_length": limit, "return_attention_mask": True}
-        encoded = tokenizer(examples.texts, examples.pairs, **options)
-        cut = sum(bool(encoding.overflowing) for encoding in encoded.encodings or ())
-    else:
-        encoded, cut = _arbitrary_ids(examples.texts, config.vocab_size, limit), 0
 
-    model_class = getattr(transformers, TASKS[task].auto_class)._model_mapping[type(config)]
-    names = [name for name in encoded if name in inspect.signature(model_class.forward).parameters]
-    rows = [{name: encoded[name][index] for name in names} for index in range(len(examples.texts))]
+    takes, rows, cut = {KEY, *inspect.signature(classes[type(config)].forward).parameters}, [], 0
+    for start in range(0, len(examples.texts), AT_ONCE):
+        some = examples.take(range(start, min(start + AT_ONCE, len(examples.texts))))
+        if tokenizer is None:
+            encoded: Any = _arbitrary_ids(some.texts, config.vocab_size, limit)
+        else:
+            encoded = kind.encode(tokenizer, some, limit)
+            cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings or ())
+        names = [name for name in encoded if name in takes]
+        for index in range(len(encoded["input_ids"])):
+            rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
     shapes: dict[str, Any] = {"max_length": limit, "second_type": getattr(config, "type_vocab_size", 0) > 1}
     if (sparse := sparse_from(config)) and sparse <= limit:
         shapes["example_length"] = min(sparse - 1 + config.block_size, limit)
@@ -85,7 +108,7 @@ def _arbitrary_ids(texts: list[str], vocabulary: int, limit: int) -> dict[str, l
 
 
 def tokenize(out: Path, model: Source, task: str, rows: Path) -> dict[str, Any]:
-    tokens, cut = encode(model.folder, task, Examples.load(rows))
+    tokens, cut = encode(model, task, Examples.load(rows))
     tokens.save(out)
     note = Finding(code="data", severity="info", message=f"{cut:,} texts were cut to {tokens.max_length} tokens.")
     return {

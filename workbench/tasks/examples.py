@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from workbench.run import Record
 
@@ -12,11 +13,15 @@ SUFFIX = ".examples.json"
 class Examples(Record):
     texts: list[str]
     pairs: list[str] | None = None
-    labels: list[int] | None = None
+    labels: list[Any] | None = None
+    """Class ids, scores, or for each example its right answers or its words' tags."""
 
     @classmethod
     def load(cls, path: Path) -> "Examples":
         return cls.model_validate_json(path.read_bytes())
+
+    def shown(self, index: int) -> str:
+        return " | ".join(column[index][:1000] for column in (self.texts, self.pairs) if column)
 
     def take(self, indices: Sequence[int]) -> "Examples":
         return Examples(**{name: column and [column[i] for i in indices] for name, column in self})

@@ -10,10 +10,13 @@ from workbench.progress import report
 from workbench.run import Source
 from workbench.tasks import find_task, read_config
 
+CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
 SMALL_FILES = ["*.json", "*.txt", "*.model"]
 WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])
+STEP_WEIGHTS = ["[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin"]
+OTHER_FOLDERS = "[!0-9]*/*"
 MODEL_FILE = re.compile(
-    r"(config|pruning|tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|.*\.index)\.json"
+    r"(.*config|modules|pruning|tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|.*\.index)\.json"
     r"|(.*vocab.*|merges)\.txt|.*\.(safetensors|bin|model|codes)"
 )
 QUANTIZATION_STATE = re.compile(
@@ -25,7 +28,7 @@ def local_source(name: str) -> Source | None:
     """A folder's fingerprint changes when one of the model's files does. None for what may be a Hub name."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        files = [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name)]
+        files = [path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*")) if MODEL_FILE.fullmatch(path.name)]
         return Source(name=name, folder=folder.resolve(), fingerprint=_state(folder, files))
     if folder.suffix.lower() == ".onnx" and folder.is_file():
         path = folder.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
@@ -47,7 +50,7 @@ def _state(place: Path, files: list[Path]) -> str:
     return digest(str(place.resolve()), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
 
 
-def download(name: str, task: str | None = None) -> Source:
+def download(name: str, task: str | None = None, weights: bool = True) -> Source:
     """Fetch the config, the tokenizer and one copy of the weights. Offline, a cached model is used as it is."""
     from huggingface_hub import errors, snapshot_download
     from tqdm import tqdm
@@ -60,25 +63,30 @@ def download(name: str, task: str | None = None) -> Source:
 
     def fetch(patterns: list[str]) -> Path:
         try:
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Bar))
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=OTHER_FOLDERS, tqdm_class=Bar))
         except errors.HFValidationError:
             raise WorkbenchError(f"{name!r} is neither a folder nor a Hub name such as owner/model.") from None
         except (OSError, errors.HfHubHTTPError) as error:
             # A cache that lacks a few optional files is whole enough when the Hub is out of reach.
             return _cached(name) or _refuse(name, error)
 
-    find_task(read_config(fetch(["config.json"])), name, task)  # refuse the wrong kind of model before its weights
+    if not weights:
+        folder = fetch(SMALL_FILES)
+        return Source(name=name, folder=folder, fingerprint=folder.name)
+    find_task(read_config(fetch(CONFIGS)), name, task)  # refuse the wrong kind of model before its weights
     for patterns in WEIGHTS:
-        folder = fetch(SMALL_FILES + patterns)
+        folder = fetch(SMALL_FILES + STEP_WEIGHTS + patterns)
         if any(next(folder.glob(pattern), None) for pattern in patterns):
             return Source(name=name, folder=folder, fingerprint=folder.name)
-    raise WorkbenchError(f"{name} has no model.safetensors or pytorch_model.bin on the Hub. Choose a PyTorch model.")
+    raise WorkbenchError(
+        f"{name} gave no model.safetensors or pytorch_model.bin. Choose a PyTorch model, or go online."
+    )
 
 
 def _cached(name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for file in ("model.safetensors", "pytorch_model.bin"):
+    for file in ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "tokenizer_config.json"):
         if isinstance(path := try_to_load_from_cache(name, file), str):
             return Path(path).parent
     return None

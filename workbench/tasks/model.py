@@ -20,8 +20,10 @@ from workbench.compress.prune import checkpoint
 from workbench.errors import WorkbenchError
 from workbench.run import Fault, Source
 from workbench.tasks import TASKS, live, repairs
+from workbench.tasks.config import POOLING, read_config
 from workbench.tasks.encode import padding_id, sparse_from
 from workbench.tasks.hub import QUANTIZATION_STATE
+from workbench.tasks.pooling import MEAN, Pooling
 from workbench.tasks.tokens import Batch
 
 
@@ -30,7 +32,7 @@ class Module(torch.nn.Module):
 
     def __init__(self, model: Any, task: str, mended: Sequence[str] = ()) -> None:
         super().__init__()
-        self.model, self.output, self.mended = model, TASKS[task].output, mended
+        self.model, self.task, self.output, self.mended = model, TASKS[task], TASKS[task].output, mended
         self.names: list[str] = []
         self.given: dict[str, Any] = {}
         """A live module's example inputs."""
@@ -51,7 +53,7 @@ class Module(torch.nn.Module):
             for name in set(self.mended) & set(repairs.AROUND_CALLS):
                 contexts.enter_context(repairs.AROUND_CALLS[name]())
             result = self.model(*[values.pop(name) for name in self.by_position], **values)
-        return first_tensor(result) if self.given else result[self.output]
+        return first_tensor(result) if self.given else self.task.result(self.model, result, named)
 
     def run(self, batch: Batch) -> np.ndarray:
         with torch.no_grad():
@@ -90,6 +92,10 @@ def load(source: Source, task: str, attention: str | None = "eager") -> Module:
         model = checkpoint.load(source.folder, attention)
     else:
         model = _pretrained(source.folder, task, attention)
+    if task == "embeddings" and not hasattr(model, "pooling"):
+        steps = read_config(source.folder).get(POOLING) or MEAN
+        setattr(model.config, POOLING, steps)  # so that a pruned copy has it too
+        model.pooling = Pooling(steps, source.folder)
     if isinstance(model, transformers.PreTrainedModel):
         if getattr(model.config, "pad_token_id", 0) is None:  # GPT-2 finds each row's last token by it
             model.config.pad_token_id = padding_id(model.config)

@@ -1,6 +1,6 @@
 """The stages that ask the original model: its outputs on the data, its size, and the files that describe it."""
 
-import shutil
+import json
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -16,7 +16,7 @@ from workbench.measure.parts import part_of
 from workbench.measure.verify import Runner, error_of
 from workbench.progress import track
 from workbench.run import Finding, Source
-from workbench.tasks import TASKS
+from workbench.tasks import TASKS, read_config
 from workbench.tasks.arrays import Arrays
 from workbench.tasks.encode import encode, load_tokenizer
 from workbench.tasks.examples import Examples
@@ -48,12 +48,15 @@ def describe(out: Path, model: Source, task: str) -> dict[str, Any]:
     inputs: Inputs
     findings, quantized, scales = [], {}, list[str]()
     if task != "module":
-        inputs = encode(model.folder, task, Examples(texts=[FILLER]))[0]
-        shutil.copyfile(model.folder / "config.json", out / "files" / "config.json")
-        if has_tokenizer(model.folder):
-            load_tokenizer(model.folder).save_pretrained(out / "files")
+        inputs = encode(model, task, Examples(texts=[FILLER]))[0]
+        (out / "files" / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
+        if has_tokenizer(model.tokenizer_folder):
+            load_tokenizer(model.tokenizer_folder).save_pretrained(out / "files")
         else:
             message = "There is no tokenizer, so each word of the data stands for an arbitrary token."
+            findings.append(Finding(code="data", severity="info", message=message))
+        if task == "embeddings" and not TASKS[task].recognises(read_config(model.folder)):
+            message = "The checkpoint states no pooling, so the embedding is the mean of its tokens."
             findings.append(Finding(code="data", severity="info", message=message))
         fixed = max(inputs.example_length, min(USUAL_FIXED_LENGTH, inputs.max_length))
     if model.kind == "onnx":
@@ -101,7 +104,7 @@ def answer(out: Path, model: Source, task: str, data: Entry) -> None:
         for group in track(inputs.by_length()):
             for index, output in zip(group, np.atleast_1d(run(inputs.batch(group))), strict=False):
                 with archive.open(f"{index}.npy", "w") as file:
-                    np.save(file, TASKS[task].trim(output, lengths[index]))
+                    np.save(file, TASKS[task].trim(output, lengths[index], inputs.key(index)))
 
 
 def probe(out: Path, model: Source, task: str, example: Entry) -> dict[str, Any]:

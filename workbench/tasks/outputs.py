@@ -1,17 +1,14 @@
 """Models with no answer to mark: they are scored by how far their output is from the original's."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
 from workbench.measure.intervals import ratio_interval
-from workbench.run import Change, Quality
-from workbench.tasks.base import Config, Task
+from workbench.run import Quality
+from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.tasks.config import Config
 from workbench.tasks.examples import Examples
-
-if TYPE_CHECKING:
-    import torch
 
 
 class Outputs(Task):
@@ -23,15 +20,10 @@ class Outputs(Task):
     reads_meaning = False
     tolerance = 5.0
 
-    def recognises(self, config: Config) -> bool:
-        return False
-
     def can_score(self, config: Config) -> bool:
         return not config
 
-    def score(
-        self, outputs: Iterable[tuple[np.ndarray, np.ndarray]], examples: Examples, config: Config
-    ) -> tuple[Quality, list[Change]]:
+    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
         """100, less the squared error as a percentage of the output's own square."""
         pairs = ((ours.astype(float), theirs.astype(float)) for ours, theirs in outputs)
         errors, sizes = np.array(
@@ -48,17 +40,10 @@ class Outputs(Task):
             rows=len(errors),
             divergence=drop,
         )
-        return quality, []
+        return Scored(quality)
 
-    def describe(self, output: np.ndarray, original: np.ndarray, config: Config) -> dict[str, float]:
-        return {"output match": self.score([(output, original)], Examples(texts=[]), config)[0].agreement / 100}
-
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """A random direction for each vector: over many, every direction counts alike."""
-        import torch
-
-        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(output.numel())) * 2 - 1
-        return output * signs * (mask[..., None] if output.shape[:-1] == mask.shape else 1)
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+        return {"output match": self.score(zip(rows, original, strict=True), asked, files).quality.agreement / 100}
 
 
 class Encoder(Outputs):
@@ -70,10 +55,10 @@ class Encoder(Outputs):
 
     def recognises(self, config: Config) -> bool:
         names = config.get("architectures") or ["Model"]
-        return any(name.endswith(("Model", "ForMaskedLM", "ForPreTraining")) for name in names)
+        return any(name.endswith(("Model", "ForPreTraining")) for name in names)
 
     def can_score(self, config: Config) -> bool:
-        return "vocab_size" in config and not config.get("is_encoder_decoder")
+        return True
 
-    def trim(self, output: np.ndarray, length: int) -> np.ndarray:
+    def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return output[:length]

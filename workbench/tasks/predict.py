@@ -4,10 +4,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from workbench.measure.cases import CASES, load_cases
 from workbench.recipe import Recipe
 from workbench.run import Job
 from workbench.targets import TARGETS
-from workbench.tasks import TASKS, read_config
+from workbench.tasks import TASKS
+from workbench.tasks.base import Files
 from workbench.tasks.encode import encode
 from workbench.tasks.examples import Examples
 from workbench.tasks.original import open_original
@@ -21,9 +23,15 @@ def _export(target: str, folder: Path, threads: int) -> Any:
 
 
 def predict(job: Job, recipe: Recipe, folder: Path, text: str, pair: str | None) -> dict[str, dict[str, float]]:
-    tokens, _ = encode(job.model.folder, job.task, Examples(texts=[text], pairs=[pair] if pair else None))
-    tokens = tokens.pinned(*TARGETS[recipe.target].fixed_shape(recipe))
-    task, config = TASKS[job.task], read_config(job.model.folder)
+    """A module has no tokenizer, and answers its example inputs."""
+    task, asked = TASKS[job.task], Examples(texts=[text], pairs=[pair] if pair else None)
     runners = {"original": _original(job.model, job.task), "run": _export(recipe.target, folder, job.threads)}
-    outputs = {name: task.trim(run(tokens.batch([0]))[0], tokens.lengths[0]) for name, run in runners.items()}
-    return {name: task.describe(output, outputs["original"], config) for name, output in outputs.items()}
+    if job.task == "module":
+        rows = {name: [run(load_cases(folder / CASES)[0][0])] for name, run in runners.items()}
+    else:
+        tokens = encode(job.model, job.task, asked)[0].pinned(*TARGETS[recipe.target].fixed_shape(recipe))
+        rows = {
+            name: [task.glance(run(tokens.batch([i]))[0], n, tokens.key(i)) for i, n in enumerate(tokens.lengths)]
+            for name, run in runners.items()
+        }
+    return {name: task.describe(each, rows["original"], asked, Files(folder)) for name, each in rows.items()}

@@ -1,16 +1,20 @@
 """Tokenized examples, and the batches made of them."""
 
+import json
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from workbench.run import Record
 
 Batch = dict[str, np.ndarray]
-Row = dict[str, list[int]]
-FILE = "tokens.json"
+Row = dict[str, Any]
+FILE, ARRAYS = "tokens.json", "tokens.npz"
+KEY = "key"
+"""In a row, what a task keeps for each token. It is no input of the model's."""
 Axes = dict[str, dict[int, str]]
 JOINED_LENGTH = 128
 
@@ -30,10 +34,22 @@ class Tokens(Record):
 
     @classmethod
     def load(cls, folder: Path) -> "Tokens":
-        return cls.model_validate_json((folder / FILE).read_bytes())
+        about = json.loads((folder / FILE).read_bytes())
+        with np.load(folder / ARRAYS) as arrays:
+            columns = {name: np.split(arrays[name], np.cumsum(about["lengths"])[:-1]) for name in arrays}
+        return cls(rows=[dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], **about)
 
     def save(self, folder: Path) -> None:
-        (folder / FILE).write_text(self.model_dump_json())
+        arrays: dict[str, Any] = {name: np.concatenate([row[name] for row in self.rows]) for name in self.rows[0]}
+        np.savez(folder / ARRAYS, **arrays)
+        (folder / FILE).write_text(json.dumps(self.model_dump(exclude={"rows"}) | {"lengths": self.lengths}))
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self.rows[0] if name != KEY]
+
+    def key(self, index: int) -> Any:
+        return self.rows[index].get(KEY)
 
     def pinned(self, batch_size: int | None, length: int | None, buckets: tuple[int, ...] = ()) -> "Tokens":
         limit = length or max(buckets, default=self.max_length)
@@ -46,7 +62,7 @@ class Tokens(Record):
     def axes(self) -> Axes:
         """Those that an export leaves open."""
         free = {axis: name for axis, name in enumerate(("batch", "length")) if not (self.batch_size, self.length)[axis]}
-        return dict.fromkeys(self.rows[0], free)
+        return dict.fromkeys(self.names, free)
 
     def example(self) -> Batch:
         """What models are exported with."""
@@ -69,16 +85,16 @@ class Tokens(Record):
             if len(rows[-1]["input_ids"]) + len(row["input_ids"]) > limit:
                 rows.append(row)
             else:
-                rows[-1] = {name: ids[:-1] + row[name][1:] for name, ids in rows[-1].items()}
+                rows[-1] = {name: np.concatenate([ids[:-1], row[name][1:]]) for name, ids in rows[-1].items()}
         return self.model_copy(update={"rows": rows})
 
     def pad(self, rows: Sequence[Row]) -> Batch:
         """On the right, with an attention mask."""
         rows = list(islice(cycle(rows), self.batch_size or len(rows)))
         length = self.length or max(len(row["input_ids"]) for row in rows)
-        fill = {name: self.pad_id if name == "input_ids" else 0 for name in rows[0]}
+        fill = {name: self.pad_id if name == "input_ids" else 0 for name in self.names}
         return {
-            name: np.array([row[name] + [value] * (length - len(row[name])) for row in rows], dtype=np.int64)
+            name: np.array([[*row[name], *[value] * (length - len(row[name]))] for row in rows], dtype=np.int64)
             for name, value in fill.items()
         }
 
@@ -108,7 +124,7 @@ class Tokens(Record):
         for length in np.minimum(lengths, self.max_length).tolist():
             first = self.rows[0]["input_ids"]
             ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
-            rows.append({name: [int(name == "attention_mask")] * length for name in self.rows[0]} | {"input_ids": ids})
+            rows.append({name: [int(name == "attention_mask")] * length for name in self.names} | {"input_ids": ids})
         batch = self.pad(rows)
         if self.second_type and "token_type_ids" in batch:
             batch["token_type_ids"] = second_half(batch["attention_mask"])
@@ -117,7 +133,7 @@ class Tokens(Record):
     def _words(self) -> Iterator[int]:
         while True:
             for row in self.rows:
-                yield from row["input_ids"][1:-1] or row["input_ids"]
+                yield from row["input_ids"][1:-1].tolist() or row["input_ids"]
 
 
 def second_half(mask: np.ndarray) -> np.ndarray:
@@ -131,5 +147,5 @@ def shape_of(batch: Batch) -> tuple[int, int]:
     return rows, length
 
 
-def _cut(ids: list[int], length: int) -> list[int]:
-    return ids if len(ids) <= length else ids[: length - 1] + ids[-1:]
+def _cut(values: np.ndarray, length: int) -> np.ndarray:
+    return values if len(values) <= length else np.concatenate([values[: length - 1], values[-1:]])

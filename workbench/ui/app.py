@@ -6,6 +6,7 @@ from workbench.bench import Workbench
 from workbench.run import Repair, Run
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
+from workbench.ui.data import DataPanel
 from workbench.ui.doctor import Doctor
 from workbench.ui.goal import GoalPanel
 from workbench.ui.graph import Graph
@@ -13,7 +14,7 @@ from workbench.ui.inputs import Inputs
 from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
-from workbench.ui.widgets import button, heading, styled, stylesheet
+from workbench.ui.widgets import button, heading, show, styled, stylesheet
 from workbench.ui.zeros import Zeros
 
 
@@ -34,12 +35,18 @@ class App(w.HBox):
         for choice in (self.inputs.model, self.inputs.other):
             choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
 
+        self.data = DataPanel(bench, activity)
+        for choice in (self.inputs.model, self.inputs.other, self.inputs.data.path, self.inputs.task):
+            choice.observe(lambda _: self._forget_columns(), "value")
+        self.inputs.data.on_upload = self._preview
+
         pages = {
             "Results": self.results,
             "Graph": self.graph,
             "Layers": self.layers,
             "Zeros": self.zeros,
             "Try it": self.try_it,
+            "Data": self.data,
             "Doctor": self.doctor,
         }
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
@@ -50,6 +57,9 @@ class App(w.HBox):
             self.layers.analyse,
             self.zeros.find,
             self.zeros.curve,
+            self.data.look,
+            self.data.use,
+            self.data.clear,
             self.try_it.ask,
             self.results.delete,
             self.doctor.examine,
@@ -59,8 +69,12 @@ class App(w.HBox):
         advanced = w.Accordion(
             [w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)], titles=("Advanced",)
         )
+        basic = w.VBox([self.inputs, self.controls, self.goal])
+        advanced.observe(
+            lambda _: show(basic, advanced.selected_index is None), "selected_index"
+        )  # there is room for one
         side = [
-            styled(w.VBox([self.inputs, self.controls, self.goal, advanced]), "scroll"),
+            styled(w.VBox([basic, advanced]), "scroll"),
             heading("Export"),
             self.controls.target,
             self.controls.about_target,
@@ -78,6 +92,14 @@ class App(w.HBox):
         page = self.tabs.children[self.tabs.selected_index or 0]
         if page is not self.results:
             page.enter(self.results.runs, self.results.current)
+
+    def _forget_columns(self) -> None:
+        self.bench.settings.columns = self.bench.settings.labels = None
+        self.data.forget()
+
+    def _preview(self) -> None:
+        self.tabs.selected_index = self.tabs.children.index(self.data)
+        self.data.preview()
 
     def _run(self) -> None:
         self.activity.start(lambda: self._show(self.bench.run(self.controls.recipe(), progress=self.activity.progress)))

@@ -119,7 +119,7 @@ class Controls(w.VBox):
         lacking = offer(self.quantize.kind, kinds, target, "quantize") | offer(
             self.embeddings, EMBEDDINGS, target, "embeddings"
         )
-        limits = " It has no kernels for static INT8, INT4 or FP16." * lacking
+        limits = " Dynamic INT8 only." * lacking
         self.about_target.value = escape(TARGETS[target].about + limits + self._absent)
         pads = TARGETS[target].pads
         self.lengths.placeholder = "from the data" if pads else "any"

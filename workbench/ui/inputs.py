@@ -1,6 +1,7 @@
 """The Model panel: which model, which data, and how to time it."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,28 +9,51 @@ import ipywidgets as w
 
 from workbench import machine
 from workbench.bench import Workbench
+from workbench.doctor import memory
 from workbench.jobs import DEFAULT_MODEL, LIMITS
-from workbench.tasks.table import MAX_BYTES
+from workbench.tasks import TASKS, task_name
+from workbench.tasks.data import MAX_BYTES, is_path, name_of
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload, heading, hint, show
 
 LIVE = "<module>"
 MODELS = {
-    "DistilBERT (268 MB)": DEFAULT_MODEL,
-    "MiniLM NLI (328 MB)": "cross-encoder/nli-MiniLM2-L6-H768",
-    "BERT, 5 stars (669 MB)": "nlptown/bert-base-multilingual-uncased-sentiment",
+    "Sentiment": (DEFAULT_MODEL, 268),
+    "Embeddings": ("sentence-transformers/all-MiniLM-L6-v2", 91),
+    "Reranking": ("cross-encoder/ms-marco-MiniLM-L6-v2", 91),
+    "Questions": ("distilbert/distilbert-base-cased-distilled-squad", 261),
+    "Entities": ("dslim/bert-base-NER", 431),
+    "Fill-mask": ("albert/albert-base-v2", 45),
+    "Next word": ("distilbert/distilgpt2", 328),
 }
+"""With the megabytes of their float32 weights."""
+
+
+def listed_models() -> dict[str, str]:
+    limit = machine.memory()
+    return {
+        f"{'Too large here: ' * (memory.needed(size * 1e6) > limit)}{use}, {size} MB: {name.partition('/')[2]}": name
+        for use, (name, size) in MODELS.items()
+    }
 
 
 class FileField(w.HBox):
     """A path to type, or a file to upload into the workspace."""
 
     def __init__(self, label: str, value: object, uploads: Path, activity: Activity) -> None:
-        self.path = w.Text(str(value or ""), description=label, placeholder="bundled sample")
-        self.upload = Upload(limit=MAX_BYTES, hint="A CSV, TSV or text file")
+        self._given = value
+        self.on_upload: Callable[[], Any] = str
+        self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
+        self.upload = Upload(limit=MAX_BYTES, hint="CSV, TSV, JSON, Parquet, xlsx or text")
         self.upload.on_msg(self._receive)
         self._uploads, self._activity = uploads, activity
         super().__init__([self.path, self.upload])
+
+    @property
+    def value(self) -> Any:
+        """Windows' "Copy as path" puts quotes around a path."""
+        in_memory = not is_path(self._given) and self.path.value == name_of(self._given)
+        return self._given if in_memory else self.path.value.strip(' "') or None
 
     def _receive(self, _: Any, about: dict[str, Any], pieces: list[bytes]) -> None:
         if about["size"] > MAX_BYTES:
@@ -40,8 +64,9 @@ class FileField(w.HBox):
                 self._target = Path(tempfile.mkdtemp(dir=self._uploads)) / Path(about["name"]).name
             with self._target.open("ab") as file:
                 file.write(pieces[0])
-                if file.tell() == about["size"]:
-                    self.path.value = str(self._target)
+            if self._target.stat().st_size == about["size"]:
+                self.path.value = str(self._target)
+                self.on_upload()
         except OSError as error:
             self._activity.complain(f"The upload could not be stored: {error}.")
 
@@ -50,7 +75,7 @@ class Inputs(w.VBox):
     def __init__(self, bench: Workbench, activity: Activity) -> None:
         self._settings = settings = bench.settings
         self._live = None if isinstance(settings.model, str) else (settings.model, settings.example_inputs)
-        models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | MODELS
+        models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | listed_models()
         name = LIVE if self._live else settings.model
         listed = name in models.values()
         options = [*models.items(), ("Another model\u2026", "")]
@@ -68,7 +93,14 @@ class Inputs(w.VBox):
         self.batch_size = number("Batch size", "batch_size", 1, settings.batch_size)
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
+        tasks = [("from the model", ""), *((name, name) for name in TASKS if name != "module")]
+        self.task = w.Dropdown(
+            options=tasks, value=task_name(settings.task) if settings.task else "", description="Task"
+        )
+        self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
         self.advanced = [
+            self.task,
+            self.tokenizer,
             self.calibration,
             hint("Text that pruning and INT8 are fitted on. No labels needed."),
             self.batch_size,
@@ -76,17 +108,17 @@ class Inputs(w.VBox):
             self.threads,
             hint("The setting to time at. Length 0 is the data's median."),
         ]
-        about = hint("Texts and labels to score on. Empty is a model-labelled sample of reviews.")
+        about = hint("To score on. The sample is model-labelled.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
-        for control in (self.model, self.other, self.data.path, self.calibration.path, *self.advanced[2:5]):
+        named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
+        for control in (*named, self.batch_size, self.length, self.threads):
             control.observe(self._apply, "value")
 
     def _apply(self, _: Any) -> None:
         settings = self._settings
-        # Windows' "Copy as path" puts quotes around a path.
         name = self.model.value or self.other.value.strip(' "')
         settings.model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)
-        settings.data = self.data.path.value.strip(' "') or None
-        settings.calibration = self.calibration.path.value.strip(' "') or None
+        settings.data, settings.calibration = self.data.value, self.calibration.value
+        settings.task, settings.tokenizer = self.task.value or None, self.tokenizer.value.strip(' "') or None
         settings.batch_size, settings.threads = self.batch_size.value, self.threads.value
         settings.length = self.length.value or None

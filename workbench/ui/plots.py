@@ -58,19 +58,20 @@ def _latencies(axes: Any, runs: dict[int, Any], current: Any) -> None:
 
 
 def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
-    baseline = 100 if current.quality.baseline is None else current.quality.baseline
-    points = [(current.latency.baseline_ms, baseline)]
-    axes.plot(*points[0], "s", color=GREY)
-    axes.annotate("original", points[0], xytext=(4, 5), textcoords="offset points", ha="right")
-    for number, run in runs.items():
-        drop, (low, high) = run.quality.drop, run.quality.interval
-        points.append((run.latency.median_ms, baseline - drop))
-        errors = [[max(0, high - drop)], [max(0, drop - low)]]
-        colour = ORANGE if run.id == current.id else BLUE
-        axes.errorbar(*points[-1], yerr=errors, fmt="o", color=colour, elinewidth=0.7, markersize=5)
-        axes.annotate(f"#{number}", points[-1], xytext=(3, 4), textcoords="offset points")
-    axes.step(*zip(*pareto_front(points), strict=True), "--", where="post", color=INK, lw=1, label="Pareto front")
-    axes.set(title="Quality against latency", xlabel="ms", ylabel=f"{current.quality.metric}, %")
+    quality = current.quality
+    points = [(current.latency.baseline_ms, 0.0)]
+    axes.plot(points[0][0], quality.after(0), "s", color=GREY)
+    axes.annotate("original", (points[0][0], quality.after(0)), xytext=(4, 5), textcoords="offset points", ha="right")
+    for index, (number, run) in enumerate(runs.items()):
+        points.append((run.latency.median_ms, -run.quality.drop))
+        place, colour = (points[-1][0], quality.after(run.quality.drop)), ORANGE if run.id == current.id else BLUE
+        axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
+        axes.plot(*place, "o", color=colour, markersize=5)
+        axes.annotate(f"#{number}", place, xytext=(3, -10 if index % 2 else 4), textcoords="offset points")
+    front = [(latency, quality.after(-gain)) for latency, gain in pareto_front(points)]
+    axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front")
+    axes.set(title="Quality against latency", xlabel="ms", ylabel=quality.metric)
+    axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")

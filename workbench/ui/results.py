@@ -95,7 +95,7 @@ class Results(w.VBox):
 
     def _pack(self) -> None:
         if run := self.current:
-            path = _zip(run, self._bench.store.folder / "downloads", self._activity.progress)
+            path = _zip(run, self._bench.store.downloads, self._activity.progress)
             self.download.send({"link": publish(path), "path": str(path)})
 
 
@@ -131,9 +131,8 @@ def _row(number: int, run: Run, with_model: bool) -> list[str]:
     if not (run.ok and run.size and run.latency and run.quality):
         return [run.id, name, "failed", "", "", "", ""]
     quality, latency = run.quality, run.latency
-    value = quality.agreement if quality.value is None else quality.value
     timing = [milliseconds(latency.median_ms), f"{latency.speedup:.1f}\u00d7"]
-    return [run.id, name, megabytes(run.size.total), *timing, f"{value:.1f}", f"{0 - quality.drop:+.1f}"]
+    return [run.id, name, megabytes(run.size.total), *timing, f"{quality.figure:.1f}", quality.change(quality.drop)]
 
 
 def _differences(runs: dict[int, Run]) -> str:

@@ -6,41 +6,49 @@ import ipywidgets as w
 
 from workbench.bench import Workbench
 from workbench.run import Run
+from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import button, heading, hint, html_table, styled
+from workbench.ui.widgets import button, heading, hint, html_table, show, styled
 
-SHOWN_LABELS = 5
+SHOWN = 6
 
 
 class TryIt(w.VBox):
     def __init__(self, bench: Workbench, activity: Activity) -> None:
         self._bench, self._activity = bench, activity
         self._run: Run | None = None
-        self.text = w.Text(placeholder="Type a sentence and press Enter", continuous_update=False)
-        self.pair = w.Text(placeholder="A second one, for a model that reads pairs", continuous_update=False)
+        self._filling = False
+        self.text, self.pair = (w.Text(continuous_update=False) for _ in range(2))
         self.pair.observe(lambda _: self._ask(), "value")
         self.text.observe(lambda _: self._ask(), "value")
         self.ask = button("Ask both", "Give the sentence to the original and to this run", self._ask)
         self.about, self.answers, self.title, self.changes = hint(), w.HTML(), heading(""), w.HTML()
         changes = styled(w.VBox([self.changes]), "scroll")
-        super().__init__([w.HBox([self.text, self.pair, self.ask]), self.about, self.answers, self.title, changes])
+        super().__init__([w.HBox([self.text, self.ask]), self.pair, self.about, self.answers, self.title, changes])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        run = current if current and current.ok and current.job.task != "module" else None
-        if run != self._run:
+        earlier, self._run = self._run, (run := current if current and current.ok else None)
+        if run != earlier:
             self.answers.value = ""
-        self._run = run
-        self.text.disabled = self.pair.disabled = run is None
+        task = TASKS[run.job.task if run else "module"]
+        if not earlier or earlier.job.task != task.name:
+            self._filling = True
+            self.text.value, self.pair.value = task.example if task.name != "module" else ("", "")
+            self._filling = False
+        self.text.placeholder, self.pair.placeholder = task.prompts
+        show(self.text, task.name != "module")
+        show(self.pair, task.prompts[1])
+        show(self.ask, run)
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
-            self.about.value = "Make a run of a model that reads text, or choose one that worked under Results."
+            self.about.value = "Make a run, or choose one that worked under Results."
             return
-        self.about.value = escape(f"The original beside {run.recipe.label}. The first answer loads both.")
-        if run.quality.metric == "output match":
+        given = "the example inputs" if task.name == "module" else "what you type"
+        self.about.value = escape(f"The original beside {run.recipe.label}, on {given}. The first answer loads both.")
+        if (count := run.quality.changed) is None:
             return
-        count = round(run.quality.rows * (100 - run.quality.agreement) / 100)
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""
-        self.title.value = f"{count:,} of {run.quality.rows:,} answers changed{listed}"
+        self.title.value = f"{count:,} of {run.quality.rows:,} rows got another answer{listed}"
         rows = [[change.text, change.label or "", change.original, change.answer] for change in run.changes]
         self.changes.value = html_table(["Text", "Label", "Original", "This run"], rows) if rows else ""
 
@@ -53,21 +61,29 @@ class TryIt(w.VBox):
             while asked != question():  # the first answer takes seconds, in which the question may change
                 run, text, pair = asked = question()
                 self.answers.value = ""
-                if run and text.strip():
+                if run and (text.strip() or run.job.task == "module"):
                     answers = self._bench.predict(run, text, pair, progress=self._activity.progress)
-                    self.answers.value = _side_by_side(answers)
+                    self.answers.value = _side_by_side(answers, TASKS[run.job.task].shares)
 
-        self.answers.value = ""
-        self._activity.start(work)
+        if not self._filling:
+            self.answers.value = ""
+            self._activity.start(work)
 
 
-def _side_by_side(answers: dict[str, dict[str, float]]) -> str:
-    original, run = answers["original"], answers["run"]
-    labels = sorted(original, key=lambda label: -max(original[label], run[label]))[:SHOWN_LABELS]
+def _side_by_side(answers: dict[str, dict[str, float]], shares: bool) -> str:
+    def cell(value: float | None) -> str:
+        if value is None:
+            return "not given"
+        return f'<meter value="{value}"></meter> {value:.1%}' if shares else f"{value:.4f}"
+
+    sides = answers["original"], answers["run"]
+    names = sorted(sides[0] | sides[1], key=lambda name: -max(side.get(name, 0) for side in sides))[:SHOWN]
     rows = "".join(
-        f"<tr><td>{escape(label)}</td>"
-        + "".join(f'<td><meter value="{side[label]}"></meter> {side[label]:.1%}</td>' for side in (original, run))
-        + "</tr>"
-        for label in labels
+        f"<tr><td>{escape(name)}</td>{''.join(f'<td>{cell(side.get(name))}</td>' for side in sides)}</tr>"
+        for name in names
     )
-    return f"<table><tr><th>Label</th><th>Original</th><th>This run</th></tr>{rows}</table>"
+    return (
+        f"<table><tr><th>Answer</th><th>Original</th><th>This run</th></tr>{rows}</table>"
+        if rows
+        else "Neither finds any."
+    )

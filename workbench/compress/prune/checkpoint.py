@@ -11,6 +11,8 @@ from transformers.initialization import no_init_weights
 
 from workbench.compress.prune.surgery import find_sublayers
 from workbench.errors import WorkbenchError
+from workbench.tasks.config import POOLING
+from workbench.tasks.pooling import Pooling
 
 LAYOUT = "pruning.json"
 # Under another name than transformers looks for, so that from_pretrained() refuses the folder outright.
@@ -50,6 +52,8 @@ def load(folder: Path, attention: str | None = None) -> Any:
     with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
         if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in list(file.keys())):
             model.pooler = None  # a bare encoder is loaded without it
+    if hasattr(config, POOLING):
+        model.pooling = Pooling(getattr(config, POOLING))
     for sublayer in find_sublayers(model):
         if sublayer.name in layout["kept"]:
             sublayer.cut(layout["kept"][sublayer.name])

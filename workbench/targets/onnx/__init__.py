@@ -22,7 +22,7 @@ CALIBRATION_TOKENS = {"int8-dynamic": 1000, "int8-static": 4000}
 
 class Onnx(Target):
     name, title, file, outline = "onnx", "ONNX", "model.onnx", "graph.onnx"
-    about = "For ONNX Runtime, at any batch size and length."
+    about = "For ONNX Runtime, at any shape."
     attempt = "torch.onnx.export(module, inputs, io.BytesIO(), opset_version=20, dynamo=False)"
     needs_torch, side_by_side = False, True
 

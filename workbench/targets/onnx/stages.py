@@ -14,6 +14,7 @@ from workbench.compress.sensitivity import sensitivity
 from workbench.graph import files, foreign
 from workbench.graph.clean import clean
 from workbench.graph.runtime import open_session, runner
+from workbench.graph.spans import part_spans
 from workbench.graph.tune import tune
 from workbench.measure.cases import CASES, load_cases
 from workbench.measure.verify import verify
@@ -53,6 +54,7 @@ def calibrate(out: Path, exported: Entry, fuse: bool, calibration: Entry, budget
 
 def compress(out: Path, exported: Entry, recipe: Recipe, ranges: Entry | None) -> dict[str, Any]:
     model, _ = float_graph(exported, recipe.fuse)
+    part_spans(model.graph)
     quantize(model, recipe, load_ranges(ranges.folder) if ranges else {})
     operators = Counter(node.op_type for node in model.graph)
     return {"operators": operators, "layers": files.bytes_by_layer(model.graph), "files": files.save(model, out)}

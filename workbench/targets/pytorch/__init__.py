@@ -60,12 +60,12 @@ class PyTorch(Target):
 
 class TorchScript(PyTorch):
     name, title, file, backend = "torchscript", "TorchScript", "model.pt", "traced"
-    about = "A trace, for torch.jit.load and LibTorch."
+    about = "For torch.jit.load."
     attempt = "torch.jit.save(torch.jit.trace(module, inputs, check_trace=False), io.BytesIO())"
 
 
 class TorchExport(PyTorch):
     name, title, file, backend = "torch-export", "torch.export", "model.pt2", "exported"
     outline = "graph.pt2"
-    about = "A .pt2 program, for torch.export.load."
+    about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"

@@ -26,7 +26,7 @@ CALLS = 5
 class Tvm(Target):
     name, title, file, outline = "tvm", "TVM", "model.so", "graph.onnx"
     listing, loader = "relax.txt", "tvm_model.py"
-    about = "Compiled for this CPU. It skips zeros."
+    about = "Compiled; skips zeros."
     attempt = "torch.export.export(module, inputs)"
     pads = True
 

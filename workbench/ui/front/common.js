@@ -28,5 +28,6 @@ async function reachable(path) {
 }
 
 const NO_SERVER =
-  "This page cannot reach the workbench's server extension. Start JupyterLab with the `workbench` command, " +
+  "This page cannot reach the workbench's server extension, as in VS Code or with a kernel from another " +
+  "environment. Start JupyterLab with the `workbench` command, " +
   "or install this package in the Jupyter server's environment and restart it.";

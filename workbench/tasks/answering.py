@@ -1,0 +1,98 @@
+"""Extractive question answering: the span of a context that answers a question."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.run import Change
+from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.tasks.examples import Examples
+from workbench.tasks.labels import items
+from workbench.tasks.marks import Mark, hellinger, share, softmax, summarise
+from workbench.tasks.tokens import KEY
+
+if TYPE_CHECKING:
+    import torch
+
+LONGEST_ANSWER = 30
+CANDIDATES = 20
+
+
+def words(answer: str) -> list[str]:
+    """As SQuAD compares answers: without case, punctuation and articles."""
+    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(str.maketrans("", "", string.punctuation))).split()
+
+
+def overlap(answer: str, right: str) -> float:
+    ours, theirs = Counter(words(answer)), Counter(words(right))
+    return 2 * (ours & theirs).total() / (ours + theirs).total() if ours or theirs else 1.0
+
+
+def spans(tokens: np.ndarray, context: str, may_abstain: bool = False) -> dict[str, float]:
+    """The likeliest answers first. A row of `tokens` holds its two logits and the characters that it covers."""
+    starts, ends = softmax(tokens[:, :2].T)
+    likeliest = [np.argsort(-shares[1:])[:CANDIDATES] + 1 for shares in (starts, ends)]
+    found = {"": starts[0] * ends[0]} if may_abstain or len(tokens) == 1 else {}
+    for first in likeliest[0]:
+        for last in likeliest[1][(likeliest[1] >= first) & (likeliest[1] < first + LONGEST_ANSWER)]:
+            answer = context[int(tokens[first, 2]) : int(tokens[last, 3])].strip()
+            found[answer] = max(found.get(answer, 0), starts[first] * ends[last])
+    return dict(sorted(found.items(), key=lambda item: -item[1])) or {"": 0.0}
+
+
+class Answering(Task):
+    name, aliases = "question-answering", ("qa", "squad")
+    auto_class, heads, output = "AutoModelForQuestionAnswering", ("ForQuestionAnswering",), "span_logits"
+    sample, prompts, label_column = "questions-{}.jsonl", ("Question", "Context"), r"(gold)?(answer|label)(s|text)?"
+    example = ("When does the ferry leave?", "The ferry leaves the north pier at half past six, weather permitting.")
+    needs_pair = long_pair = long_labels = True
+
+    def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
+        return [[cell] if (listed := items(cell)) is None else listed for cell in cells]
+
+    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().encode(tokenizer, examples, limit)
+        encoded[KEY] = [
+            [span if part == 1 else (-1, -1) for span, part in zip(row.offsets, row.sequence_ids, strict=True)]
+            for row in encoded.encodings
+        ]
+        return encoded
+
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+        import torch
+
+        return torch.stack([result["start_logits"], result["end_logits"]], -1)
+
+    def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        """The first token, which stands for no answer, and then the context's."""
+        return np.hstack([output[:length], key], dtype=np.float32)[(key[:, 0] >= 0) | (np.arange(length) == 0)]
+
+    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+        may_abstain = not all(examples.labels or ())
+
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+            context, right = (examples.pairs or examples.texts)[index], examples.labels and examples.labels[index]
+            answer, original = (next(iter(spans(tokens, context, may_abstain))) for tokens in (ours, theirs))
+            figures = [
+                (max(overlap(x, y) for y in right or [""]), 1, any(words(x) == words(y) for y in right or [""]))
+                for x in (answer, original)
+            ]
+            same, label = words(answer) == words(original), right[0] if right else None
+            change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
+            far = hellinger(ours[:, :2].T, theirs[:, :2].T)
+            return Mark(figures[0], figures[1], same, 1, far, None if same else change)
+
+        metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
+        return summarise((mark(i, *pair) for i, pair in enumerate(outputs)), metrics if examples.labels else {})
+
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+        return {answer: float(chance) for answer, chance in spans(rows[0], (asked.pairs or [""])[0]).items()}
+
+    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+        """The margins of the best start and the best end over the next best."""
+        best, second = output.masked_fill(mask[..., None] == 0, -1e9).topk(2, dim=1).values.unbind(1)
+        return super().signal(best - second, mask)

@@ -1,0 +1,62 @@
+"""Reads a checkpoint's config, with the pooling that a sentence-transformers folder adds to it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+Config = dict[str, Any]
+POOLING = "pooling_steps"
+MERGE = (
+    "{} is a LoRA or other PEFT adapter, which holds only changes to {}. Merge it into that model first: "
+    "peft.{}.from_pretrained(ADAPTER).merge_and_unload().save_pretrained('merged'). "
+    "Then give the folder merged, with the base model as its tokenizer."
+)
+PEFT_CLASSES = {
+    "SEQ_CLS": "AutoPeftModelForSequenceClassification",
+    "TOKEN_CLS": "AutoPeftModelForTokenClassification",
+    "QUESTION_ANS": "AutoPeftModelForQuestionAnswering",
+    "CAUSAL_LM": "AutoPeftModelForCausalLM",
+}
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def read_config(folder: Path) -> Config:
+    try:
+        if (folder / "adapter_config.json").exists():
+            adapter = _read(folder / "adapter_config.json")
+            base, kind = adapter.get("base_model_name_or_path") or "its base model", adapter.get("task_type")
+            raise WorkbenchError(MERGE.format("This", base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
+        config = dict(_read(folder / "config.json"))
+        if (folder / "modules.json").exists():
+            config[POOLING] = [_step(folder, module) for module in _read(folder / "modules.json")]
+        return config
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        checkpoints = sorted(path.name for path in folder.glob("checkpoint-*"))
+        fix = f"Give one of the folders in it, such as {checkpoints[-1]}." if checkpoints else ""
+        raise WorkbenchError(
+            f"{folder} has no readable config.json ({error}). {fix or 'Give a folder written by save_pretrained().'}"
+        ) from None
+
+
+def _step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
+    kind, place = module["type"].rpartition(".")[2], folder / module["path"]
+    file = place / ("sentence_bert_config.json" if kind == "Transformer" else "config.json")
+    return (_read(file) if file.exists() or kind in ("Pooling", "Dense") else {}) | {
+        "kind": kind,
+        "path": module["path"],
+    }
+
+
+def saved_config(folder: Path) -> Config:
+    """Empty for a module or a graph that came without one."""
+    return read_config(folder) if (folder / "config.json").exists() else {}
+
+
+def label_names(config: Config) -> list[str]:
+    names = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
+    return [str(names[key]) for key in sorted(names, key=int)]

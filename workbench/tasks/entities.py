@@ -1,0 +1,113 @@
+"""Token classification: a tag for each word, and the entities that the tags mark out."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench.run import Change, Finding
+from workbench.tasks import labels
+from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.tasks.config import Config, label_names
+from workbench.tasks.examples import Examples
+from workbench.tasks.marks import Mark, hellinger, share, softmax, summarise
+from workbench.tasks.tokens import KEY
+
+if TYPE_CHECKING:
+    import torch
+
+Entity = tuple[int, int, str]
+"""Its first word, its last word and its kind."""
+WORD = r"\w+|[^\w\s]"
+
+
+def entities(tags: Sequence[str]) -> set[Entity]:
+    """As CoNLL counts them. A tag with no prefix, such as a part of speech, is an entity of one word."""
+    found: list[Entity] = []
+    for index, tag in enumerate(tags):
+        prefix, kind = (tag[0], tag[2:]) if labels.TAG.fullmatch(tag) else ("S", tag)
+        if prefix in "IEL" and found and found[-1][1:] == (index - 1, kind) and tags[index - 1][0] in "BI":
+            found[-1] = (found[-1][0], index, kind)
+        elif prefix != "O":
+            found.append((index, index, kind))
+    return set(found)
+
+
+def by_word(tokens: np.ndarray, text: str, pattern: str) -> tuple[list[tuple[int, int]], np.ndarray]:
+    """The words that were not cut off, and the logits of each one's first token. A row ends in its last character."""
+    places = [word.span() for word in re.finditer(pattern, text) if word.start() < tokens[:, -1].max(initial=0)]
+    return places, tokens[np.searchsorted(tokens[:, -1], [start for start, _ in places], "right").astype(int), :-1]
+
+
+class Entities(Task):
+    name, aliases = "token-classification", ("ner", "named-entity-recognition")
+    auto_class, heads = "AutoModelForTokenClassification", ("ForTokenClassification",)
+    sample, example = "entities-{}.jsonl", ("Marie Curie moved from Warsaw to study at the Sorbonne.", "")
+    text_column, label_column, long_labels = "tokens|words", "(ner|entity)(tags?|labels?)?|tags|labels?", True
+
+    def label_names(self, config: Config) -> list[str]:
+        return label_names(config)
+
+    def read_text(self, cell: str) -> str:
+        listed = labels.items(cell)
+        return cell if listed is None else " ".join("".join(word.split()) or "_" for word in listed)
+
+    def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
+        rows = [labels.items(cell) or cell.replace(",", " ").split() for cell in cells]
+        for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
+            if len(row) != len(text.split()):
+                raise labels.BadLabel(index, f"{len(text.split())} words and {len(row)} tags. Give each word a tag.")
+        try:
+            found = iter(labels.ids([tag for row in rows for tag in row], names, mapping))
+        except labels.BadLabel as bad:
+            bad.index = int(np.searchsorted(np.cumsum([len(row) for row in rows]), bad.index, "right"))
+            raise
+        return [[names[next(found)] for _ in row] for row in rows]
+
+    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().encode(tokenizer, examples, limit)
+        encoded[KEY] = [[end for _, end in row.offsets] for row in encoded.encodings]
+        return encoded
+
+    def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        return np.hstack([output[:length], key[:, None]], dtype=np.float32)[key > 0]
+
+    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+        names = label_names(files.config)
+
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+            text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else ())
+            (places, a), (_, b) = (by_word(x, text, r"\S+" if examples.labels else WORD) for x in (ours, theirs))
+            found, original = (entities([names[tag] for tag in logits.argmax(-1)]) for logits in (a, b))
+
+            def listed(some: set[Entity]) -> str:
+                return ", ".join(_named(x, places, text) for x in sorted(some) if x[1] < len(places))
+
+            label = listed(right) if examples.labels else None
+            change = Change(text=text[:1000], label=label, original=listed(original), answer=listed(found))
+            figures = [(2 * len(x & y), len(x) + len(y)) for x, y in ((found, right), (original, right))]
+            same, far = (2 * len(found & original), len(found) + len(original)), hellinger(a, b) if places else 0
+            return Mark(figures[0], figures[1], *same, far, change if found != original else None)
+
+        marks = (mark(index, *pair) for index, pair in enumerate(outputs))
+        scored = summarise(marks, {"entity F1": share} if examples.labels else {})
+        if (baseline := scored.quality.baseline) is None or baseline > 30:
+            return scored
+        message = f"The original's entity F1 is only {baseline:.0f}. Your tags' ids may not be in the model's order."
+        fix = f"Give the tags by name. The model's order is {', '.join(names[:20])}."
+        return scored._replace(findings=[Finding(code="labels-swapped", severity="warning", message=message, fix=fix)])
+
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+        (places, logits), names = by_word(rows[0], asked.texts[0], WORD), label_names(files.config)
+        found, sure = entities([names[tag] for tag in logits.argmax(-1)]), softmax(logits).max(-1)
+        return {_named(x, places, asked.texts[0]): float(sure[x[0] : x[1] + 1].mean()) for x in sorted(found)}
+
+    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+        """Each token's margin, which counts for less the surer it is: most tokens are plainly no entity."""
+        margin = -output.topk(2).values.diff()
+        return super().signal(margin * (-margin.detach() / 4).exp(), mask)
+
+
+def _named(entity: Entity, places: list[tuple[int, int]], text: str) -> str:
+    return f"{text[places[entity[0]][0] : places[entity[1]][1]]} ({entity[2]})"

@@ -1,0 +1,80 @@
+"""Reads labels as people write them: ids or names in any case, scores, and lists."""
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+
+NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+TAG = re.compile(r"O|[BIESLU]-\S*")
+ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+""")
+MAX_OFFERED = 100
+
+
+class BadLabel(Exception):
+    """The message follows the words "Line 3 of data.csv has"."""
+
+    def __init__(self, index: int, message: str) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+def items(cell: str) -> list[str] | None:
+    """A list as JSON, Python or NumPy writes it. None for a cell that holds no list."""
+    if cell[:1] + cell[-1:] != "[]" or ITEM.sub("", cell[1:-1]).strip(", \n"):
+        return None
+    try:
+        return [str(ast.literal_eval(item)) for item in ITEM.findall(cell)]
+    except (ValueError, SyntaxError):
+        return None
+
+
+def _key(label: str) -> str:
+    """1, 1.0 and 1E+00 are one label."""
+    label = label.strip().casefold()
+    return f"{float(label.replace(',', '.')):.15g}" if NUMBER.fullmatch(label) else label
+
+
+def _lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, int | None]:
+    """Numbers are the model's names if all of them can be, and otherwise its ids."""
+    by_name, by_id = {_key(name): index for index, name in enumerate(names)}, {str(i): i for i in range(len(names))}
+    given = {_key(value): _key(target) for value, target in mapping.items()}
+    keys = {value: given.get(_key(value), _key(value)) for value in dict.fromkeys(values)}
+    numbers = {key for key in keys.values() if key.isdigit()}
+    known = by_id | by_name if numbers <= by_name.keys() else by_name | by_id
+    return {value: known.get(key) for value, key in keys.items()}
+
+
+def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str | None]:
+    """The model's name for each of the file's labels. If some are unknown and there are as many as the model has,
+    they are paired off in sorted order, which is how most training code numbers them."""
+    found = _lookup(values, names, mapping)
+    distinct = {_key(value): value for value in found}
+    order = sorted(distinct, key=lambda key: (float(key) if re.fullmatch(r"-?\d+", key) else 0, key))
+    if len(order) > MAX_OFFERED:
+        return {}
+    named = any(key == _key(name) and not key.isdigit() for key in order for name in names)
+    if None in found.values() and len(order) == len(names) and not (named or mapping):
+        return {distinct[key]: name for key, name in zip(order, names, strict=True)}
+    return {distinct[key]: None if (index := found[distinct[key]]) is None else names[index] for key in order}
+
+
+def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> list[int]:
+    found = _lookup(values, names, mapping)
+    if unknown := [value for value, index in found.items() if index is None]:
+        guess = offer(values, names, mapping)
+        choices = ", ".join(f"{index} or {name}" for index, name in enumerate(names[:12]))
+        fix = f"Use {choices}, or map your labels to those under Data, with labels= or with --labels."
+        if guess and None not in guess.values():
+            fix += f" In sorted order that would be labels={guess}."
+        raise BadLabel(values.index(unknown[0]), f"the label {unknown[0][:60]!r}, which the model does not know. {fix}")
+    return [found[value] or 0 for value in values]
+
+
+def scores(cells: Sequence[str]) -> list[float]:
+    commas = [index for index, cell in enumerate(cells) if "," in cell]
+    if len(commas) < len(cells) and commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cells[i]) for i in commas):
+        raise BadLabel(commas[0], f"the score {cells[commas[0]]}, whose comma may mark thousands. Write it without.")
+    for index, cell in enumerate(cells):
+        if not NUMBER.fullmatch(cell) or abs(float(cell.replace(",", "."))) > 1e30:
+            raise BadLabel(index, f"the score {cell[:60]!r}, which is no number. Give one, or choose another column.")
+    return [float(cell.replace(",", ".")) for cell in cells]

@@ -1,0 +1,110 @@
+"""Language models: the words behind masks, and each next token. The text is its own label, and nothing is generated."""
+
+import re
+from typing import TYPE_CHECKING, Any
+from zlib import crc32
+
+import numpy as np
+
+from workbench.run import Change
+from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.tasks.config import Config
+from workbench.tasks.examples import Examples
+from workbench.tasks.marks import Mark, share, softmax, summarise
+from workbench.tasks.tokens import KEY
+
+if TYPE_CHECKING:
+    import torch
+
+MASKED = 0.15
+SHOWN = 20
+
+
+def perplexity(rows: np.ndarray) -> float:
+    return float(np.exp(min(700, rows[:, 2].sum() / max(rows[:, 1].sum(), 1))))
+
+
+class Language(Task):
+    """A token's key is the id that should be predicted there, or -1."""
+
+    by_token, longest, most_rows, tolerance = True, 1024, 1000, 2.0
+    metrics: Any
+
+    def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        """A whole vocabulary for each token would fill the disk. This is the best id, the right one, and its loss."""
+        asked = np.flatnonzero(key >= 0)
+        logits = output[asked]
+        logits -= logits.max(-1, keepdims=True)
+        best, right = logits.argmax(-1), logits[np.arange(len(asked)), key[asked]]
+        return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
+
+    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+            figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum()) for x in (ours, theirs)]
+            differ, change = np.flatnonzero(ours[:, 0] != theirs[:, 0]), None
+            if len(differ):
+                right, before, after = (
+                    ", ".join(map(files.word, ids[differ[:5]])) for ids in (ours[:, 1], theirs[:, 0], ours[:, 0])
+                )
+                change = Change(text=examples.texts[index][:300], label=right, original=before, answer=after)
+            # Half the mean squared change in the loss is about the rise in log perplexity that noise brings.
+            far = 50 * np.square(ours[:, 2] - theirs[:, 2]).sum() / max(len(ours), 1)
+            return Mark(figures[0], figures[1], len(ours) - len(differ), len(ours), far, change)
+
+        return summarise((mark(index, *pair) for index, pair in enumerate(outputs)), self.metrics)
+
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+        shares, ids = softmax(rows[0]), np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
+        return {files.word(token): float(shares[token]) for token in sorted(ids, key=shares.__getitem__)}
+
+    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+        """The log-probability of a token that the model draws itself. Its gradients give the Fisher information."""
+        import torch
+
+        logs = output.log_softmax(-1).flatten(0, 1)
+        drawn = torch.multinomial(logs.detach().exp(), 1, generator=torch.Generator().manual_seed(len(logs)))
+        return logs.gather(1, drawn).view(mask.shape) * mask
+
+
+class FillMask(Language):
+    name, aliases = "fill-mask", ("masked-lm", "mlm")
+    auto_class, heads = "AutoModelForMaskedLM", ("ForMaskedLM",)
+    prompts, example = ("Text with a [MASK]", ""), ("The soup needs a little more [MASK].", "")
+    metrics = {"masked accuracy": share}  # noqa: RUF012
+
+    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        """A text that has no mask gets some, at places that follow from the text alone."""
+        texts = [re.sub(r"(?i)\[mask\]|<mask>", lambda _: tokenizer.mask_token, text) for text in examples.texts]
+        encoded, special = super().encode(tokenizer, Examples(texts=texts), limit), set(tokenizer.all_special_ids)
+        encoded[KEY] = []
+        for text, ids in zip(texts, encoded["input_ids"], strict=True):
+            places = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
+            words = [place for place, token in enumerate(ids) if token not in special]
+            rng, key = np.random.default_rng(crc32(text.encode())), np.full(len(ids), -1)
+            key[places] = -2  # asked, with no right answer known
+            for place in () if places else rng.permutation(words)[: max(1, round(MASKED * len(words)))]:
+                key[place], ids[place] = ids[place], tokenizer.mask_token_id
+            encoded[KEY].append(key)
+        return encoded
+
+    def glance(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        return output[np.argmax(key != -1)]
+
+
+class NextToken(Language):
+    name, aliases = "text-generation", ("causal-lm", "causal-language-model", "language-modeling", "clm")
+    auto_class, heads = "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")
+    prompts, example = ("Text to continue", ""), ("She put the kettle on and made a cup of", "")
+    metrics = {"perplexity": perplexity, "next-token accuracy": share}  # noqa: RUF012
+
+    def can_score(self, config: Config) -> bool:
+        """An encoder would see the token that it is to predict."""
+        return bool(config.get("is_decoder")) or not FillMask().recognises(config)
+
+    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().encode(tokenizer, Examples(texts=examples.texts), limit)
+        encoded[KEY] = [[*ids[1:], -1] for ids in encoded["input_ids"]]
+        return encoded
+
+    def glance(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        return output[length - 1]

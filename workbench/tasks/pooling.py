@@ -1,0 +1,76 @@
+"""Turns hidden states into one embedding, by the steps that a sentence-transformers checkpoint lists."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from workbench.errors import WorkbenchError
+
+MEAN = [{"kind": "Pooling", "pooling_mode": "mean"}]
+MODES = {
+    "cls": "cls_token",
+    "max": "max_tokens",
+    "mean": "mean_tokens",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
+    "lasttoken": "lasttoken",
+}
+"""Newer configs list the modes, and older ones have a flag for each, which are joined in this order."""
+
+
+def pool(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    if mode == "cls":
+        return states[:, 0]
+    weights = mask[..., None].to(states.dtype)
+    if mode == "max":
+        return (states + (weights - 1) * 1e9).amax(1)
+    if mode == "weightedmean":
+        weights = weights * weights.cumsum(1)
+    if mode == "lasttoken":
+        weights = weights * (weights.cumsum(1) == weights.sum(1, keepdim=True))
+    count = weights.sum(1).clamp(min=1e-9)
+    return (states * weights).sum(1) / (count.sqrt() if mode == "mean_sqrt_len_tokens" else count)
+
+
+class Pooling(torch.nn.Module):
+    def __init__(self, steps: list[dict[str, Any]], folder: Path | None = None) -> None:
+        """`folder` holds the weights of any dense step."""
+        super().__init__()
+        self.steps, self.modes = steps, ["mean"]
+        for index, step in enumerate(steps):
+            if step["kind"] == "Pooling":
+                listed = step.get("pooling_mode") or [
+                    x for x, flag in MODES.items() if step.get(f"pooling_mode_{flag}")
+                ]
+                self.modes = [listed] if isinstance(listed, str) else listed
+            elif step["kind"] == "Dense":
+                self.add_module(f"dense{index}", _dense(step, folder))
+            elif step["kind"] not in ("Transformer", "Normalize"):
+                raise WorkbenchError(f"The model has a {step['kind']} step. Give it as a module with example_inputs.")
+        if not self.modes or not set(self.modes) <= set(MODES):
+            raise WorkbenchError(f"The pooling {self.modes} is not one of {', '.join(MODES)}. Check its config.json.")
+
+    def forward(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        x = torch.cat([pool(mode, states, mask) for mode in self.modes], -1)
+        for index, step in enumerate(self.steps):
+            if step["kind"] == "Dense":
+                x = self.get_submodule(f"dense{index}")(x)
+            elif step["kind"] == "Normalize":
+                x = x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-12)
+        return x
+
+
+def _dense(step: dict[str, Any], folder: Path | None) -> torch.nn.Module:
+    name = step.get("activation_function", "Tanh").rpartition(".")[2]
+    if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
+        raise WorkbenchError(f"A dense step has the activation {name}. Give the model as a module with example_inputs.")
+    dense = torch.nn.Sequential()
+    dense.add_module("linear", torch.nn.Linear(step["in_features"], step["out_features"], step.get("bias", True)))
+    dense.add_module("activation", getattr(torch.nn, name)())
+    if folder and (file := folder / step["path"] / "model.safetensors").exists():
+        safetensors.torch.load_model(dense, file)
+    elif folder:
+        dense.load_state_dict(torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True))
+    return dense
