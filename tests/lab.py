@@ -68,18 +68,25 @@ def server(folder, model=None, python=sys.executable):
 
 
 @contextmanager
-def panels(url, token):
-    """A page of 1366 by 768 in which the notebook's first cell has been run."""
+def browser():
+    """A page of 1366 by 768."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        context = browser.new_context(viewport={"width": 1366, "height": 768})
+        chromium = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+        context = chromium.new_context(viewport={"width": 1366, "height": 768})
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         page = context.new_page()
         page.set_default_timeout(90_000)
+        yield page
+        chromium.close()
+
+
+@contextmanager
+def panels(url, token):
+    """A page in which the notebook's first cell has been run."""
+    with browser() as page:
         page.goto(f"{url}lab/tree/{NOTEBOOK.name}?token={token}")
         show_panels(page)
         yield page
-        browser.close()
 
 
 def show_panels(page):

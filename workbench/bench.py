@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench import analysis, bundle, machine, pipeline, preparing, zeros
+from workbench import analysis, archive, bundle, machine, pipeline, preparing, zeros
 from workbench.cache import RESULT
 from workbench.errors import WorkbenchError
 from workbench.jobs import DEFAULT_MODEL, Settings
@@ -78,7 +78,7 @@ class Workbench:
 
     def preview(self, *, progress: Listener | None = None) -> Preview:
         """How the data will be read. It fetches the model's config, and not its weights."""
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             return self.settings.preview(steps)
 
     def run(self, recipe: Recipe | None = None, *, progress: Listener | None = None) -> Run:
@@ -86,7 +86,7 @@ class Workbench:
         recipe = Recipe() if recipe is None else recipe
         if not isinstance(recipe, Recipe):
             raise WorkbenchError('run() takes a recipe, as in bench.run(wb.Recipe(quantize="int8-dynamic")).')
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             job = self.settings.job(steps)
             return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
 
@@ -95,7 +95,7 @@ class Workbench:
         chosen = next(iter(repair.repairs), None) if isinstance(repair, Finding) else repair
         if not isinstance(chosen, Repair):
             raise WorkbenchError("There is no repair to apply. Give one of a finding's repairs.")
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             job, recipe = self.settings.job_of(steps, run.job), run.recipe.replace(**chosen.changes)
             return pipeline.stored(steps, job, recipe) or pipeline.execute(steps, job, recipe)
 
@@ -113,19 +113,19 @@ class Workbench:
         `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
         """
         goal = Goal(max_drop, objective, time_budget)
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             return Search(steps, self.settings, goal, on_run).run()
 
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
         """A run's linear layers and embedding tables, the most sensitive to quantization first."""
         run.require_ok("analyse")
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             return analysis.layers(steps, self.settings.job_of(steps, run.job), run.recipe, run.folder)
 
     def patterns(self, run: Run, *, progress: Listener | None = None) -> Mapping[str, Any]:
         """For each of a run's linear layers, an array of outputs by inputs that is false where a weight is zero."""
         run.require_ok("analyse")
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             return zeros.patterns(steps, self.settings.job_of(steps, run.job), run.recipe)
 
     def sparsity_curve(
@@ -136,7 +136,7 @@ class Workbench:
         progress: Listener | None = None,
     ) -> list[Point]:
         """The whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             return zeros.curve(steps, self.settings.job(steps), block, sparsities)
 
     def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
@@ -146,7 +146,7 @@ class Workbench:
             raise WorkbenchError("Only a checkpoint's pruned weights can be saved. Give the model as a folder.")
         if run.recipe.prune == "none":
             raise WorkbenchError("This run was not pruned, so its PyTorch model is the original. Load that one.")
-        with self._working(progress) as steps:
+        with self.working(progress) as steps:
             order = preparing.prepare(steps, self.settings.job_of(steps, run.job), run.recipe)
             paths = [*(order.original.folder / "files").iterdir(), *order.weights.folder.iterdir()]
             return bundle.write({path.name: path for path in paths if path.name != RESULT}, Path(folder).expanduser())
@@ -156,6 +156,10 @@ class Workbench:
     ) -> dict[str, dict[str, float]]:
         """The answer to a text, as numbers by name, under "original" and under "run". A module takes no text."""
         run.require_ok("try")
+        if run.untrusted and run.recipe.target != "onnx":
+            raise WorkbenchError(
+                "Loading this run's file can run code. If you trust its archive, open it with trust=True."
+            )
         task = TASKS[run.job.task]
         if task.name == "module" and text:
             raise WorkbenchError("This model has no tokenizer. Leave the text out to try its example inputs.")
@@ -182,13 +186,33 @@ class Workbench:
         """Remove a run and its files from the workspace."""
         self.store.delete(run)
 
+    def report(self, path: str | os.PathLike[str] = "report.html", runs: Sequence[Run] | None = None) -> Path:
+        """Write these runs, or else all, as one HTML file that opens offline, and their table as CSV beside it."""
+        from workbench.ui.report import write_report
+
+        numbers, chosen = {run.id: n for n, run in enumerate(self.runs, 1)}, self.runs if runs is None else runs
+        if not chosen or not all(isinstance(run, Run) for run in chosen):
+            raise WorkbenchError("There are no runs to report on. Make one, or give a list of runs.")
+        numbered = {numbers.get(run.id, len(numbers) + n): run for n, run in enumerate(chosen, 1)}
+        return write_report(numbered, Path(path).expanduser())
+
+    def save_results(self, path: str | os.PathLike[str] = "results.zip", *, progress: Listener | None = None) -> Path:
+        """Write every run, with its files, to one zip."""
+        with self.working(progress) as steps:
+            return archive.save(self.store, Path(path).expanduser(), steps.listener)
+
+    def open_results(self, path: str | os.PathLike[str], *, trust: bool = False) -> list[Run]:
+        """Add the runs of such a zip. With `trust`, its PyTorch and TVM files may be loaded, which can run code."""
+        with self.working():
+            return archive.open_into(self.store, Path(path).expanduser(), trust)
+
     def disk_use(self) -> dict[str, int]:
         """Bytes in the workspace: of "runs", of the "cache", and of "data"."""
         return self.store.disk_use()
 
     def clear_cache(self) -> None:
         """Remove what can be made again. Runs stay whole."""
-        with self._working(None):
+        with self.working():
             self.store.clear_cache()
 
     def cancel(self) -> None:
@@ -206,7 +230,8 @@ class Workbench:
             self._kept = None
 
     @contextmanager
-    def _working(self, progress: Listener | None) -> Iterator[Steps]:
+    def working(self, progress: Listener | None = None) -> Iterator[Steps]:
+        """For the package's own use: holds the workspace and its workers."""
         with self._busy:
             self._cancel.clear()
             self._release()

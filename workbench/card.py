@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from workbench.run import Finding, Run
+from workbench.run import Finding, Preview, Run
 
 MUTED = "color:var(--jp-ui-font-color2,#666)"
 COLOURS = {
@@ -113,3 +113,22 @@ def findings_html(run: Run) -> str:
 def as_html(run: Run) -> str:
     title = f'<div><b>{escape(run.recipe.label)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
     return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings_html(run)}</div>'
+
+
+def html_table(header: list[str], rows: list[list[str]]) -> str:
+    def line(tag: str, cells: list[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+
+
+def preview_html(preview: Preview) -> str:
+    roles = {column: f" (as {role})" for role, column in preview.columns.items()}
+    table = html_table([name + roles.get(name, "") for name in preview.header], preview.rows)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{reading_html(preview)}{table}</div>'
+
+
+def reading_html(preview: Preview) -> str:
+    if preview.problem:
+        return finding_html(Finding(code="data", severity="error", message=preview.problem))
+    return escape(" ".join([f"{preview.count:,} rows, for {preview.task}.", *preview.notes]))

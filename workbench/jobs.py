@@ -150,6 +150,9 @@ class Settings:
             if job.model.fingerprint in self._snapshots and job.model.folder.exists():
                 return job
             raise WorkbenchError(f"This run's {job.model.name} is no longer at hand. Run the recipe on it again.")
+        if (tokenizer := job.model.tokenizer) and not tokenizer.folder.exists():  # the run was made elsewhere
+            model = job.model.model_copy(update={"tokenizer": self.source(steps, tokenizer.name, weights=False)})
+            job = job.model_copy(update={"model": model})
         path = job.model.folder / job.model.file
         if job.model.folder.name == job.model.fingerprint and job.model.folder.exists():
             return job  # a Hub snapshot, named for its commit

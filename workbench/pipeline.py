@@ -28,7 +28,7 @@ def run_id(job: Job, recipe: Recipe) -> str:
 def stored(steps: Steps, job: Job, recipe: Recipe) -> Run | None:
     """The finished run of this very job and recipe, if there is one."""
     run = steps.store.get(run_id(job, recipe))
-    return run if run and run.ok else None
+    return run if run and run.ok and not run.untrusted else None
 
 
 def execute(steps: Steps, job: Job, recipe: Recipe, **fields: Any) -> Run:

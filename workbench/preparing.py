@@ -89,11 +89,16 @@ def _usual_lengths(steps: Steps, job: Job) -> tuple[int, ...]:
     return job.length or typical, max(job.length or 0, longest)
 
 
+def rank_units(steps: Steps, job: Job, model: Source, recipe: Recipe, calibration: Entry) -> tuple[Any, Entry]:
+    """What structured pruning is fitted on, and the statistics that serve every sparsity."""
+    inputs = (model, job.task, calibration, min(recipe.calibration_tokens, calibration.result["tokens"]))
+    return inputs, steps.stage("Ranking heads and neurons", f"{PRUNE}.statistics:gather", *inputs, torch=True)
+
+
 def _prune_structured(
     steps: Steps, job: Job, model: Source, recipe: Recipe, calibration: Entry
 ) -> tuple[Source, Recipe, Any]:
-    inputs = (model, job.task, calibration, min(recipe.calibration_tokens, calibration.result["tokens"]))
-    statistics = steps.stage("Ranking heads and neurons", f"{PRUNE}.statistics:gather", *inputs, torch=True)
+    inputs, statistics = rank_units(steps, job, model, recipe, calibration)
     sublayers, weights = statistics.result["sublayers"], statistics.result["weights"]
     if recipe.heads is None or recipe.neurons is None:
         shape = (timing_length(steps, job), job.threads)

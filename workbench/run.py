@@ -107,6 +107,11 @@ class Preview(Record):
     notes: list[str]
     problem: str | None
 
+    def _repr_html_(self) -> str:
+        from workbench.card import preview_html
+
+        return preview_html(self)
+
 
 class Job(Record):
     """All that a run depends on besides its recipe. Runs of one job can be compared."""
@@ -275,6 +280,8 @@ class Run(Record):
     trials: tuple[Trial, ...] = ()
     files: dict[str, int] = {}
     """The size of each file in its folder, so that damage shows."""
+    untrusted: bool = False
+    """It came in an archive, so a file of it that could run code is never loaded, nor is it taken for a new run."""
     stage: str | None = None
     traceback: str | None = None
     seconds: float = 0.0

@@ -54,7 +54,8 @@ class Store:
         folder = self._runs / run_id
         try:
             stored = json.loads((folder / "run.json").read_bytes())
-            return _checked(Run(**stored["run"], folder=folder)) if stored["format"] == FORMAT else None
+            run = Run(**stored["run"], folder=folder) if stored["format"] == FORMAT else None
+            return _checked(run) if run and run.id == run_id else None
         except (OSError, ValueError, KeyError, TypeError, WorkbenchError):
             return None
 
@@ -66,7 +67,7 @@ class Store:
         try:
             for path in files:
                 shutil.copyfile(path, partial / path.name)
-            run = run.model_copy(update={"files": {path.name: path.stat().st_size for path in files}})
+            run = run.model_copy(update={"files": {x.name: x.stat().st_size for x in files if x.name[0] != "."}})
             write_atomically(partial / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)

@@ -148,3 +148,10 @@ def test_blocks_are_whole_and_the_refit_beats_plain_zeros(open_bench, family, na
 def test_a_pruned_bare_encoder_loads_again(open_bench, tmp_path):
     folder = tiny.save(tiny.build("bert", transformers.AutoModel), tmp_path / "bare")
     assert open_bench(folder).run(wb.Recipe(prune="magnitude", sparsity=0.1)).ok
+
+
+def test_weights_that_the_checkpoint_keeps_apart_are_not_tied_again(tmp_path):
+    model = tiny.build("albert", transformers.AutoModelForMaskedLM)
+    model.predictions.decoder.bias = torch.nn.Parameter(torch.zeros(tiny.VOCABULARY))
+    wb.save_pruned(model, tmp_path)
+    torch.testing.assert_close(wb.load_pruned(tmp_path)(**tiny.inputs()).logits, model(**tiny.inputs()).logits)

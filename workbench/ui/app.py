@@ -15,6 +15,7 @@ from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
 from workbench.ui.widgets import button, heading, show, styled, stylesheet
+from workbench.ui.workspace import Workspace
 from workbench.ui.zeros import Zeros
 
 
@@ -35,7 +36,7 @@ class App(w.HBox):
         for choice in (self.inputs.model, self.inputs.other):
             choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
 
-        self.data = DataPanel(bench, activity)
+        self.data = DataPanel(bench, activity, Workspace(bench, activity, self.refresh))
         for choice in (self.inputs.model, self.inputs.other, self.inputs.data.path, self.inputs.task):
             choice.observe(lambda _: self._forget_columns(), "value")
         self.inputs.data.on_upload = self._preview
@@ -59,7 +60,8 @@ class App(w.HBox):
             self.zeros.curve,
             self.data.look,
             self.data.use,
-            self.data.clear,
+            self.data.workspace.clear,
+            self.data.workspace.open,
             self.try_it.ask,
             self.results.delete,
             self.doctor.examine,

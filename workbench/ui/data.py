@@ -1,36 +1,34 @@
-"""The Data tab: how the data is read, the choice of its columns and labels, and the workspace's disk use."""
+"""The Data tab: how the data is read, and the choice of its columns and labels."""
 
-from html import escape
 from typing import Any
 
 import ipywidgets as w
 
 from workbench.bench import Workbench
-from workbench.card import disk_text, finding_html
-from workbench.run import Finding, Preview, Run
+from workbench.card import html_table, reading_html
+from workbench.run import Preview, Run
 from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import button, heading, hint, html_table, show, styled
+from workbench.ui.widgets import button, show, styled
+from workbench.ui.workspace import Workspace
 
 NONE = ("none", "")
 
 
 class DataPanel(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity) -> None:
+    def __init__(self, bench: Workbench, activity: Activity, workspace: Workspace) -> None:
         self._bench, self._activity = bench, activity
         self.look = button("Preview", "Read the data as a run would", self.preview)
         self.use = button("Use this mapping", "Read your labels as these of the model's", self._map)
-        self.clear = button("Clear the cache", "Runs stay whole; the next one takes longer", self._clear)
-        self.summary, self.rows, self.usage = w.HTML(), w.HTML(), hint()
+        self.summary, self.rows, self.workspace = w.HTML(), w.HTML(), workspace
         self.columns: Any = styled(w.HBox(), "wrap")
         self.labels: Any = styled(w.HBox(), "wrap")
         self.forget()
         rows = styled(w.VBox([self.summary, self.columns, self.labels, w.HBox([self.use]), self.rows]), "scroll")
-        self.actions = w.HBox([self.clear])
-        super().__init__([w.HBox([self.look]), rows, heading("Workspace"), self.usage, self.actions])
+        super().__init__([w.HBox([self.look]), rows, workspace])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        self.usage.value = escape(disk_text(self._bench.disk_use()))
+        self.workspace.update()
 
     def forget(self) -> None:
         self.summary.value, self.rows.value = "Preview shows the first rows, and which column is read as what.", ""
@@ -42,8 +40,7 @@ class DataPanel(w.VBox):
 
     def _show(self, found: Preview) -> None:
         task = TASKS[found.task]
-        problem = found.problem and finding_html(Finding(code="data", severity="error", message=found.problem))
-        self.summary.value = problem or escape(" ".join([f"{found.count:,} rows, for {found.task}.", *found.notes]))
+        self.summary.value = reading_html(found)
         self.rows.value = html_table(found.header, found.rows)
         titles = {"text": task.prompts[0].partition(" with")[0], "pair": task.prompts[1], "label": "Label"}
         options = [NONE, *((name, name) for name in found.header)]
@@ -71,11 +68,3 @@ class DataPanel(w.VBox):
     def _map(self) -> None:
         self._bench.settings.labels = {x.description: x.value for x in self.labels.children if x.value}
         self.preview()
-
-    def _clear(self) -> None:
-        def work() -> str:
-            self._bench.clear_cache()
-            self.enter({}, None)
-            return "The cache is empty."
-
-        self._activity.start(work)

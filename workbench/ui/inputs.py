@@ -1,8 +1,5 @@
 """The Model panel: which model, which data, and how to time it."""
 
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -12,9 +9,9 @@ from workbench.bench import Workbench
 from workbench.doctor import memory
 from workbench.jobs import DEFAULT_MODEL, LIMITS
 from workbench.tasks import TASKS, task_name
-from workbench.tasks.data import MAX_BYTES, is_path, name_of
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import Upload, heading, hint, show
+from workbench.ui.files import FileField
+from workbench.ui.widgets import heading, hint, show
 
 LIVE = "<module>"
 MODELS = {
@@ -35,40 +32,6 @@ def listed_models() -> dict[str, str]:
         f"{'Too large here: ' * (memory.needed(size * 1e6) > limit)}{use}, {size} MB: {name.partition('/')[2]}": name
         for use, (name, size) in MODELS.items()
     }
-
-
-class FileField(w.HBox):
-    """A path to type, or a file to upload into the workspace."""
-
-    def __init__(self, label: str, value: object, uploads: Path, activity: Activity) -> None:
-        self._given = value
-        self.on_upload: Callable[[], Any] = str
-        self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
-        self.upload = Upload(limit=MAX_BYTES, hint="CSV, TSV, JSON, Parquet, xlsx or text")
-        self.upload.on_msg(self._receive)
-        self._uploads, self._activity = uploads, activity
-        super().__init__([self.path, self.upload])
-
-    @property
-    def value(self) -> Any:
-        """Windows' "Copy as path" puts quotes around a path."""
-        in_memory = not is_path(self._given) and self.path.value == name_of(self._given)
-        return self._given if in_memory else self.path.value.strip(' "') or None
-
-    def _receive(self, _: Any, about: dict[str, Any], pieces: list[bytes]) -> None:
-        if about["size"] > MAX_BYTES:
-            return self._activity.complain(f"{about['name']} is larger than {MAX_BYTES // 10**6} MB. Give a sample.")
-        try:
-            if about["start"] == 0:
-                self._uploads.mkdir(parents=True, exist_ok=True)
-                self._target = Path(tempfile.mkdtemp(dir=self._uploads)) / Path(about["name"]).name
-            with self._target.open("ab") as file:
-                file.write(pieces[0])
-            if self._target.stat().st_size == about["size"]:
-                self.path.value = str(self._target)
-                self.on_upload()
-        except OSError as error:
-            self._activity.complain(f"The upload could not be stored: {error}.")
 
 
 class Inputs(w.VBox):

@@ -9,14 +9,14 @@ import ipywidgets as w
 
 from workbench import bundle
 from workbench.bench import Workbench
-from workbench.card import figures_html, megabytes, milliseconds
+from workbench.card import figures_html, html_table
 from workbench.progress import Listener
 from workbench.recipe import Recipe
 from workbench.run import Run
 from workbench.ui.activity import Activity
 from workbench.ui.findings import Apply, Findings
-from workbench.ui.links import publish
-from workbench.ui.widgets import Copy, Download, Table, button, html_table, show, styled
+from workbench.ui.listing import COLUMNS, comparable, rows
+from workbench.ui.widgets import Copy, Download, Table, button, show, styled
 
 WELCOME = (
     "<p><b>No runs yet.</b> Choose what to do on the left, and press Run.</p>"
@@ -31,14 +31,17 @@ class Results(w.VBox):
         self.runs: dict[int, Run] = {}
         self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), styled(w.HTML(), "status")
         self.findings = Findings(apply)
-        columns = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
-        self.table = Table(columns=columns, tick_label="Compare")
+        self.table = Table(columns=COLUMNS, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
         self.download.on_msg(lambda *_: activity.start(self._pack))
         activity.cancel.observe(lambda _: self._offer_download(), "disabled")
         self.copy = Copy()
         self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
-        self.actions = w.HBox([self.download, self.copy, self.delete])
+        self.report = Download(label="Report", hint="The ticked runs, or else all, as one HTML file")
+        self.csv = Download(label="CSV", hint="The same runs as a table")
+        for control, suffix in ((self.report, ".html"), (self.csv, ".csv")):
+            control.on_msg(lambda control, *_, suffix=suffix: activity.start(lambda: self._report(control, suffix)))
+        self.actions = w.HBox([self.download, self.copy, self.report, self.csv, self.delete])
         self.table.observe(lambda _: self.draw(), ["current", "ticked"])
         super().__init__([self.headline, self.plot, self.table, self.notes, self.findings, self.actions])
 
@@ -52,8 +55,7 @@ class Results(w.VBox):
 
     def load(self, runs: dict[int, Run], select: Run | None) -> None:
         self.runs = runs
-        several = len({run.job.model.name for run in runs.values()}) > 1
-        self.table.rows = [_row(number, run, several) for number, run in reversed(runs.items())]
+        self.table.rows = rows(runs)[::-1]
         chosen = (select or self.current or next(reversed(runs.values()))).id if runs else ""
         if chosen == self.table.current:
             self.draw()
@@ -79,9 +81,10 @@ class Results(w.VBox):
             from workbench.ui.plots import overview  # matplotlib takes a second, which an empty panel need not wait
 
             chosen = {n: other for n, other in self.runs.items() if not ticked or n in ticked or other is run}
-            self.plot.value = overview({n: other for n, other in chosen.items() if _comparable(other, run)}, run)
+            self.plot.value = overview({n: other for n, other in chosen.items() if comparable(other, run)}, run)
 
     def _offer_download(self) -> None:
+        self.report.disabled = self.csv.disabled = self._activity.busy
         self.download.disabled = self._activity.busy or not (self.current and self.current.ok)
 
     def _delete(self) -> None:
@@ -96,7 +99,11 @@ class Results(w.VBox):
     def _pack(self) -> None:
         if run := self.current:
             path = _zip(run, self._bench.store.downloads, self._activity.progress)
-            self.download.send({"link": publish(path), "path": str(path)})
+            self.download.deliver(path)
+
+    def _report(self, control: Download, suffix: str) -> None:
+        path = self._bench.report(self._bench.store.downloads / "report.html", list(self.ticked.values()) or None)
+        control.deliver(path.with_suffix(suffix))
 
 
 def _zip(run: Run, folder: Path, progress: Listener) -> Path:
@@ -114,27 +121,6 @@ def _zip(run: Run, folder: Path, progress: Listener) -> Path:
     return path
 
 
-def _comparable(run: Run, other: Run) -> bool:
-    """A search's result is also shown with its trials, each by its drop on its own rows."""
-
-    def setting(run: Run) -> object:
-        timing = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
-        return run.job.model.fingerprint, run.job.task, run.job.data.digest, timing
-
-    return run.ok and (setting(run) == setting(other) or any(trial.run_id == run.id for trial in other.trials))
-
-
-def _row(number: int, run: Run, with_model: bool) -> list[str]:
-    kind = "trial: " if run.job.data.part == "choosing" else "found: " if run.trials else ""
-    label = "search" if run.stage == "Searching" else kind + run.recipe.label
-    name = f"#{number} {label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
-    if not (run.ok and run.size and run.latency and run.quality):
-        return [run.id, name, "failed", "", "", "", ""]
-    quality, latency = run.quality, run.latency
-    timing = [milliseconds(latency.median_ms), f"{latency.speedup:.1f}\u00d7"]
-    return [run.id, name, megabytes(run.size.total), *timing, f"{quality.figure:.1f}", quality.change(quality.drop)]
-
-
 def _differences(runs: dict[int, Run]) -> str:
     """The settings in which the ticked runs differ."""
     settings = [
@@ -143,6 +129,8 @@ def _differences(runs: dict[int, Run]) -> str:
         | {name: getattr(run.recipe, name) for name in Recipe.model_fields}
         for run in runs.values()
     ]
-    rows = [[name, *(str(setting[name]) for setting in settings)] for name in settings[0]]
-    rows = [row for row in rows if len(set(row[1:])) > 1]
-    return html_table(["Differs in", *(f"#{n}" for n in runs)], rows) if rows else escape("The settings are the same.")
+    table = [[name, *(str(setting[name]) for setting in settings)] for name in settings[0]]
+    table = [row for row in table if len(set(row[1:])) > 1]
+    return (
+        html_table(["Differs in", *(f"#{n}" for n in runs)], table) if table else escape("The settings are the same.")
+    )

@@ -5,10 +5,11 @@ from html import escape
 import ipywidgets as w
 
 from workbench.bench import Workbench
+from workbench.card import html_table
 from workbench.run import Run
 from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import button, heading, hint, html_table, show, styled
+from workbench.ui.widgets import button, heading, hint, show, styled
 
 SHOWN = 6
 

@@ -8,6 +8,8 @@ import anywidget
 import ipywidgets as w
 import traitlets as t
 
+from workbench.ui.links import publish
+
 FRONT = Path(__file__).with_name("front")
 
 
@@ -28,6 +30,9 @@ class Download(anywidget.AnyWidget):
     label = t.Unicode("Download").tag(sync=True)
     hint = t.Unicode().tag(sync=True)
     disabled = t.Bool().tag(sync=True)
+
+    def deliver(self, path: Path) -> None:
+        self.send({"link": publish(path), "path": str(path)})
 
 
 class Copy(anywidget.AnyWidget):
@@ -77,10 +82,3 @@ def button(label: str, tooltip: str, action: Any, **options: Any) -> w.Button:
 
 def show(widget: Any, visible: object) -> None:
     widget.layout.display = None if visible else "none"
-
-
-def html_table(header: list[str], rows: list[list[str]]) -> str:
-    def line(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"

@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from workbench.cache import Entry
 from workbench.compress.prune import ranking
+from workbench.compress.prune.masks import strongest
 from workbench.compress.prune.refit import BATCH_TOKENS, output_of
 from workbench.compress.prune.surgery import assign, find_blocks, find_sublayers, matrix, prunable
 from workbench.compress.prune.watch import mask_of, real, skipping
@@ -22,17 +22,6 @@ from workbench.tasks.inputs import load_inputs
 from workbench.tasks.model import load, save, tensors
 
 ROUNDS, ITERATIONS = 3, 8
-
-
-def strongest(scores: np.ndarray, block: tuple[int, int], sparsity: float) -> np.ndarray:
-    """The mask that keeps the blocks of highest total score. Blocks at the edges may be smaller."""
-    totals = scores
-    for axis, size in enumerate(block):
-        totals = np.add.reduceat(totals, range(0, scores.shape[axis], size), axis) if size > 1 else totals
-    kept = np.ones(totals.size, bool)
-    if count := round(sparsity * totals.size):
-        kept[totals.ravel().argpartition(count - 1)[:count]] = False
-    return kept.reshape(totals.shape).repeat(block[0], 0).repeat(block[1], 1)[: len(scores), : scores.shape[1]]
 
 
 def refit(weight: torch.Tensor, goal: torch.Tensor, gram: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:

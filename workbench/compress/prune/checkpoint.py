@@ -50,8 +50,15 @@ def load(folder: Path, attention: str | None = None) -> Any:
         model = model_class._from_config(config, dtype=torch.float32, attn_implementation=attention)
     model.tie_weights()
     with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
-        if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in list(file.keys())):
-            model.pooler = None  # a bare encoder is loaded without it
+        stored = set(file.keys())
+    if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in stored):
+        model.pooler = None  # a bare encoder is loaded without it
+    seen: set[int] = set()
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in stored and id(parameter) in seen:  # tied by the config and not in the checkpoint, as in ALBERT's
+            owner, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(owner), own_name, torch.nn.Parameter(torch.empty_like(parameter)))
+        seen |= {id(parameter)} if name in stored else set()
     if hasattr(config, POOLING):
         model.pooling = Pooling(getattr(config, POOLING))
     for sublayer in find_sublayers(model):

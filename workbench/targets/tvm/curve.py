@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.cache import Entry
-from workbench.compress.prune.blocks import strongest
+from workbench.compress.prune.masks import strongest
 from workbench.compress.prune.surgery import prunable
 from workbench.measure.timing import race, speedup
 from workbench.progress import report

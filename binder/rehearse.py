@@ -1,0 +1,98 @@
+"""Rehearses Binder without Docker, on Linux, as root. It needs micromamba, Chromium, `ip` and the dev environment.
+
+`build` makes the environment, and runs postBuild as the user nobody. `drive` starts Jupyter as that user under
+/user/x/, on one CPU and with no network, and runs every notebook in order in Chromium, with the earlier kernels open.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
+import lab  # noqa: E402
+from common import peak_memory  # noqa: E402
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("step", choices=["build", "drive", "inside"])
+parser.add_argument("folder", type=Path)
+arguments = parser.parse_args()
+folder = arguments.folder.resolve()
+prefix, home = folder / "environment", folder / "home"
+settings = {"HOME": str(home), "USER": "nobody", "PATH": f"{prefix / 'bin'}:/usr/bin:/bin", "MEM_LIMIT": str(2**31)}
+AS_USER = {"user": "nobody", "group": "nogroup", "extra_groups": [], "cwd": home, "env": os.environ | settings}
+ONE_CPU = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+RUN_ALL = "() => jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)"
+
+
+def build():
+    create = ["micromamba", "create", "-qy", "--always-copy", "-p", prefix, "-f", ROOT / "binder" / "environment.yml"]
+    if not prefix.exists():
+        subprocess.run(create, check=True)
+    shutil.rmtree(home, ignore_errors=True)
+    subprocess.run(["git", "clone", "-q", ROOT, home], check=True)
+    subprocess.run(["chown", "-R", "nobody:nogroup", folder], check=True)
+    subprocess.run(["bash", "binder/postBuild"], check=True, **AS_USER)
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def workbench(page):
+    heavy = [*ONE_CPU, "python", "-c", "import torch, transformers; transformers.DistilBertModel"]
+    importing = min(seconds(lambda: subprocess.run(heavy, check=True, **AS_USER)) for _ in range(2))
+    page.get_by_text("| Idle").wait_for()
+    print(f"The panels take {seconds(lambda: lab.show_panels(page)):.1f} s, and the import {importing:.1f} s.")
+    lab.run(page, "int8-dynamic")
+    page.get_by_label("Prune", exact=True).check()
+    lab.run(page, "structured 50% + int8-dynamic")
+    page.get_by_text("1 thread").wait_for()
+    lab.tab(page, "Graph")
+    page.frame_locator(".wb-graph iframe").locator(".graph-node").first.wait_for()
+
+
+def lesson(page, path):
+    page.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => null)", path)
+    page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.ready")
+    page.get_by_text("| Idle").wait_for()
+    page.evaluate(RUN_ALL)
+    cells = page.evaluate("() => jupyterapp.shell.currentWidget.model.toJSON().cells")
+    failed = [cell for cell in cells if re.search(r'"ename"|error \[', json.dumps(cell.get("outputs", [])))]
+    assert not failed and all(cell.get("execution_count", 1) for cell in cells), failed
+
+
+def inside():
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    options = ["--ServerApp.base_url=/user/x/", "--IdentityProvider.token=x", "--LabApp.expose_app_in_browser=True"]
+    with (folder / "server.log").open("w") as log:
+        server = subprocess.Popen([*ONE_CPU, "jupyter", "lab", "--no-browser", *options], stderr=log, **AS_USER)
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # the browser is on the student's machine
+    try:
+        while "is running at" not in (folder / "server.log").read_text() and server.poll() is None:
+            time.sleep(0.2)
+        with lab.browser() as page:
+            page.goto("http://127.0.0.1:8888/user/x/?token=x")
+            for path in sorted(home.glob("notebooks/*.ipynb")):
+                with peak_memory(server.pid) as peak:
+                    start = time.perf_counter()
+                    workbench(page) if path.name == lab.NOTEBOOK.name else lesson(page, f"notebooks/{path.name}")
+                print(f"| {path.stem} | {time.perf_counter() - start:.0f} s | {peak[0]:.2f} GB |", flush=True)
+                page.evaluate("() => jupyterapp.commands.execute('docmanager:save').then(() => null)")
+                page.screenshot(path=folder / f"{path.stem}.png")
+    finally:
+        server.terminate()
+
+
+if arguments.step == "drive":
+    subprocess.run(["unshare", "--net", sys.executable, __file__, "inside", folder], check=True)
+else:
+    {"build": build, "inside": inside}[arguments.step]()

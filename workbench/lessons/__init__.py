@@ -1,0 +1,34 @@
+"""What the lessons' notebooks import."""
+
+from workbench.compress.experiments import int8_error, round_trip
+from workbench.lessons.exercises import check
+from workbench.lessons.material import SENTIMENT, SMALL, layer, timings, two_layers, with_outliers
+from workbench.lessons.telling import attempt, progress, reveal, tvm_or_reason
+from workbench.ui.lesson_plots import budget, calls, outliers, pattern, refit, rounding
+from workbench.ui.lesson_widgets import compare, curve, drag, graphs
+
+__all__ = [
+    "SENTIMENT",
+    "SMALL",
+    "attempt",
+    "budget",
+    "calls",
+    "check",
+    "compare",
+    "curve",
+    "drag",
+    "graphs",
+    "int8_error",
+    "layer",
+    "outliers",
+    "pattern",
+    "progress",
+    "refit",
+    "reveal",
+    "round_trip",
+    "rounding",
+    "timings",
+    "tvm_or_reason",
+    "two_layers",
+    "with_outliers",
+]

@@ -1,0 +1,150 @@
+"""Checks the students' answers. Each check is true for a right answer, and its docstring is the hint."""
+
+import inspect
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.compress.experiments import relative_error, round_trip
+from workbench.diagnosis import diagnose
+from workbench.errors import WorkbenchError
+from workbench.lessons.telling import Verdict
+from workbench.run import Layer, Run
+
+CHECKS: dict[str, Callable[..., Any]] = {}
+
+
+class Unanswered(Exception):
+    pass
+
+
+def check(name: str, answer: Any, *context: Any) -> Verdict:
+    """`answer` is None, or a function that returns None, until the student has written it."""
+    if name not in CHECKS:
+        raise WorkbenchError(f"There is no exercise {name!r}. They are {', '.join(CHECKS)}.")
+    hint = " ".join(str(inspect.getdoc(CHECKS[name])).split())
+
+    def given(*inputs: Any) -> Any:
+        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
+        if (result := answer(*copies) if callable(answer) else answer) is None:
+            raise Unanswered
+        return result
+
+    try:
+        right = bool(CHECKS[name](given, *context))
+    except Unanswered:
+        return Verdict("Not answered yet. Replace None above, and run the cell again.")
+    except Exception as error:
+        return Verdict(f"Your answer led to {type(error).__name__}: {str(error)[:200]}\nHint: {hint}", False)
+    return Verdict("Right." if right else f"Not yet. Hint: {hint}", right)
+
+
+def _exercise(function: Callable[..., Any]) -> Callable[..., Any]:
+    CHECKS[function.__name__] = function
+    return function
+
+
+def _random(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).normal(size=shape)
+
+
+@_exercise
+def grid(answer: Any) -> Any:
+    """The range is 4 wide and has 255 steps. The zero point is the whole number of steps from -1 up to 0."""
+    scale, zero = answer()
+    return np.isclose(scale, 4 / 255, rtol=2e-3) and zero == 64
+
+
+@_exercise
+def quantizer(answer: Any) -> Any:
+    """The largest integer is 2 ** (bits - 1) - 1, and stands for the largest absolute value. Round to nearest."""
+    for bits, values in ((8, _random(99)), (4, _random(50) - 2), (3, _random(70) + 1)):
+        (integers, scale), step = answer(values, bits), np.abs(values).max() / (2 ** (bits - 1) - 1)
+        if not (np.isclose(scale, step) and np.allclose(integers, np.rint(values / step))):
+            return False
+    return True
+
+
+@_exercise
+def settings(answer: Any, weight: np.ndarray) -> Any:
+    """Four bits leave half a bit for scales. Spend it on groups."""
+    ours, cost = round_trip(weight, **answer())
+    return cost <= 4.5 and relative_error(ours, weight) < 0.8 * relative_error(
+        round_trip(weight, 4, 1, True, True)[0], weight
+    )
+
+
+@_exercise
+def operator(answer: Any, dynamic: Run, static: Run) -> Any:
+    """It is in dynamic.operators and not in static.operators, and it has three outputs in Netron."""
+    only = {name.casefold() for name in dynamic.operators.keys() - static.operators.keys()}
+    return (name := answer().strip().casefold()) in only and "quantize" in name
+
+
+@_exercise
+def latency(answer: Any) -> Any:
+    """Leave out the first few calls, and use a statistic that neither one slow call nor one fast call can move."""
+    times = np.concatenate([[90, 40, 20], 10 + _random(60), [300]])
+    return abs(answer(times) - 10) < 0.6 and abs(answer(2 * times) - 20) < 1.2
+
+
+@_exercise
+def culprit(answer: Any, layers: list[Layer]) -> Any:
+    """Give the whole name of the layer whose error is largest when it alone is quantized."""
+    return answer().strip() == max(layers, key=lambda layer: layer.error).name
+
+
+@_exercise
+def smoothing(answer: Any) -> Any:
+    """Divide x's columns by the factors. To leave x @ weight.T as it was, the weight's columns must grow alike."""
+    x, weight, factors = _random(5, 8), _random(3, 8), 1 + np.abs(_random(8))
+    smooth, heavy = answer(x, weight, factors)
+    return np.allclose(smooth, x / factors) and np.allclose(smooth @ heavy.T, x @ weight.T)
+
+
+@_exercise
+def magnitude(answer: Any) -> Any:
+    """np.quantile of the absolute values gives the threshold. The weights above it keep their value and their sign."""
+    weight = _random(10, 20)
+    order = np.abs(weight).ravel().argsort().argsort().reshape(weight.shape)
+    return all(np.sum(answer(weight, share) != weight * (order >= share * 200)) <= 1 for share in (0.3, 0.9))
+
+
+@_exercise
+def refit(answer: Any) -> Any:
+    """np.linalg.lstsq(a, b) gives first the solution of a @ solution = b. Here b is the whole layer's output."""
+    x, weight, kept = _random(40, 6) @ _random(6, 6), _random(3, 6), np.array([0, 2, 5])
+    missed = x @ weight.T - x[:, kept] @ answer(x, weight, kept).T
+    return np.allclose(x[:, kept].T @ missed, 0, atol=1e-3)  # at the best fit, no kept input explains what is left
+
+
+@_exercise
+def softmax(answer: Any) -> Any:
+    """Do what XSoftmax.forward does, with no call to apply: fill the masked scores with -1e9, then take the softmax."""
+    import torch
+
+    scores, mask = torch.tensor(_random(2, 5)).float(), torch.arange(5) < 3
+    traced = torch.jit.trace(lambda a, b: answer(a, b), (scores, mask))
+    torch.jit.save(traced, io.BytesIO())
+    return torch.allclose(traced(scores, mask), torch.nn.functional.pad(scores[:, :3].softmax(-1), (0, 2)), atol=1e-6)
+
+
+@_exercise
+def mystery(answer: Any, path: Path) -> Any:
+    """Give the file to wb.diagnose, and read the finding's code."""
+    return answer().strip().casefold() == diagnose(path)[0].code
+
+
+@_exercise
+def promise(answer: Any, run: Run) -> Any:
+    """The drop is only the middle of what the data allows. Look at the worse end of best.quality.interval."""
+    return run.quality and abs(answer() - run.quality.interval[1]) < 0.051
+
+
+@_exercise
+def rows(answer: Any) -> Any:
+    """An interval's width goes with one over the square root of the rows."""
+    return answer() == 16

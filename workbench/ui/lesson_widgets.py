@@ -1,0 +1,53 @@
+"""A lesson's sliders, and the parts of the panels that it shows by themselves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as w
+
+from workbench.run import Point, Run
+from workbench.ui.graph import Graph
+from workbench.ui.report import summary
+from workbench.ui.widgets import styled, stylesheet
+from workbench.ui.zero_plots import zero_view
+
+
+def _framed(*children: Any) -> w.VBox:
+    box = w.VBox([stylesheet(), *children])
+    box.add_class("wb")
+    return styled(box, "lesson")
+
+
+def drag(draw: Callable[..., str], *given: Any, **controls: Any) -> w.VBox:
+    """Shows draw(*given, **values). A control is a bool, or (start, list of values)."""
+    widgets = {
+        name: w.Checkbox(about, description=name, indent=False)
+        if isinstance(about, bool)
+        else w.SelectionSlider(options=list(about[1]), value=about[0], description=name, continuous_update=False)
+        for name, about in controls.items()
+    }
+    view = styled(w.HTML(), "plot")
+
+    def redraw(_: Any = None) -> None:
+        view.value = draw(*given, **{name: widget.value for name, widget in widgets.items()})
+
+    for widget in widgets.values():
+        widget.observe(redraw, "value")
+    redraw()
+    return _framed(styled(w.HBox(list(widgets.values())), "wrap"), view)
+
+
+def compare(*runs: Run) -> w.VBox:
+    return _framed(styled(w.HTML(summary(dict(enumerate(runs, 1)))), "plot"))
+
+
+def curve(points: list[Point]) -> w.VBox:
+    return _framed(styled(w.HTML(zero_view(None, points)), "plot"))
+
+
+def graphs(first: Run, second: Run, section: str) -> w.VBox:
+    """Two runs in Netron, cut down to the part whose name ends in `section`."""
+    graph = Graph()
+    graph.enter({1: first, 2: second}, first)
+    graph.section.label, graph.choices[1].value, graph.layout.height = section, second.id, "480px"
+    return _framed(graph)

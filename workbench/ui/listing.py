@@ -1,0 +1,35 @@
+"""Runs as the rows of a table, and which of them can share a plot."""
+
+from pathlib import Path
+
+from workbench.card import megabytes, milliseconds
+from workbench.run import Run
+
+COLUMNS = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
+
+
+def comparable(run: Run, other: Run) -> bool:
+    """A search's result is also shown with its trials, each by its drop on its own rows."""
+
+    def setting(run: Run) -> object:
+        timing = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
+        return run.job.model.fingerprint, run.job.task, run.job.data.digest, timing
+
+    return run.ok and (setting(run) == setting(other) or any(trial.run_id == run.id for trial in other.trials))
+
+
+def row(number: int, run: Run, with_model: bool) -> list[str]:
+    kind = "trial: " if run.job.data.part == "choosing" else "found: " if run.trials else ""
+    label = "search" if run.stage == "Searching" else kind + run.recipe.label
+    name = f"#{number} {label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
+    if not (run.ok and run.size and run.latency and run.quality):
+        return [run.id, name, "failed", "", "", "", ""]
+    quality, latency = run.quality, run.latency
+    timing = [milliseconds(latency.median_ms), f"{latency.speedup:.1f}\u00d7"]
+    return [run.id, name, megabytes(run.size.total), *timing, f"{quality.figure:.1f}", quality.change(quality.drop)]
+
+
+def rows(runs: dict[int, Run]) -> list[list[str]]:
+    """Each is the run's id, and then its cells."""
+    several = len({run.job.model.name for run in runs.values()}) > 1
+    return [row(number, run, several) for number, run in runs.items()]

@@ -1,0 +1,83 @@
+"""Runs as one HTML page that needs no network and has no script, and as a CSV table."""
+
+import csv
+import io
+from datetime import UTC, datetime
+from html import escape
+from pathlib import Path
+
+from workbench.card import as_html, html_table
+from workbench.errors import WorkbenchError
+from workbench.run import Run
+from workbench.store import write_atomically
+from workbench.ui.listing import COLUMNS, comparable, rows
+from workbench.ui.plots import overview
+
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Transformer Workbench report</title>
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width">
+<style>
+body { font: 15px/1.4 system-ui, sans-serif; max-width: 860px; margin: 2em auto; padding: 0 1em; color: #222; }
+svg { width: 100%; height: auto; } table { border-collapse: collapse; width: 100%; margin: 1em 0; }
+th, td { text-align: left; padding: 2px 8px; border-bottom: 1px solid #ddd; overflow-wrap: anywhere; }
+pre { white-space: pre-wrap; background: #f5f5f5; padding: 8px; } h2 { margin-top: 1.6em; }
+</style>
+"""
+FIELDS = (
+    *("run", "model", "task", "data", "recipe", "ok", "size_bytes", "original_bytes"),
+    *("median_ms", "spread_ms", "speedup", "batch_size", "length", "threads"),
+    *("metric", "value", "baseline", "agreement", "drop", "drop_low", "drop_high", "rows", "findings", "cpu"),
+)
+
+
+def summary(runs: dict[int, Run]) -> str:
+    """The table, and a plot for each set of runs that can be compared."""
+    page, left = html_table(COLUMNS, [cells for _, *cells in rows(runs)]), {n: x for n, x in runs.items() if x.ok}
+    while left:
+        last = left[max(left)]
+        group = {number: left.pop(number) for number in list(left) if comparable(left[number], last)}
+        page += f"<p>{escape(f'{last.job.model.name}, on {last.job.data.name}')}</p>{overview(group, last)}"
+    return page
+
+
+def as_page(runs: dict[int, Run]) -> str:
+    page = f"{HEAD}<h1>Transformer Workbench report</h1><p>{datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p>{summary(runs)}"
+    for number, run in runs.items():
+        machine = ", ".join(f"{name} {value}" for name, value in run.environment.items())
+        page += f"<h2>Run #{number}</h2>{as_html(run)}<pre>{escape(run.to_python())}</pre>"
+        page += f"<p><small>Made on {run.created:%Y-%m-%d} with {escape(machine)}.</small></p>"
+    return page
+
+
+def as_csv(runs: dict[int, Run]) -> str:
+    table = csv.DictWriter(file := io.StringIO(), FIELDS, extrasaction="ignore")
+    table.writeheader()
+    for number, run in runs.items():
+        row = {"run": number, "model": run.job.model.name, "task": run.job.task, "data": run.job.data.name}
+        row |= {"recipe": repr(run.recipe), "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}
+        row |= {"size_bytes": run.size_bytes, "original_bytes": run.size and run.size.original}
+        row |= dict(run.latency or ()) | dict(run.quality or ()) | run.environment
+        row |= dict(zip(("drop_low", "drop_high"), run.quality.interval if run.quality else (), strict=False))
+        table.writerow({name: _inert(value) for name, value in row.items()})
+    return file.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run a text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def write_report(runs: dict[int, Run], path: Path) -> Path:
+    """It replaces an earlier report, and no other file: the CSV may well have the name of the user's data."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise WorkbenchError(f"A report's name ends in .html, and {path.name} does not. The CSV is written beside it.")
+    files = {path: as_page(runs).encode(), path.with_suffix(".csv"): as_csv(runs).encode("utf-8-sig")}
+    try:
+        for file, content in files.items():
+            if file.exists() and not file.read_bytes().startswith(content[:80]):
+                raise WorkbenchError(f"{file} is there already, and is no report. Choose another name.")
+        for file, content in files.items():
+            write_atomically(file, content)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    return path
