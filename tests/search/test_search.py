@@ -107,6 +107,11 @@ def test_the_luckiest_of_many_like_trials_does_not_pass():
     assert min(judge.estimates(qualities)) > 1
 
 
+def test_a_language_model_is_not_charged_a_whole_row_for_luck():
+    quality = SimpleNamespace(drop=1.5, rows=50, divergence=1.0, interval=(1, 2))
+    assert judge.estimates([quality], rows.answers_per_row("text-generation")) == [1.7]
+
+
 @pytest.mark.parametrize("edge", [0.1, 0.45, 0.66, 0.9])
 def test_the_sparsity_closes_in_on_the_budget(edge):
     drops, sparsity = {}, 0.6

@@ -82,6 +82,7 @@ def test_perplexity_is_that_of_transformers_and_a_tied_head_is_stored_once(open_
     assert exact.size_bytes < 1.1 * exact.size.original
     assert run.size_bytes < run.size.original / 3
     assert bench.run(wb.Recipe(quantize="fp16")).size_bytes < 0.55 * run.size.original
+    assert "unused-option" in [finding.code for finding in bench.run(INT8.replace(embeddings="int4")).findings]
 
 
 def test_a_pruned_question_answerer_through_tvm_and_as_an_onnx_file(open_bench, tmp_path):

@@ -5,7 +5,8 @@ import onnx_ir as ir
 from workbench.compress import embeddings, fp16, int4, int8, tied
 from workbench.compress.calibrate import Ranges
 from workbench.graph.edit import layer_of, tidy, weight_products
-from workbench.recipe import Recipe
+from workbench.recipe import AUTO_EMBEDDINGS, Recipe
+from workbench.run import Finding
 
 SCHEMES = {
     "int8-dynamic": int8.quantize,
@@ -25,7 +26,7 @@ def candidates(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in weight_products(graph) if node.inputs[1].const_value.shape[1] >= MIN_OUTPUTS]
 
 
-def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> list[Finding]:
     def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
 
@@ -41,6 +42,10 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> None
     served = tied.read_from_head(shared)
     apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)
+    if not served or recipe.embeddings == AUTO_EMBEDDINGS[recipe.quantize]:
+        return []
+    message = f"The word table is tied to the head and stored once, at the head's width, so not as {recipe.embeddings}."
+    return [Finding(code="unused-option", severity="info", message=message, fix="Choose its width with quantize.")]
 
 
 def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:

@@ -16,11 +16,11 @@ DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
 
 
-def estimates(qualities: Sequence[Quality]) -> list[float]:
+def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:
     if not qualities:
         return []
     # One lost answer is added, so that seeing none in few rows does not pass for losing none.
-    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 / qualities[0].rows
+    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 / (qualities[0].rows * answers_per_row)
     rate = points / max(sum(quality.divergence for quality in qualities), 1e-3)
     return [round(max(rate * quality.divergence, quality.interval[0]), 2) for quality in qualities]
 

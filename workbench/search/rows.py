@@ -21,6 +21,11 @@ MIN_ROWS = 12
 MANY = {"max_rows": 100_000}
 
 
+def answers_per_row(task: str) -> int:
+    """A language model answers at ten tokens of a row, or more."""
+    return 10 if TASKS[task].by_token else 1
+
+
 def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
     """Parts of these sizes and then the rest, each with the labels in like proportion. Seeded."""
     by_label = defaultdict(list)
@@ -86,13 +91,11 @@ def split(steps: Steps, settings: Settings, max_drop: float) -> tuple[Job, Job]:
     fitted, chosen = steps.store.keep(name, fit, "fitting"), steps.store.keep(name, choose, "choosing")
 
     counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
-    by_token = TASKS[job.task].by_token
-    if not (chosen.labelled or by_token):
+    if not (chosen.labelled or TASKS[job.task].by_token):
         counts += " With no labels to choose by, every changed answer counts against the budget."
     notes.append(Finding(code="search", severity="info", message=counts))
     # About two answers change for each one lost, and the standard error should be within half the budget.
-    needed = round(800 / max(max_drop, 0.1))
-    needed = needed // 10 if by_token else needed  # a row holds ten answers or more
+    needed = round(800 / max(max_drop, 0.1) / answers_per_row(job.task))
     if chosen.count < min(needed, MAX_CHOOSING) or needed > 2 * MAX_CHOOSING:
         notes.append(
             Finding(

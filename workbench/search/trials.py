@@ -14,6 +14,7 @@ from workbench.recipe import Recipe
 from workbench.run import Finding, Job, Run, Trial
 from workbench.search import judge, rows
 from workbench.steps import Steps
+from workbench.tasks import TASKS, read_config
 from workbench.worker import Failed
 
 DEFAULT_SECONDS = 720.0
@@ -79,7 +80,7 @@ class Search:
         )
 
     def drops(self) -> dict[str, float]:
-        estimates = judge.estimates([run.quality for run in self.trials])
+        estimates = judge.estimates([run.quality for run in self.trials], rows.answers_per_row(self.job.task))
         return {run.id: drop for run, drop in zip(self.trials, estimates, strict=True)}
 
     def passes(self, run: Run | None, share: float = 1) -> bool:
@@ -114,7 +115,8 @@ class Search:
     def _quantization(self) -> Recipe | None:
         """The most aggressive quantization that leaves half the budget for pruning; or else any that passes."""
         int8 = Recipe(quantize="int8-dynamic")
-        ladder = [int8.replace(embeddings="int4"), int8]
+        tied = TASKS[self.job.task].by_token and read_config(self.job.model.folder).get("tie_word_embeddings", True)
+        ladder = [int8] if tied else [int8.replace(embeddings="int4"), int8]
         if self.goal.objective == "size":
             ladder.insert(0, Recipe(quantize="int4-weights"))
         for recipe in ladder:

@@ -61,7 +61,7 @@ class App(w.HBox):
             self.data.look,
             self.data.use,
             self.data.workspace.clear,
-            self.data.workspace.open,
+            self.data.workspace.add,
             self.try_it.ask,
             self.results.delete,
             self.doctor.examine,

@@ -23,8 +23,8 @@ class Workspace(w.VBox):
         self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, MAX_UPLOAD, "A results.zip")
         self.archive.path.placeholder, self.archive.on_upload = "a results.zip from elsewhere", self._open
         self.archive.layout.flex = "1"
-        self.open = button("Open", "Add that archive's runs to this workspace", self._open)
-        rows = [w.HBox([self.save, self.clear]), w.HBox([self.archive, self.open])]
+        self.add = button("Open", "Add that archive's runs to this workspace", self._open)
+        rows = [w.HBox([self.save, self.clear]), w.HBox([self.archive, self.add])]
         super().__init__([heading("Workspace"), self.usage, *rows])
 
     def update(self) -> None:

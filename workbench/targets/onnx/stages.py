@@ -55,9 +55,9 @@ def calibrate(out: Path, exported: Entry, fuse: bool, calibration: Entry, budget
 def compress(out: Path, exported: Entry, recipe: Recipe, ranges: Entry | None) -> dict[str, Any]:
     model, _ = float_graph(exported, recipe.fuse)
     part_spans(model.graph)
-    quantize(model, recipe, load_ranges(ranges.folder) if ranges else {})
-    operators = Counter(node.op_type for node in model.graph)
-    return {"operators": operators, "layers": files.bytes_by_layer(model.graph), "files": files.save(model, out)}
+    findings = quantize(model, recipe, load_ranges(ranges.folder) if ranges else {})
+    operators, layers = Counter(node.op_type for node in model.graph), files.bytes_by_layer(model.graph)
+    return {"operators": operators, "layers": layers, "files": files.save(model, out), "findings": findings}
 
 
 def analyse(
