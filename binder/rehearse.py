@@ -7,7 +7,6 @@
 import argparse
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -66,7 +65,8 @@ def lesson(page, path):
     page.get_by_text("| Idle").wait_for()
     page.evaluate(RUN_ALL)
     cells = page.evaluate("() => jupyterapp.shell.currentWidget.model.toJSON().cells")
-    failed = [cell for cell in cells if re.search(r'"ename"|error \[', json.dumps(cell.get("outputs", [])))]
+    outputs = [output for cell in cells for output in cell.get("outputs", [])]
+    failed = [output for output in outputs if "ename" in output or "error [" in json.dumps(output.get("data"))]
     assert not failed and all(cell.get("execution_count", 1) for cell in cells), failed
 
 

@@ -1,5 +1,6 @@
 """Settles what a run is made from: finds the model, reads the data, and checks the settings."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,7 +24,7 @@ LIMITS = {"batch_size": 512, "length": 4096, "threads": 256, "max_rows": 100_000
 @dataclass
 class Settings:
     model: Any = DEFAULT_MODEL
-    """A Hub name, a path, or a live module."""
+    """A Hub name, a path, a live module, or a function that gives a module and its example inputs."""
     data: Data = None
     calibration: Data = None
     task: str | None = None
@@ -55,6 +56,9 @@ class Settings:
             raise WorkbenchError("tokenizer is a Hub name or a folder. Save yours with save_pretrained().")
         if live.is_module(self.model):
             live.bind(self.model, self.example_inputs)
+        elif inspect.isfunction(self.model):
+            if self.example_inputs is not None:
+                raise WorkbenchError("A function returns its example inputs beside its module. Leave these out.")
         elif not isinstance(self.model, str):
             kind = type(self.model).__name__
             raise WorkbenchError(f"The model is a Hub name, a folder, an .onnx file or a torch module, not a {kind}.")
@@ -78,11 +82,15 @@ class Settings:
 
     def _model(self, steps: Steps, weights: bool = True) -> tuple[Source, Task]:
         self.check()
-        if live.is_module(self.model):
-            model = live.snapshot(self.model, self.example_inputs, steps.store.cache)
-            self._snapshots.add(model.fingerprint)
-        else:
+        if isinstance(self.model, str):
             model = self.source(steps, self.model.strip(), weights)
+        else:
+            model = (
+                live.snapshot(self.model, self.example_inputs, steps.store.cache)
+                if live.is_module(self.model)
+                else steps.call("Building the model", "tasks.live:build", self.model, steps.store.cache, torch=True)
+            )
+            self._snapshots.add(model.fingerprint)
         if self.tokenizer:
             model = model.model_copy(update={"tokenizer": self.source(steps, os.fspath(self.tokenizer), False)})
         task = self._task(steps, model)

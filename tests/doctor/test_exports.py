@@ -59,6 +59,12 @@ def test_a_healthy_module_on_every_target(open_bench):
     assert 0 < run.quality.drop < 0.1
 
 
+def test_a_function_that_builds_the_module(open_bench):
+    assert open_bench(lambda: (Net(), X)).run(INT8).job.model.name == "Net"
+    with pytest.raises(wb.WorkbenchError, match="as a pair"):
+        open_bench(lambda: Net()).run()
+
+
 def test_a_frozen_length_names_its_line():
     (finding,) = wb.diagnose(Net(Mean()), X)
     assert finding.code == "shape-frozen"

@@ -85,8 +85,12 @@ def _require_loading(model: ir.Model, path: Path) -> None:
             f"{runtime} {_despite_checker(path)}: {reason}",
             "Give the node's inputs one type with a Cast, or clear shapes stored before the graph was edited. "
             "An operator with no kernel needs another opset, type or export.",
-            f"{named[0].op_type} node {named[0].name}" if named else str(path),
+            _place(named[0]) if named else str(path),
         ) from error
+
+
+def _place(node: ir.Node) -> str:
+    return f"{node.op_type} node {node.name}" if node.name else f"the {node.op_type} that gives {node.outputs[0].name}"
 
 
 def _despite_checker(path: Path) -> str:
@@ -110,7 +114,7 @@ def _non_finite(model: ir.Model) -> list[Finding]:
                             severity="error",
                             message=f"The {values.dtype} tensor {value.name} holds NaN or infinity.",
                             fix="Float16 ends at 65504: keep this layer in float32, and check the checkpoint.",
-                            where=f"{node.op_type} node {node.name}",
+                            where=_place(node),
                         )
                     ]
     return []
@@ -130,10 +134,10 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
         Finding(
             code="hidden-weights",
             severity="warning",
-            message=f"{len(behind)} weights lie behind transposes, so a quantizing or sparse pass finds {plain} "
+            message=f"Transposes hide {len(behind)} of the weights, so a quantizing or sparse pass finds {plain} "
             f"of the {plain + len(behind)}.",
             fix="Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize.",
-            where=f"{behind[0].op_type} node {behind[0].name}",
+            where=_place(behind[0]),
         )
     ]
 
@@ -184,7 +188,7 @@ def _left_in_float(model: ir.Model) -> list[Finding]:
                     message=f"The model is quantized, but {len(weights)} {kind} are still float32: "
                     f"{size:,} of its {total:,} bytes of weights.",
                     fix="Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here.",
-                    where=f"{nodes[0].op_type} node {nodes[0].name}",
+                    where=_place(nodes[0]),
                 )
             )
     return findings

@@ -21,7 +21,8 @@ def source_line() -> str:
     for frame, number in traceback.walk_stack(None):
         name = frame.f_code.co_filename
         if not any(map(Path(name).is_relative_to, NOT_THE_MODEL)):
-            return f"{name}:{number}"
+            # cloudpickle drops the file's name from code that was typed in a notebook
+            return f"line {number} of its cell" if name == "<dynamic-code>" else f"{name}:{number}"
     return ""
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from workbench.graph import LAYER
 from workbench.graph.edit import (
-    LAYER,
     Builder,
     bias_of,
     is_constant,

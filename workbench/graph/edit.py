@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-LAYER = "layer"
-"""The metadata key for a node's module path in the original model. Netron shows it."""
+from workbench.graph import LAYER
+
 CONTRIB = "com.microsoft"
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from workbench.graph.edit import LAYER, is_constant, layer_of
+from workbench.graph import LAYER
+from workbench.graph.edit import is_constant, layer_of
 from workbench.graph.spans import SPAN_PARTS, SPANS
 from workbench.tasks.tokens import Batch
 

@@ -16,6 +16,8 @@ def tune(model: ir.Model) -> list[Finding]:
     narrowed = keep_first_token(model.graph)
     keep_normalisation_apart(model.graph)
     tidy(model)
+    if not (fused or reasons or narrowed):
+        return []
     message = f"{fused} of {fused + len(reasons)} attention blocks were fused."
     message += "".join(f" {count} stayed apart because {reason}." for reason, count in Counter(reasons).items())
     message += " The last layer is computed for the first token only." if narrowed else ""

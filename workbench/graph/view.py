@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from workbench.graph.edit import LAYER
+from workbench.graph import LAYER
 
 
 def _layer(node: onnx.NodeProto) -> str:

@@ -1,9 +1,10 @@
 """What the lessons' notebooks import."""
 
 from workbench.compress.experiments import int8_error, round_trip
+from workbench.lessons.attempts import attempt, attempt_each
 from workbench.lessons.exercises import check
-from workbench.lessons.material import SENTIMENT, SMALL, layer, timings, two_layers, with_outliers
-from workbench.lessons.telling import attempt, progress, reveal, tvm_or_reason
+from workbench.lessons.material import SENTIMENT, SMALL, layer, timings, with_outliers
+from workbench.lessons.telling import progress, reveal, tvm_or_reason
 from workbench.ui.lesson_plots import budget, calls, outliers, pattern, refit, rounding
 from workbench.ui.lesson_widgets import compare, curve, drag, graphs
 
@@ -11,6 +12,7 @@ __all__ = [
     "SENTIMENT",
     "SMALL",
     "attempt",
+    "attempt_each",
     "budget",
     "calls",
     "check",
@@ -29,6 +31,5 @@ __all__ = [
     "rounding",
     "timings",
     "tvm_or_reason",
-    "two_layers",
     "with_outliers",
 ]

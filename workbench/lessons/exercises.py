@@ -3,6 +3,7 @@
 import inspect
 import io
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import numpy as np
 from workbench.compress.experiments import relative_error, round_trip
 from workbench.diagnosis import diagnose
 from workbench.errors import WorkbenchError
+from workbench.lessons.attempts import apart
 from workbench.lessons.telling import Verdict
 from workbench.run import Layer, Run
+from workbench.worker import Failed
 
 CHECKS: dict[str, Callable[..., Any]] = {}
 
@@ -21,24 +24,31 @@ class Unanswered(Exception):
     pass
 
 
+@dataclass
+class Answer:
+    """Calling it gives the student's value, or calls their function on copies."""
+
+    written: Any
+
+    def __call__(self, *inputs: Any) -> Any:
+        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
+        if (result := self.written(*copies) if callable(self.written) else self.written) is None:
+            raise Unanswered
+        return result
+
+
 def check(name: str, answer: Any, *context: Any) -> Verdict:
     """`answer` is None, or a function that returns None, until the student has written it."""
     if name not in CHECKS:
         raise WorkbenchError(f"There is no exercise {name!r}. They are {', '.join(CHECKS)}.")
     hint = " ".join(str(inspect.getdoc(CHECKS[name])).split())
-
-    def given(*inputs: Any) -> Any:
-        copies = [x.copy() if isinstance(x, np.ndarray) else x for x in inputs]
-        if (result := answer(*copies) if callable(answer) else answer) is None:
-            raise Unanswered
-        return result
-
     try:
-        right = bool(CHECKS[name](given, *context))
+        right = bool(CHECKS[name](Answer(answer), *context))
     except Unanswered:
         return Verdict("Not answered yet. Replace None above, and run the cell again.")
     except Exception as error:
-        return Verdict(f"Your answer led to {type(error).__name__}: {str(error)[:200]}\nHint: {hint}", False)
+        problem = str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+        return Verdict(f"Your answer led to {problem.strip()[:200]}\nHint: {hint}", False)
     return Verdict("Right." if right else f"Not yet. Hint: {hint}", right)
 
 
@@ -124,12 +134,21 @@ def refit(answer: Any) -> Any:
 @_exercise
 def softmax(answer: Any) -> Any:
     """Do what XSoftmax.forward does, with no call to apply: fill the masked scores with -1e9, then take the softmax."""
-    import torch
 
-    scores, mask = torch.tensor(_random(2, 5)).float(), torch.arange(5) < 3
-    traced = torch.jit.trace(lambda a, b: answer(a, b), (scores, mask))
-    torch.jit.save(traced, io.BytesIO())
-    return torch.allclose(traced(scores, mask), torch.nn.functional.pad(scores[:, :3].softmax(-1), (0, 2)), atol=1e-6)
+    def right() -> bool | None:
+        import torch
+
+        scores, mask = torch.linspace(-1, 2, 10).view(2, 5) ** 2, torch.arange(5) < 3
+        if written(scores, mask) is None:
+            return None
+        torch.jit.save(traced := torch.jit.trace(lambda a, b: written(a, b), (scores, mask)), io.BytesIO())
+        expected = torch.nn.functional.pad(scores[:, :3].softmax(-1), (0, 2))
+        return torch.allclose(traced(scores, mask), expected, atol=1e-6)
+
+    written = answer.written
+    if (outcome := apart(right)) is None:
+        raise Unanswered
+    return outcome
 
 
 @_exercise

@@ -1,7 +1,6 @@
 """Real weights, activations and timings for a lesson. They are fetched in a worker, so the kernel stays small."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,21 +25,12 @@ def layer(bench: Workbench, name: str, tokens: int = 300) -> tuple[np.ndarray, n
 def with_outliers(bench: Workbench, size: float = 1000) -> Path:
     """A copy of a DistilBERT that gives the same answers, with a few channels of one layer's input this much larger."""
     with bench.working() as steps:
-        return steps.stage("Planting", f"{STAGES}:plant", bench.settings.job(steps).model, size).folder
+        folder = bench.store.folder / "uploads" / "with-outliers"  # runs refer to it, so it is not in the cache
+        steps.call("Planting", f"{STAGES}:plant", folder, bench.settings.job(steps).model, size)
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def timings(bench: Workbench, run: Run, count: int = 200) -> np.ndarray:
     """The milliseconds of each of so many calls, from the first after loading."""
     with bench.working() as steps:
         return steps.call("Timing", f"{STAGES}:time_calls", run.recipe.target, run.folder, run.job.threads, count)
-
-
-def two_layers(family: str, **changes: Any) -> Any:
-    """An encoder of a real architecture, with random weights that are large enough for a wrong result to show."""
-    import torch
-    import transformers
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
-    config = transformers.AutoConfig.for_model(family, vocab_size=500, initializer_range=0.1, **sizes | changes)
-    return transformers.AutoModel.from_config(config).eval()

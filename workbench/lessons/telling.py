@@ -1,9 +1,7 @@
 """What a lesson says to the student."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 from workbench.card import COLOURS
 from workbench.targets import TARGETS
@@ -28,17 +26,7 @@ def reveal(guess: object, measured: float, unit: str) -> Verdict:
     return Verdict(f"{said}. Measured here: {measured:.3g} {unit}.")
 
 
-def attempt(work: Callable[..., Any], *inputs: Any, **named: Any) -> Verdict:
-    """Shows an error without stopping the notebook."""
-    try:
-        work(*inputs, **named)
-    except Exception as error:
-        lines = [line[:240] for line in str(error).strip().splitlines() if line.strip()]
-        return Verdict("\n".join([f"It fails with {type(error).__name__}:", *(lines[:2] + lines[2:][-1:])]), False)
-    return Verdict("It works.", True)
-
-
-def progress(stage: str, fraction: float | None) -> None:
+def progress(stage: str, fraction: float | None = None) -> None:
     """For `progress=`: one line that is written over, and left empty at the end."""
     print(f"\r{'' if stage.endswith('Saving the run') else stage[:100]:<100}", end="", flush=True)
 

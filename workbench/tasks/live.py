@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,3 +55,11 @@ def snapshot(module: Any, example: Any, cache: Cache) -> Source:
 
     folder = cache.fetch(hashlib.sha256(content).hexdigest()[:20], write).folder
     return Source(name=type(module).__name__, folder=folder, fingerprint=folder.name, kind="module")
+
+
+def build(make: Callable[[], Any], cache: Cache) -> Source:
+    """In a worker, so that the notebook's own process never holds torch or the weights."""
+    made = make()
+    if not (isinstance(made, tuple) and len(made) == 2 and is_module(made[0])):
+        raise WorkbenchError(f"{make.__name__}() must return a torch module and its example inputs, as a pair.")
+    return snapshot(made[0], made[1], cache)

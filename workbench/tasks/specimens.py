@@ -13,7 +13,7 @@ from workbench.run import Source
 from workbench.targets import TARGETS
 from workbench.tasks.inputs import load_inputs
 
-PLANTED, CHANNELS = "distilbert.transformer.layer.2.attention", [7, 300, 601]
+PLANTED, CHANNELS = "distilbert.transformer.layer.3.attention", [7, 300, 601]
 
 
 def watch(out: Path, model: Source, task: str, calibration: Entry, name: str, tokens: int) -> None:
@@ -33,6 +33,7 @@ def plant(out: Path, model: Source, size: float) -> None:
     for part in ("weight", "bias"):
         weights[f"{PLANTED}.v_lin.{part}"][CHANNELS] *= size
     weights[f"{PLANTED}.out_lin.weight"][:, CHANNELS] /= size
+    out.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(weights, out / "model.safetensors", {"format": "pt"})
     for path in (*model.folder.glob("*.json"), *model.folder.glob("*.txt")):
         shutil.copyfile(path, out / path.name)

@@ -15,8 +15,8 @@ from onnxscript.optimizer import fold_constants
 
 from workbench.cache import Entry
 from workbench.compress.prune.families import FAMILIES
+from workbench.graph import LAYER
 from workbench.graph.clean import clean
-from workbench.graph.edit import LAYER
 from workbench.graph.files import save_apart
 from workbench.run import Source
 from workbench.tasks.inputs import load_inputs

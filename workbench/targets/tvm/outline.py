@@ -6,7 +6,7 @@ import onnx
 import torch
 from torch import fx
 
-from workbench.graph.edit import LAYER
+from workbench.graph import LAYER
 from workbench.targets.tvm.program import Program, layer_of, operator
 
 
