@@ -47,7 +47,7 @@ def peak_memory(pid):
 
     def watch():
         root = psutil.Process(pid)
-        while not done.wait(1):
+        while not done.wait(0.5):
             try:
                 total = sum(process.memory_full_info().pss for process in [root, *root.children(recursive=True)])
             except psutil.Error:

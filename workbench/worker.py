@@ -6,10 +6,12 @@ child that ends with its parent on every platform, because its input closes.
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 import pickle
 import pkgutil
+import platform
 import queue
 import subprocess
 import sys
@@ -182,3 +184,5 @@ def serve() -> None:
             finding = error.finding if isinstance(error, Fault) else None
             reply("error", Failed, f"{type(error).__name__}: {error}", traceback.format_exc(), finding)
         gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # which keeps what was freed, while the other worker needs it
+            ctypes.CDLL(None).malloc_trim(0)

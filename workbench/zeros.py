@@ -46,7 +46,7 @@ def curve(steps: Steps, job: Job, block: tuple[int, int], sparsities: Sequence[f
     sparse = preparing.prepare(steps, job, Recipe(target="tvm", lengths=(length,), block=block).resolved())
     dense = preparing.prepare(steps, job, Recipe().resolved())
     rival = onnx.compress(steps, dense, onnx.export(steps, dense))
-    steps.light.close()
+    steps.rest()  # TVM needs the room that the ONNX exporter has taken
     inputs = (job.model, job.task, sparse.example, rival, sparse.recipe, shares, job.threads)
     found = steps.stage("Compiling each sparsity", "targets.tvm.curve:measure", *inputs, torch=True, per_cpu=True)
     return [Point(**point) for point in found.result["points"]]
