@@ -75,12 +75,13 @@ def as_text(run: Run) -> str:
 
 def figures_html(run: Run) -> str:
     cells = "".join(
-        f'<div style="flex:1 1 auto;line-height:1.3"><div style="font-size:1.6em;font-weight:600">{escape(value)}</div>'
+        '<div style="flex:1 1 auto;line-height:1.3">'
+        f'<div style="font-size:1.6em;font-weight:600;white-space:nowrap">{escape(value)}</div>'
         f'<div>{escape(change)}</div><div style="font-size:.85em;{MUTED}">{escape(method)}</div></div>'
         for value, change, method in headlines(run)
     )
     further = f'<div style="font-size:.85em;{MUTED}">{escape(further_figures(run))}</div>'
-    return f'<div style="display:flex;flex-wrap:wrap;gap:4px 16px">{cells}</div>{further}'
+    return f'<div style="display:flex;gap:14px">{cells}</div>{further}'
 
 
 def finding_html(finding: Finding) -> str:

@@ -94,7 +94,8 @@ def test_a_target_disables_what_it_cannot_do(app):
 
 def test_a_finding_has_an_apply_button(app):
     press(app, app.run)
-    (apply,) = [row for row in app.results.findings.children if row.description.startswith("Apply")]
+    app.tabs.selected_index = app.tabs.children.index(app.doctor)
+    (apply,) = [row for row in app.doctor.findings.children if row.description.startswith("Apply")]
     press(app, apply)
     assert app.results.current.recipe.quantize == "int8-static"
 

@@ -11,6 +11,8 @@ from workbench.run import Repair, Run
 from workbench.ui.widgets import button
 
 Apply = Callable[[Run, Repair], None]
+ROUTINE = ("fusion", "batch-dependent")
+"""Nearly every run has these notes."""
 
 
 class Findings(w.VBox):
@@ -21,10 +23,12 @@ class Findings(w.VBox):
         super().__init__()
         self.add_class("wb-findings")
 
-    def fill(self, run: Run | None) -> None:
+    def fill(self, run: Run | None, routine: bool = True) -> None:
         rows: list[w.Widget] = []
         for finding in worst_first(run.findings) if run else ():
             assert run
+            if not routine and finding.severity == "info" and finding.code in ROUTINE:
+                continue
             rows.append(w.HTML(finding_html(finding)))
             for repair in finding.repairs:
                 label = f"Apply: {repair.label.partition(';')[0]}"

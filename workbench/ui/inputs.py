@@ -20,7 +20,7 @@ MODELS = {
     "Reranking": ("cross-encoder/ms-marco-MiniLM-L6-v2", 91),
     "Questions": ("distilbert/distilbert-base-cased-distilled-squad", 261),
     "Entities": ("dslim/bert-base-NER", 431),
-    "Fill-mask": ("albert/albert-base-v2", 45),
+    "Fill-mask": ("distilbert/distilbert-base-uncased", 268),
     "Next word": ("distilbert/distilgpt2", 328),
 }
 """With the megabytes of their float32 weights."""

@@ -21,7 +21,9 @@ def comparable(run: Run, other: Run) -> bool:
 def row(number: int, run: Run, with_model: bool) -> list[str]:
     kind = "trial: " if run.job.data.part == "choosing" else "found: " if run.trials else ""
     label = "search" if run.stage == "Searching" else kind + run.recipe.label
-    name = f"#{number} {label}" + (f" ({Path(run.job.model.name).name[:24]})" if with_model else "")
+    model = Path(run.job.model.name).name
+    model = model if len(model) <= 24 else f"{model[:10]}\u2026{model[-13:]}"
+    name = f"#{number} {label}" + f" ({model})" * with_model
     if not (run.ok and run.size and run.latency and run.quality):
         return [run.id, name, "failed", "", "", "", ""]
     quality, latency = run.quality, run.latency

@@ -76,4 +76,4 @@ def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
-    axes.margins(x=0.12)
+    axes.margins(x=0.12, y=0.14)

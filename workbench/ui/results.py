@@ -72,7 +72,7 @@ class Results(w.VBox):
             return
         self.headline.value = figures_html(run)
         self.notes.value = _differences(ticked) if len(ticked) > 1 else ""
-        self.findings.fill(None if len(ticked) > 1 else run)
+        self.findings.fill(None if len(ticked) > 1 else run, routine=False)
         self.findings.layout.max_height = "130px" if run.ok else "320px"
         self.copy.text = run.to_python()
         self._offer_download()

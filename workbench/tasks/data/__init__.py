@@ -30,6 +30,7 @@ class Wanted(BaseModel):
     role: str = "evaluation"
     """Or "calibration", which needs no second text. It also picks the bundled sample."""
     labelled: bool = True
+    sample: bool = False
     columns: dict[str, str | None] = {}
     labels: dict[str, str] = {}
     max_rows: int = 20_000

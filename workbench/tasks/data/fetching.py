@@ -22,7 +22,7 @@ def _given_or_sample(data: Data, wanted: Wanted) -> tuple[Data, Wanted, list[Fin
     usable = SAMPLE_LABELS.get(wanted.task, set()) <= {name.casefold() for name in wanted.names}
     message = "The sample's labels are not this model's, so quality is agreement with the original."
     notes = [Finding(code="data", severity="info", message=message)] * (wanted.labelled and not usable)
-    update = {"labelled": wanted.labelled and usable, "columns": {}, "labels": {}}
+    update = {"labelled": wanted.labelled and usable, "columns": {}, "labels": {}, "sample": True}
     return SAMPLES / TASKS[wanted.task].sample.format(wanted.role), wanted.model_copy(update=update), notes
 
 

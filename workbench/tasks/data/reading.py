@@ -95,7 +95,7 @@ def _examples(table: Table, columns: Columns, wanted: Wanted) -> Examples:
     for role, count in Counter(filter(None, faults)).items():
         what = "second text" if role == "pair" else role
         table.notes.append(f"{count:,} of the {len(faults):,} rows of {name} hold no {what} and were skipped.")
-    if wanted.labelled and len(at) < len(columns.names):
+    if wanted.labelled and len(at) < len(columns.names) and not wanted.sample:
         taken = ", ".join(f"{role} from {columns.names[index]!r}" for role, index in at.items())
         table.notes.append(f"Of the {len(columns.names)} columns of {name}, these were read: {taken}.")
 
