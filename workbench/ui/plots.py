@@ -67,7 +67,7 @@ def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
         place, colour = (points[-1][0], quality.after(run.quality.drop)), ORANGE if run.id == current.id else BLUE
         axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
         axes.plot(*place, "o", color=colour, markersize=5)
-        axes.annotate(f"#{number}", place, xytext=(3, -10 if index % 2 else 4), textcoords="offset points")
+        axes.annotate(f"#{number}", place, xytext=(3, 4 if index % 2 else -10), textcoords="offset points")
     front = [(latency, quality.after(-gain)) for latency, gain in pareto_front(points)]
     axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front")
     axes.set(title="Quality against latency", xlabel="ms", ylabel=quality.metric)
