@@ -53,6 +53,11 @@ def test_a_wrong_answer_gets_a_hint(name, answer):
     assert (verdict.right, "Hint: " in verdict.text) == (False, True)
 
 
+def test_logarithmic_axes_show_plain_numbers():
+    weight = np.random.default_rng(0).normal(size=(16, 64))
+    assert "mathdefault" not in lessons.rounding(weight, 4, 1, True, False, 0) + lessons.outliers(weight, weight, 9, 0)
+
+
 def test_a_slider_redraws():
     weight = np.random.default_rng(0).normal(size=(16, 64))
     box = lessons.drag(lessons.pattern, weight, sparsity=(0.5, [0.5]), height=(1, [1, 16]))

@@ -129,6 +129,8 @@ class Recipe(BaseModel):
             parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
         if self.quantize != "none":
             parts.append(self.quantize)
+        if self.quantize.startswith("int8") and not self.smooth:
+            parts.append("unsmoothed")
         if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):
             parts.append(f"{self.embeddings} emb.")
         if self.keep_float:

@@ -191,7 +191,7 @@ class Quality(Record):
 
     def change(self, drop: float) -> str:
         """As the figure moves, so a worse perplexity has a plus."""
-        return f"{drop + 0:+.1f}%" if self.unit == "%" else f"{0 - drop:+.1f}"
+        return f"{drop:+z.1f}%" if self.unit == "%" else f"{-drop:+z.1f}"
 
 
 class Verification(Record):

@@ -132,9 +132,11 @@ class Search:
         ladder = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
         if self.goal.objective == "latency":
             ladder.append(Recipe(quantize="int4-weights", embeddings="int8"))
-        return next(
-            (recipe for recipe in [*ladder, Recipe(quantize="fp16")] if self.passes(self.attempt(recipe))), None
-        )
+        for recipe in [*ladder, Recipe(quantize="fp16")]:
+            if self.passes(self.attempt(recipe)):
+                break
+        # Each trial sharpens the estimates, so an earlier and faster one may pass by now.
+        return next((run.recipe for share in (0.5, 1) for run in self.trials if self.passes(run, share)), None)
 
     def _pruning(self, base: Recipe) -> Recipe | None:
         """Closes in on the highest sparsity that passes."""

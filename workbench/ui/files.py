@@ -11,16 +11,17 @@ from workbench.tasks.data import MAX_BYTES, is_path, name_of
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload
 
-FORMATS = "CSV, TSV, JSON, Parquet, xlsx or text"
+DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx or text", "Give a sample of it."
+"""A kind of file: the most bytes to upload, what it is, and what to do with a larger one."""
 
 
 class FileField(w.HBox):
     """A path to type, or a file to upload into the workspace."""
 
     def __init__(
-        self, label: str, value: object, uploads: Path, activity: Activity, limit: int = MAX_BYTES, about: str = FORMATS
+        self, label: str, value: object, uploads: Path, activity: Activity, kind: tuple[int, str, str] = DATA
     ) -> None:
-        self._given = value
+        self._given, (limit, about, self._instead) = value, kind
         self.on_upload: Callable[[], Any] = str
         self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
         self.upload = Upload(limit=limit, hint=about)
@@ -36,7 +37,7 @@ class FileField(w.HBox):
 
     def _receive(self, _: Any, about: dict[str, Any], pieces: list[bytes]) -> None:
         if about["size"] > self.upload.limit:
-            return self._activity.complain(f"{about['name']} is larger than {self.upload.limit // 10**6} MB.")
+            return self._activity.complain(f"{about['name']} is over {self.upload.limit // 10**6} MB. {self._instead}")
         try:
             if about["start"] == 0:
                 self._uploads.mkdir(parents=True, exist_ok=True)

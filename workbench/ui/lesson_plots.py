@@ -19,6 +19,12 @@ def _said(text: str, drawing: Any) -> str:
     return f"<b>{escape(text)}</b>{to_svg(drawing)}"
 
 
+def _plain_ticks(axes: Any) -> None:
+    """A logarithmic axis labels itself in TeX, which these figures leave unparsed."""
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+
+
 def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_channel: bool, group: int) -> str:
     ours, cost = experiments.round_trip(weight, bits, clip, symmetric, per_channel, group)
     first = experiments.sharing(weight, per_channel, group)[0]
@@ -29,7 +35,8 @@ def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_ch
         left.vlines(
             (np.arange(top + 1) - zero) * scale, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5
         )
-        left.set(title=f"The {first.size:,} weights that share the first grid", xlabel="value", ylabel="count")
+        _plain_ticks(left)
+        left.set(title=f"{first.size:,} weights share this grid", xlabel="value", ylabel="count")
         right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="float")
         right.plot(ours[0, :48], "_", color=ORANGE, label="after the round trip")
         right.set(title="The first 48 weights")
@@ -59,6 +66,7 @@ def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -
         axes = drawing.subplots()
         axes.semilogy(peaks, ".", color=BLUE, markersize=3, label="each channel's largest value")
         axes.axhline(step, color=ORANGE, label="one step of the 8-bit grid")
+        _plain_ticks(axes)
         axes.set(xlabel="input channel")
         drawing.legend(loc="outside lower right", ncols=2)
         return _said(

@@ -54,7 +54,7 @@ def _latencies(axes: Any, runs: dict[int, Any], current: Any) -> None:
     colours = [GREY, *(ORANGE if run.id == current.id else BLUE for run in runs.values())]
     errors = [spread / 2 for spread in spreads]
     axes.barh(_names(runs), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
-    axes.set(title="Latency", xlabel="ms, median and spread", ylim=(len(medians) - 0.4, -0.6), yticks=[])
+    axes.set(title="Latency", xlabel="ms, median and spread", xlim=0, ylim=(len(medians) - 0.4, -0.6), yticks=[])
 
 
 def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:

@@ -11,7 +11,7 @@ from workbench.ui.activity import Activity
 from workbench.ui.files import FileField
 from workbench.ui.widgets import Download, button, heading, hint
 
-MAX_UPLOAD = 500_000_000
+ARCHIVE = 500_000_000, "A results.zip", "Drag it into the file browser, and type its name here."
 
 
 class Workspace(w.VBox):
@@ -20,7 +20,7 @@ class Workspace(w.VBox):
         self.clear = button("Clear the cache", "Runs stay whole; the next one takes longer", self._clear)
         self.save = Download(label="Download results", hint="Every run with its files, to open on another machine")
         self.save.on_msg(lambda *_: activity.start(self._save))
-        self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, MAX_UPLOAD, "A results.zip")
+        self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, ARCHIVE)
         self.archive.path.placeholder, self.archive.on_upload = "a results.zip from elsewhere", self._open
         self.archive.layout.flex = "1"
         self.add = button("Open", "Add that archive's runs to this workspace", self._open)
