@@ -33,7 +33,7 @@ def test_the_main_job_under_a_url_prefix(trained, tmp_path):
         lab.tab(page, "Graph")
         page.get_by_label("Beside it").select_option(label="#1 fp32")
         for index, operator in enumerate(("MatMulInteger", "MultiHeadAttention")):
-            frame = page.frame_locator(f".wb-graph:nth-child({index + 1}) iframe")
+            frame = page.locator(".wb-graph").nth(index).frame_locator("iframe")
             frame.locator(".graph-node", has_text=operator).first.wait_for()
             expect(frame.locator("#message")).to_be_hidden()
         assert all(request.startswith((url, "blob:", "data:")) for request in requests)
