@@ -11,7 +11,7 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": "stsb-dev.csv",
     "distilbert/distilbert-base-cased-distilled-squad": "xquad.en.json",
     "dslim/bert-base-NER": None,
-    "albert/albert-base-v2": "sst2-dev.tsv",  # the original is lost with the many masks of a paragraph
+    "albert/albert-base-v2": "sst2-dev.tsv",
     "distilbert/distilgpt2": "wikitext2-valid.txt",
     "google-bert/bert-base-uncased": "wikitext2-valid.txt",
     "FacebookAI/roberta-base": "wikitext2-valid.txt",

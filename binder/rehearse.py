@@ -57,6 +57,7 @@ def workbench(page):
     page.get_by_text("1 thread").wait_for()
     lab.tab(page, "Graph")
     page.frame_locator(".wb-graph iframe").locator(".graph-node").first.wait_for()
+    page.frame_locator(".wb-graph iframe").locator("body.spinner").wait_for(state="detached")
 
 
 def lesson(page, path):
