@@ -34,6 +34,12 @@ def figure(width: float, height: float) -> Iterator[Figure]:
         yield Figure(figsize=(width, height), layout="constrained")
 
 
+def plain_ticks(axis: Any) -> None:
+    """A logarithmic axis labels itself in TeX, which these figures leave unparsed."""
+    axis.set_major_formatter("{x:g}")
+    axis.axes.minorticks_off()
+
+
 def to_svg(drawing: Figure) -> str:
     file = io.StringIO()
     drawing.savefig(file, format="svg", transparent=True)

@@ -9,7 +9,7 @@ from workbench.card import html_table, megabytes, milliseconds
 from workbench.compress import experiments
 from workbench.compress.prune.masks import strongest
 from workbench.run import Run
-from workbench.ui.figures import BLUE, GREEN, GREY, ORANGE, figure, to_svg
+from workbench.ui.figures import BLUE, GREEN, GREY, ORANGE, figure, plain_ticks, to_svg
 from workbench.ui.zero_plots import zero_view
 
 SIZE = (7, 2.2)
@@ -17,12 +17,6 @@ SIZE = (7, 2.2)
 
 def _said(text: str, drawing: Any) -> str:
     return f"<b>{escape(text)}</b>{to_svg(drawing)}"
-
-
-def _plain_ticks(axes: Any) -> None:
-    """A logarithmic axis labels itself in TeX, which these figures leave unparsed."""
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.minorticks_off()
 
 
 def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_channel: bool, group: int) -> str:
@@ -35,7 +29,7 @@ def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_ch
         left.vlines(
             (np.arange(top + 1) - zero) * scale, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5
         )
-        _plain_ticks(left)
+        plain_ticks(left.yaxis)
         left.set(title=f"{first.size:,} weights share this grid", xlabel="value", ylabel="count")
         right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="float")
         right.plot(ours[0, :48], "_", color=ORANGE, label="after the round trip")
@@ -66,7 +60,7 @@ def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -
         axes = drawing.subplots()
         axes.semilogy(peaks, ".", color=BLUE, markersize=3, label="each channel's largest value")
         axes.axhline(step, color=ORANGE, label="one step of the 8-bit grid")
-        _plain_ticks(axes)
+        plain_ticks(axes.yaxis)
         axes.set(xlabel="input channel")
         drawing.legend(loc="outside lower right", ncols=2)
         return _said(

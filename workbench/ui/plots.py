@@ -6,7 +6,7 @@ from matplotlib.ticker import LogLocator
 
 from workbench.measure.parts import PARTS
 from workbench.run import Run
-from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, to_svg
+from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, plain_ticks, to_svg
 
 MAX_BARS = 8
 Point = tuple[float, float]
@@ -74,6 +74,5 @@ def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
     axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.minorticks_off()
+    plain_ticks(axes.xaxis)
     axes.margins(x=0.12, y=0.14)
