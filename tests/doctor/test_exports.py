@@ -183,7 +183,7 @@ def test_an_overflow_while_running_names_its_node(tmp_path):
 def test_too_large_a_model_is_refused_before_it_is_loaded(bench, stages, monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(600_100_000))
     (finding,) = bench.run().findings
-    assert (finding.code, "describe" in stages) == ("out-of-memory", False)
+    assert (finding.code, stages) == ("out-of-memory", ["keep", "keep"])  # only the data is read
     assert "would fit" in finding.fix
 
 
