@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from workbench.jobs import DEFAULT_MODEL
+from workbench.pipeline.settings import DEFAULT_MODEL
+from workbench.tasks import TASKS
 
 
 def optimum_seconds(optimum_cli, folder):
@@ -27,10 +28,10 @@ def stock_export(folder: Path):
     import torch
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
-    from workbench.tasks.hub import download
-    from workbench.tasks.model import load
+    from workbench.models.hub import download
+    from workbench.models.loading import load
 
-    module = load(download(DEFAULT_MODEL), "text-classification")
+    module = load(download(DEFAULT_MODEL, check=str), TASKS["text-classification"])
     module.names = ["input_ids", "attention_mask"]
     example = (torch.full((2, 6), 2000), torch.tensor([[1] * 6, [1] * 4 + [0] * 2]))
     axes = {name: {0: "batch", 1: "length"} for name in module.names}

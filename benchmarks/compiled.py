@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 import workbench as wb
-from workbench.machine import cpu_count
-from workbench.measure.cases import CASES, load_cases
+from workbench.engine.machine import cpu_count
 from workbench.measure.timing import race, speedup
+from workbench.measure.verification import CASES, load_cases
 from workbench.targets import TARGETS
 
 TVM = wb.Recipe(target="tvm", lengths=(128,))

@@ -9,15 +9,16 @@ import numpy as np
 from common import optimum_seconds, stock_export
 
 import workbench as wb
+from workbench.data import ReadOptions
+from workbench.data.reading import read
+from workbench.engine.machine import cpu_count
 from workbench.graph.runtime import open_session, runner
-from workbench.jobs import DEFAULT_MODEL
-from workbench.machine import cpu_count
 from workbench.measure.timing import race, speedup
-from workbench.tasks import encode, hub, model
-from workbench.tasks.data import Wanted
-from workbench.tasks.data.reading import read
+from workbench.models import hub, loading
+from workbench.pipeline.settings import DEFAULT_MODEL
+from workbench.tasks import TASKS
 
-TASK = "text-classification"
+TASK = TASKS["text-classification"]
 RECIPES = [
     wb.Recipe(quantize="int8-dynamic"),
     wb.Recipe(quantize="int8-static"),
@@ -42,14 +43,14 @@ with tempfile.TemporaryDirectory() as temporary:
     files |= {recipe.label: bench.run(recipe).folder / "model.onnx" for recipe in RECIPES}
     files |= {str(path): path for path in arguments.also}
 
-    source = hub.download(DEFAULT_MODEL)
-    original = model.load(source, TASK, attention=None)
+    source = hub.download(DEFAULT_MODEL, check=str)
+    original = loading.load(source, TASK, attention=None)
     runners = {"PyTorch FP32": original.run} | {name: runner(open_session(files[name], cpu_count())) for name in files}
     sizes = {"PyTorch FP32": sum(weight.nbytes for weight in original.parameters())}
     sizes |= {name: path.stat().st_size for name, path in files.items()}
 
-examples, _ = read(arguments.data, Wanted(task=TASK, names=["negative", "positive"]))
-tokens, _ = encode.encode(source, TASK, examples)
+examples, _ = read(arguments.data, ReadOptions(task=TASK, names=["negative", "positive"]))
+tokens, _ = TASK.encode(source, examples)
 accuracies = {
     name: 100 * np.mean([run(tokens.batch([row])).argmax() == label for row, label in enumerate(examples.labels)])
     for name, run in runners.items()

@@ -1,23 +1,36 @@
+"""Tests run their stages in real workers. To save time those stay up between tests, and most tests share one cache."""
+
 import functools
-import pkgutil
-import traceback
+import os
 
 import pytest
 import tiny
 from hypothesis import settings
 
 import workbench as wb
-from workbench.errors import WorkbenchError
-from workbench.run import Fault
-from workbench.worker import Failed, Worker
+from workbench.engine.worker import Worker
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _quick():
+    """No test depends on a timing, so timings are brief. Tests run side by side, so each keeps to one core."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.workspace.store.IDLE_SECONDS", 600)
+        patch.setattr("workbench.engine.worker.MAX_WORKER_BYTES", 3e9)
+        for name in ("measuring.TIMING_SECONDS", "zeros.TIMING_SECONDS", "search.trials.RACE_SECONDS"):
+            patch.setattr(f"workbench.pipeline.{name}", 0.01)
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setenv("LOKY_MAX_CPU_COUNT", "1")
+            tiny.torch.set_num_threads(1)
+        yield
+
+
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """The folder of a tiny model of the named family."""
+    """Give the folder of a tiny model of the named family."""
     return functools.cache(lambda name: tiny.save(tiny.build(name), tmp_path_factory.mktemp(name)))
 
 
@@ -26,30 +39,30 @@ def trained(tmp_path_factory):
     return tiny.save(tiny.trained(), tmp_path_factory.mktemp("trained"))
 
 
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture
 def stages(monkeypatch):
-    """Runs the real stages in this process, which saves importing torch for each run. Lists those called."""
-    called = []
+    """List the functions that workers are asked to run. A test that uses this has a cache of its own."""
+    called, call = [], Worker.call
 
-    def call(self, function, *args, on_progress=None):
-        called.append(function.rpartition(":")[2])
-        try:
-            return pkgutil.resolve_name(function)(*args)
-        except WorkbenchError:
-            raise
-        except Exception as error:
-            finding = error.finding if isinstance(error, Fault) else None
-            raise Failed(f"{type(error).__name__}: {error}", traceback.format_exc(), finding) from error
+    def listed(self, work, *others):
+        called.append(getattr(work, "func", work).__name__)
+        return call(self, work, *others)
 
-    monkeypatch.setattr(Worker, "call", call)
-    monkeypatch.setattr(Worker, "preload", lambda self, module: None)
-    monkeypatch.setattr("workbench.measure.latency.SECONDS", 0.01)
+    monkeypatch.setattr(Worker, "call", listed)
     return called
 
 
 @pytest.fixture
-def open_bench(stages, tmp_path):
-    return lambda model, **options: wb.Workbench(model, workspace=tmp_path / "workspace", **options)
+def open_bench(request, shared_cache, tmp_path):
+    (workspace := tmp_path / "workspace").mkdir()
+    if "stages" not in request.fixturenames and os.name != "nt":
+        (workspace / "stage-cache").symlink_to(shared_cache)
+    return lambda model, **options: wb.Workbench(model, workspace=workspace, **options)
 
 
 @pytest.fixture

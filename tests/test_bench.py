@@ -42,10 +42,10 @@ def test_a_toggle_redoes_only_what_follows_it(bench, stages):
     assert bench.run(first.recipe) == first
     assert stages == []
     bench.run(wb.Recipe(quantize="fp16"))
-    assert stages == ["compress", "score", "measure"]
+    assert stages == ["write_quantized", "score", "time_export"]
 
 
-def test_runs_outlive_the_workbench_and_the_cache(bench, open_bench, trained, tmp_path):
+def test_runs_outlive_the_workbench_and_the_cache(bench, open_bench, trained, tmp_path, stages):
     run = bench.run(INT8)
     assert json.loads((run.folder / "run.json").read_text())["format"] == 1
     bench.store.cache.trim(0)
@@ -128,7 +128,7 @@ def test_predict_shows_both_models(bench):
 
 def test_a_failed_stage_is_a_run_and_is_not_cached(open_bench, tmp_path, stages):
     folder = tiny.save(tiny.build("bert", transformers.AutoModel), tmp_path / "headless")
-    bench = open_bench(folder, task=tiny.TASK)
+    bench = open_bench(folder, task=tiny.TASK.name)
     run = bench.run(INT8)
     assert (run.ok, run.stage, run.size_bytes, run.latency) == (False, "Loading the model", None, None)
     assert "classifier.weight" in run.findings[0].message
@@ -165,7 +165,7 @@ def test_public_names_and_light_imports():
     assert all(hasattr(wb, name) for name in wb.__all__)
     for modules, heavy in [
         ("workbench, workbench.cli", "ipywidgets"),
-        ("workbench.ui.app, workbench.ui.plots, workbench.targets.onnx.stages, workbench.measure.quality", "torch"),
+        ("workbench.ui.app, workbench.ui.plots, workbench.targets.onnx.writing, workbench.lessons", "torch"),
     ]:
         subprocess.run(
             [sys.executable, "-c", f"import sys, {modules}; assert {heavy!r} not in sys.modules"], check=True

@@ -9,7 +9,7 @@ from workbench.cli import app
 
 
 @pytest.fixture
-def call(stages, tmp_path, monkeypatch):
+def call(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
@@ -29,7 +29,7 @@ def test_run_prints_one_object_and_saves(call, trained, tmp_path):
 
 def test_a_failed_run_exits_with_1(call, tmp_path):
     folder = tiny.save(tiny.build("bert", transformers.AutoModel), tmp_path / "headless")
-    result = call("run", folder, "--task", tiny.TASK, "--json", "--out", "out")
+    result = call("run", folder, "--task", tiny.TASK.name, "--json", "--out", "out")
     assert (result.exit_code, json.loads(result.stdout)["ok"]) == (1, False)
     assert not (tmp_path / "out").exists()
 

@@ -5,7 +5,7 @@ import workbench as wb
 
 @pytest.mark.pretrained
 def test_int8_on_the_default_model(tmp_path, capfd):
-    run = wb.Workbench(workspace=tmp_path).run(wb.Recipe(quantize="int8-dynamic"))
+    run = wb.Workbench(workspace=tmp_path, threads=2).run(wb.Recipe(quantize="int8-dynamic"))
     assert run.ok
     assert run.size.original / run.size_bytes > 3.9
     assert run.quality.baseline > 75

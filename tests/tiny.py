@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 
+import pytest
 import torch
 import transformers
 
-from workbench.tasks.data import SAMPLES, Wanted
-from workbench.tasks.data.reading import read
+from workbench.data import SAMPLES, ReadOptions
+from workbench.data.reading import read
+from workbench.tasks import TASKS
 
-TASK = "text-classification"
+TASK = TASKS["text-classification"]
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 VOCABULARY = 600
 BERT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
@@ -38,8 +40,12 @@ FAMILIES = {
 }
 
 
+EVERY_FAMILY = [x if x in ("bert", "gpt2") else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES]
+"""An encoder and a decoder are in the quick suite, and the other families in the slow one."""
+
+
 def sample(role):
-    return read(SAMPLES / f"reviews-{role}.tsv", Wanted(task=TASK, role=role, names=["negative", "positive"]))[0]
+    return read(SAMPLES / f"reviews-{role}.tsv", ReadOptions(task=TASK, role=role, names=["negative", "positive"]))[0]
 
 
 def tokenizer():

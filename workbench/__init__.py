@@ -1,12 +1,12 @@
 """Quantize, prune, export and check Hugging Face models for CPU inference."""
 
-from workbench.bench import Workbench
-from workbench.diagnosis import diagnose
-from workbench.differences import compare
-from workbench.errors import Cancelled, WorkbenchError
-from workbench.pruned import load_pruned, save_pruned
-from workbench.recipe import Recipe
-from workbench.run import Finding, Latency, Layer, Point, Preview, Quality, Repair, Run, Weight
+from workbench.core import Cancelled, Finding, Latency, Layer, Point, Quality, Recipe, Repair, Weight, WorkbenchError
+from workbench.core.differences import compare
+from workbench.data import Preview
+from workbench.models import load_pruned, save_pruned
+from workbench.pipeline.diagnosis import diagnose
+from workbench.ui.display import Workbench
+from workbench.workspace import Run
 
 __all__ = [
     "Cancelled",

@@ -12,15 +12,12 @@ from typing import Annotated, Any
 
 import typer
 
-from workbench import shelf
-from workbench.bench import Workbench
-from workbench.card import disk_text, finding_text
-from workbench.diagnosis import HEALTHY, diagnose
-from workbench.errors import WorkbenchError
-from workbench.progress import Listener
-from workbench.recipe import Recipe
-from workbench.run import Run
-from workbench.search import DEFAULT_SECONDS
+from workbench.core import Listener, Recipe, WorkbenchError
+from workbench.core.card import disk_text, finding_text
+from workbench.pipeline.diagnosis import HEALTHY, diagnose
+from workbench.pipeline.search.trials import DEFAULT_SECONDS
+from workbench.ui.display import Workbench
+from workbench.workspace import Run, notebooks
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -49,7 +46,7 @@ def main(
     """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
     if context.invoked_subcommand is None:
         with _wrong_calls(False):
-            notebook = shelf.provide(folder).resolve() / shelf.FIRST
+            notebook = notebooks.provide(folder).resolve() / notebooks.FIRST
         raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
 
 

@@ -1,24 +1,5 @@
-"""The notebooks that come with the package, and the user's own copy of them."""
+"""JupyterHub configurations call `workbench.shelf.provide` to give each student the notebooks, so the name stays."""
 
-import shutil
-from pathlib import Path
+from workbench.workspace.notebooks import provide
 
-from workbench.errors import WorkbenchError
-
-FIRST = "00-workbench.ipynb"
-PACKED, CHECKOUT = Path(__file__).with_name("notebooks"), Path(__file__).parent.with_name("notebooks")
-
-
-def provide(folder: Path | None) -> Path:
-    """Copies those that the folder lacks, and never replaces one. A checkout works in its own."""
-    if folder is None and not PACKED.exists():
-        return CHECKOUT
-    source, folder = PACKED if PACKED.exists() else CHECKOUT, (folder or Path("workbench-notebooks")).expanduser()
-    try:
-        for path in (*source.glob("*.ipynb"), *source.glob("solutions/*")):
-            if not (copy := folder / path.relative_to(source)).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-    except OSError as error:
-        raise WorkbenchError(f"Cannot copy the notebooks to {folder}: {error.strerror}. Use --folder.") from None
-    return folder
+__all__ = ["provide"]

@@ -1,5 +1,7 @@
 """Faults that show only when a model is exported or run. Each is really made."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -8,12 +10,14 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 
 import workbench as wb
-from workbench import analysis
 from workbench.graph.view import sections
+from workbench.pipeline import layers
+from workbench.pipeline.exporting import export, quantize
+from workbench.pipeline.loading import load
+from workbench.pipeline.measuring import explain_shortfalls
 
 INT8 = wb.Recipe(quantize="int8-dynamic")
 X = torch.randn(2, 6, 32, generator=torch.Generator().manual_seed(0))
-pytestmark = pytest.mark.usefixtures("stages")
 
 
 class Net(torch.nn.Module):
@@ -164,11 +168,15 @@ def test_a_shared_layer_copied_by_another_exporter(tmp_path):
     assert tiny.troubles(wb.diagnose(tmp_path / "m.onnx")) == ["not-smaller"]
 
 
-@pytest.mark.parametrize("faster", [0.0, float("inf")])
-def test_time_is_accounted_for_from_the_profile(bench, monkeypatch, faster):
-    monkeypatch.setattr("workbench.doctor.outcomes.FASTER", faster)  # so that no test depends on a timing
-    messages = [x.message for x in bench.run(wb.Recipe(quantize="fp16")).findings if x.code == "not-faster"]
-    assert ["%" in message.partition("The time goes to")[2] for message in messages] == [True] * bool(faster)
+@pytest.mark.parametrize(("speedup", "slow"), [(0.8, True), (1.09, True), (1.11, False)])
+def test_time_is_accounted_for_from_the_profile(bench, speedup, slow):
+    run = bench.run(wb.Recipe(quantize="fp16"))
+    run = run.replace(findings=(), latency=run.latency.model_copy(update={"speedup": speedup}))
+    with bench.working() as session:
+        model = load(session, run.job, run.recipe)
+        run = explain_shortfalls(session, model, quantize(session, model, export(session, model)), run)
+    assert [finding.code for finding in run.findings] == ["not-faster"] * slow
+    assert all(re.search(rf"{speedup:.2f} times .* goes to \w+ \d+%", finding.message) for finding in run.findings)
 
 
 def test_an_overflow_while_running_names_its_node(tmp_path):
@@ -183,7 +191,7 @@ def test_an_overflow_while_running_names_its_node(tmp_path):
 def test_too_large_a_model_is_refused_before_it_is_loaded(bench, stages, monkeypatch):
     monkeypatch.setenv("MEM_LIMIT", str(600_100_000))
     (finding,) = bench.run().findings
-    assert (finding.code, stages) == ("out-of-memory", ["keep", "keep"])  # only the data is read
+    assert (finding.code, stages) == ("out-of-memory", ["read_file", "read_file"])  # only the data is read
     assert "would fit" in finding.fix
 
 
@@ -204,7 +212,7 @@ def test_graph_differences_and_one_layer(bench):
 
     bench.layers(int8)
     assert "bert.encoder.layer.1" in sections(int8.folder / "graph.onnx")
-    nodes = onnx.load(analysis.view(int8, "bert.encoder.layer.1"), load_external_data=False).graph.node
+    nodes = onnx.load(layers.view(int8, "bert.encoder.layer.1"), load_external_data=False).graph.node
     notes = [{entry.key: entry.value for entry in node.metadata_props} for node in nodes]
     assert all(note["layer"].startswith("bert.encoder.layer.1") for note in notes)
     assert {"error", "time"} <= {key for note in notes for key in note}

@@ -25,7 +25,6 @@ from workbench.doctor.files import examine
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"a" * 64 + b"\nsize 47372894\n"
 ONE = np.float32(1)
-pytestmark = pytest.mark.usefixtures("stages")
 
 
 def graph(body="y = MatMul(x, w)", weight=ONE, ir_version=9, opset=20, signature="float[1,32] x"):

@@ -36,7 +36,6 @@ def test_deberta_quantized_traced_and_reloaded(open_bench, family, tmp_path):
         assert distance(loaded(**tiny.inputs(*shape)), model, tiny.inputs(*shape)) < 0.1
 
 
-@pytest.mark.usefixtures("stages")
 def test_inputs_by_position_in_the_wrong_order():
     model, x = encoder("deberta", type_vocab_size=2), tiny.inputs()
     swapped = (x["input_ids"], x["token_type_ids"], x["attention_mask"])
@@ -123,7 +122,6 @@ def test_padding_with_a_bool(open_bench):
     assert "constant_pad_nd" in tiny.finding(run.findings, "unsupported-op").message
 
 
-@pytest.mark.usefixtures("stages")
 @pytest.mark.parametrize("family", ["bert", "roberta"])
 def test_healthy_twins(family):
     assert wb.diagnose(encoder(family), tiny.inputs()) == []
@@ -137,6 +135,7 @@ def test_albert_on_pairs(open_bench, family, tmp_path):
     assert run.size.parts["feed-forward"] < run.size.original_parts["feed-forward"] / 3
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_albert_base_is_stored_once(open_bench, tmp_path):
     (tmp_path / "few.txt").write_text("\n".join(tiny.sample("evaluation").texts[:16]))

@@ -7,9 +7,9 @@ import tiny
 import workbench as wb
 from workbench.graph import files
 from workbench.graph.clean import clean
-from workbench.graph.edit import read, weight_products
-from workbench.graph.profile import time_nodes
-from workbench.measure.cases import load_cases
+from workbench.graph.edit import read, tidy, weight_products
+from workbench.graph.runtime import time_nodes
+from workbench.measure.verification import load_cases
 
 
 def transposed(times):
@@ -38,9 +38,9 @@ def test_the_streamed_file_is_an_ordinary_one(tmp_path):
     assert (tmp_path / "graph.onnx").stat().st_size < 400
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", tiny.EVERY_FAMILY)
 def test_every_family_is_tuned_and_verified(open_bench, family, name):
-    run = open_bench(family(name)).run(wb.Recipe(quantize="int8-dynamic"))
+    run = open_bench(family(name), max_rows=100).run(wb.Recipe(quantize="int8-dynamic"))
     assert run.ok, run
     assert run.verification.max_error < 1e-4
     assert run.quality.agreement > 85
@@ -58,11 +58,14 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
 
 
 @pytest.mark.parametrize("apart", [True, False])
-def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path, monkeypatch):
-    if not apart:
-        monkeypatch.setattr("workbench.graph.tune.keep_normalisation_apart", lambda graph: None)
-    folder = open_bench(family("mpnet")).run(wb.Recipe(quantize="int8-dynamic")).folder
-    operators = time_nodes(folder, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
+def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path):
+    folder = open_bench(family("mpnet"), max_rows=5).run(wb.Recipe(quantize="int8-dynamic")).folder
+    model = ir.load(folder / "model.onnx")
+    for node in [node for node in model.graph if node.op_type == "LayerNormalization" and not apart]:
+        node.replace_input_with(0, node.inputs[0].producer().inputs[0])  # past the Reshape that keeps it apart
+    tidy(model)
+    files.save(model, tmp_path)
+    operators = time_nodes(tmp_path, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
     assert ("SkipLayerNormalization" in operators) == (not apart)
     assert "DynamicQuantizeMatMul" in operators
     assert "MatMulInteger" not in operators

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from workbench.measure.intervals import paired_interval, share_interval
-from workbench.measure.parts import part_of
+from workbench.core.errors import Fault
+from workbench.measure.size import part_of
 from workbench.measure.timing import race, speedup
-from workbench.measure.verify import verify
-from workbench.run import Fault
+from workbench.measure.verification import verify
+from workbench.tasks.scoring import paired_interval, share_interval
 
 
 def test_the_paired_interval_covers_the_truth():

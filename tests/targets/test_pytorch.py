@@ -19,9 +19,9 @@ def test_int8_has_integer_products_and_runs_in_a_fresh_process(bench, target, tm
     assert run.quality.agreement > 90
     assert run.size.parts["feed-forward"] < run.size.original_parts["feed-forward"] / 3
     batch = {name: ids.numpy() for name, ids in tiny.inputs().items()}
-    assert {"quantized::linear_dynamic", "aten::_int_mm"} & TARGETS[target].profile(run.folder, batch, 1, tmp_path)[
-        "operators"
-    ].keys()
+    assert {"quantized::linear_dynamic", "aten::_int_mm"} & TARGETS[target].profile(
+        run.folder, batch, 1, tmp_path
+    ).operators.keys()
     assert zipfile.is_zipfile(run.folder / TARGETS[target].outline)
 
     script = run.save(tmp_path / "out") / "run_model.py"
@@ -31,9 +31,9 @@ def test_int8_has_integer_products_and_runs_in_a_fresh_process(bench, target, tm
 
 
 @BOTH
-@pytest.mark.parametrize("name", ["roberta", "gpt2"])
+@pytest.mark.parametrize("name", [pytest.param("roberta", marks=pytest.mark.slow), "gpt2"])
 def test_float_with_zeros(open_bench, family, target, name):
-    run = open_bench(family(name)).run(wb.Recipe(target=target, prune="magnitude"))
+    run = open_bench(family(name), max_rows=20).run(wb.Recipe(target=target, prune="magnitude"))
     assert tiny.troubles(run.findings) == []
     assert (1, 260) in run.verification.shapes
 

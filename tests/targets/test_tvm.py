@@ -50,7 +50,7 @@ def test_int8_pads_refuses_and_loads_with_tvm_alone(bench, trained, tmp_path):
         return {name: ids.numpy() for name, ids in tiny.inputs(3, length).items()}
 
     target = TARGETS["tvm"]
-    assert target.profile(run.folder, given(9), 1, tmp_path)["operators"]["int8_dense"] > 0
+    assert target.profile(run.folder, given(9), 1, tmp_path).operators["int8_dense"] > 0
     model = target.load(run.folder, 1)
     expected = transformers.AutoModelForSequenceClassification.from_pretrained(trained)(**tiny.inputs(3, 21)).logits
     np.testing.assert_allclose(model(given(21)), expected.detach(), atol=0.15)
@@ -66,9 +66,10 @@ def test_int8_pads_refuses_and_loads_with_tvm_alone(bench, trained, tmp_path):
     assert "saved answers match" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert", "roberta", "albert", "gpt2", "llama", "deberta-v2", "mpnet"])
 def test_families(open_bench, family, name):
-    run = open_bench(family(name)).run(TVM)
+    run = open_bench(family(name), max_rows=20).run(TVM)
     assert tiny.troubles(run.findings) == []
     assert run.verification.max_error < 1e-3
 
@@ -142,8 +143,7 @@ def test_without_a_compiler_it_says_so(bench, monkeypatch):
         bench.run(TVM)
 
 
-def test_the_curve_is_measured_at_each_sparsity(bench, monkeypatch):
-    monkeypatch.setattr("workbench.targets.tvm.curve.SECONDS", 0.01)
+def test_the_curve_is_measured_at_each_sparsity(bench):
     points = bench.sparsity_curve([0.9, 0])
     assert [point.sparsity for point in points] == [0, 0.9]
     assert all(point.sparse_ms > 0 and point.dense_ms > 0 for point in points)

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import workbench as wb
+from workbench.engine.worker import WORKERS
 from workbench.tasks import TASKS
 from workbench.tasks.answering import overlap, spans
 from workbench.tasks.entities import entities
@@ -108,9 +109,7 @@ def test_the_metrics():
 
 @pytest.mark.parametrize("task", ["embeddings", "text-generation", "module"])
 def test_search(open_bench, tmp_path, monkeypatch, task):
-    monkeypatch.setattr("workbench.measure.rivals.SECONDS", 0.01)
-    monkeypatch.setattr("workbench.search.trials.PRUNING_TRIALS", 1)
-    monkeypatch.setattr("workbench.search.trials.FIT_TOKENS", (500,))
+    monkeypatch.setattr("workbench.pipeline.search.trials.PRUNING_TRIALS", 1)
     if task == "module":
         bench = open_bench(torch.nn.Sequential(torch.nn.Linear(32, 32)), example_inputs=torch.randn(9, 32))
     else:
@@ -119,6 +118,7 @@ def test_search(open_bench, tmp_path, monkeypatch, task):
     run = bench.search(20)
     assert run.ok
     assert run.recipe.quantize.startswith("int8")
+    assert run.recipe.label in [trial.label for trial in run.trials if trial.estimated_drop <= 20]
     assert bench.predict(run, "" if task == "module" else "a film")["run"]
 
 
@@ -152,7 +152,8 @@ def test_a_half_precision_trainer_checkpoint_with_no_tokenizer(open_bench, train
 
 def test_past_the_size_of_one_file(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("workbench.graph.files.SINGLE_FILE_LIMIT", 1000)
-    out = bench.run().save(tmp_path / "out")
+    monkeypatch.setattr(WORKERS.light, "call", lambda work, *_: work())  # in this process, where the limit is low
+    out = bench.run(wb.Recipe(keep_float=["classifier"])).save(tmp_path / "out")
     assert (out / "model.onnx.data").exists()
     assert "saved answers match" in subprocess.check_output([sys.executable, out / "run_model.py"], text=True)
 

@@ -1,1 +1,1 @@
-"""Checks that give findings, and the repairs that they offer."""
+"""The doctor turns evidence into findings: what happened, where, why, and the repair if there is one."""

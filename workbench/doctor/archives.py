@@ -5,8 +5,8 @@ import re
 import zipfile
 from pathlib import Path
 
+from workbench.core import Fault, Finding
 from workbench.doctor.formats import AGAIN
-from workbench.run import Fault, Finding
 
 MAX_TEXT = 50_000_000
 BUILT_IN = {"aten", "prim", "prims", "quantized", "higher_order"}
@@ -30,23 +30,26 @@ def check(path: Path, kind: str) -> list[Finding]:
 
     findings = []
 
-    def note(code: str, severity: str, message: str, fix: str) -> None:
-        findings.append(
-            Finding.model_validate(
-                {"code": code, "severity": severity, "message": message, "fix": fix, "where": str(path)}
-            )
-        )
-
     operators = set(re.findall(r"\bops\.(\w+)\.(\w+)", code))
     if custom := sorted(f"{space}::{name}" for space, name in operators if space not in BUILT_IN):
         fix = "Import the library that defines them before loading the file."
-        note("unsupported-op", "warning", f"It calls operators that PyTorch lacks: {', '.join(custom[:5])}.", fix)
+        findings.append(
+            Finding.warning(
+                "unsupported-op", f"It calls operators that PyTorch lacks: {', '.join(custom[:5])}.", fix, str(path)
+            )
+        )
     if any(space == "quantized" for space, _ in operators) or "_int_mm" in code:
         fix = "For another target, give the workbench the module itself."
-        note("already-quantized", "info", "It holds PyTorch's integer operators, which only PyTorch runs.", fix)
+        findings.append(
+            Finding.info(
+                "already-quantized", "It holds PyTorch's integer operators, which only PyTorch runs.", fix, str(path)
+            )
+        )
     if re.search(r'"range_constraints": *\{\}', code):
         fix = "For other shapes, export with dynamic_shapes."
-        note("shape-frozen", "info", "It takes its example's shapes only, and refuses any other.", fix)
+        findings.append(
+            Finding.info("shape-frozen", "It takes its example's shapes only, and refuses any other.", fix, str(path))
+        )
     return findings
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from workbench.core import Fault, Finding
 from workbench.doctor import archives, folder, formats, onnx_file
-from workbench.run import Fault, Finding
-from workbench.tasks.hub import QUANTIZATION_STATE
+from workbench.models.hub import QUANTIZATION_STATE
 
 
 def examine(path: Path) -> list[Finding]:
@@ -22,21 +22,17 @@ def _file(path: Path) -> list[Finding]:
         return _quantization_state(path, list(formats.safetensors_shapes(path)))
     message = f"This is {formats.KINDS[kind]}. It was not loaded, because loading one can run code that it holds."
     fix = "If you trust it, say so: trust=True, or --trust." if kind != "checkpoint" else ""
-    return [
-        *archives.check(path, kind),
-        Finding(code="not-loaded", severity="info", message=message, fix=fix, where=str(path)),
-    ]
+    return [*archives.check(path, kind), Finding.info("not-loaded", message, fix, str(path))]
 
 
 def _quantization_state(path: Path, names: list[str]) -> list[Finding]:
     scales = [name for name in names if QUANTIZATION_STATE.search(name)]
     return [
-        Finding(
-            code="already-quantized",
-            severity="warning",
-            message=f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}.",
-            fix="Load it with the code that quantized it, or run it here, which offers its float weights.",
-            where=str(path),
+        Finding.warning(
+            "already-quantized",
+            f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}.",
+            "Load it with the code that quantized it, or run it here, which offers its float weights.",
+            str(path),
         )
     ] * bool(scales)
 

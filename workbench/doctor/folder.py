@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from workbench.core import Fault, Finding
 from workbench.doctor.formats import AGAIN
-from workbench.run import Fault, Finding
 
 Shapes = dict[str, tuple[int, ...]]
 MODEL_FILES = ("*.onnx", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.pt2")
@@ -32,13 +32,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def missing_shards(folder: Path) -> list[Finding]:
     names = {name for index in folder.glob("*.index.json") for name in read_json(index).get("weight_map", {}).values()}
     return [
-        Finding(
-            code="truncated-file",
-            severity="error",
-            message=f"The shard {name} is missing.",
-            fix=AGAIN,
-            where=str(folder),
-        )
+        Finding.error("truncated-file", f"The shard {name} is missing.", AGAIN, str(folder))
         for name in sorted(names)
         if not (folder / name).exists()
     ]
@@ -69,9 +63,7 @@ def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
     if (tokens := _vocabulary(folder)) > config.get("vocab_size", tokens):
         problems.append(f"the tokenizer has {tokens:,} tokens, but vocab_size is {config['vocab_size']:,}")
     message = f"The folder's files are of different models: {'; '.join(problems)}."
-    return [Finding(code="config-mismatch", severity="error", message=message, fix=FIX, where=str(folder))] * bool(
-        problems
-    )
+    return [Finding.error("config-mismatch", message, FIX, str(folder))] * bool(problems)
 
 
 def _vocabulary(folder: Path) -> int:

@@ -6,7 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from workbench.run import Fault
+from workbench.core import Fault
 
 HEAD = 1024
 MAX_HEADER = 100_000_000

@@ -1,7 +1,7 @@
 """Estimates, before anything is loaded, whether a model fits in memory."""
 
-from workbench import machine
-from workbench.run import Finding, Source
+from workbench.core import Finding, Source
+from workbench.engine import machine
 from workbench.tasks import saved_config
 
 LIBRARIES = 0.6e9
@@ -26,10 +26,9 @@ def too_large(model: Source) -> Finding | None:
     weights, limit = float_bytes(model), machine.memory()
     if needed(weights) <= limit:
         return None
-    return Finding(
-        code="out-of-memory",
-        severity="error",
-        message=f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "
+    return Finding.error(
+        "out-of-memory",
+        f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "
         f"and this machine allows {limit / 1e9:.1f} GB.",
-        fix=f"A model of up to {max(0, limit - LIBRARIES) / COPIES / 1e6:,.0f} MB would fit. Or use a larger machine.",
+        f"A model of up to {max(0, limit - LIBRARIES) / COPIES / 1e6:,.0f} MB would fit. Or use a larger machine.",
     )

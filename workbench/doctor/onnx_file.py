@@ -10,14 +10,14 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from workbench.compress.embeddings import lookups
-from workbench.compress.quantize import candidates
+from workbench.core import Fault, Finding
 from workbench.doctor.formats import AGAIN, require_whole_protobuf
 from workbench.doctor.onnx_run import try_out
 from workbench.graph.clean import clean
 from workbench.graph.edit import is_constant, read, source
 from workbench.graph.runtime import open_session
-from workbench.run import Fault, Finding
+from workbench.quantize.embeddings import lookups
+from workbench.quantize.recipes import candidates
 
 INTEGER_PRODUCTS = {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "MatMulNBits"}
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -109,12 +109,11 @@ def _non_finite(model: ir.Model) -> list[Finding]:
                 values = read(value)
                 if np.isnan(values).any() or (values.ndim == 2 and np.isinf(values).any() and node.op_type != "Add"):
                     return [
-                        Finding(
-                            code="non-finite",
-                            severity="error",
-                            message=f"The {values.dtype} tensor {value.name} holds NaN or infinity.",
-                            fix="Float16 ends at 65504: keep this layer in float32, and check the checkpoint.",
-                            where=_place(node),
+                        Finding.error(
+                            "non-finite",
+                            f"The {values.dtype} tensor {value.name} holds NaN or infinity.",
+                            "Float16 ends at 65504: keep this layer in float32, and check the checkpoint.",
+                            _place(node),
                         )
                     ]
     return []
@@ -131,13 +130,12 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
     if not behind:
         return []
     return [
-        Finding(
-            code="hidden-weights",
-            severity="warning",
-            message=f"Transposes hide {len(behind)} of the weights, so a quantizing or sparse pass finds {plain} "
+        Finding.warning(
+            "hidden-weights",
+            f"Transposes hide {len(behind)} of the weights, so a quantizing or sparse pass finds {plain} "
             f"of the {plain + len(behind)}.",
-            fix="Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize.",
-            where=_place(behind[0]),
+            "Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize.",
+            _place(behind[0]),
         )
     ]
 
@@ -145,7 +143,7 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
 def _quantized(model: ir.Model) -> list[Finding]:
     count = sum(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in model.graph)
     message = f"{count} of its nodes work on integers, so it is not expected to match its original exactly."
-    return [Finding(code="already-quantized", severity="info", message=message)] * bool(count)
+    return [Finding.info("already-quantized", message)] * bool(count)
 
 
 def _stored_twice(model: ir.Model) -> list[Finding]:
@@ -159,13 +157,12 @@ def _stored_twice(model: ir.Model) -> list[Finding]:
     if size <= total / 10:
         return []
     return [
-        Finding(
-            code="not-smaller",
-            severity="warning",
-            message=f"{len(spare)} weights are copies of others, as of a shared layer or a tied head: "
+        Finding.warning(
+            "not-smaller",
+            f"{len(spare)} weights are copies of others, as of a shared layer or a tied head: "
             f"{size:,} of the {total:,} bytes of weights.",
-            fix="Export with do_constant_folding=False, or export the checkpoint here, which stores each once.",
-            where=spare[0].name,
+            "Export with do_constant_folding=False, or export the checkpoint here, which stores each once.",
+            spare[0].name,
         )
     ]
 
@@ -182,13 +179,12 @@ def _left_in_float(model: ir.Model) -> list[Finding]:
         weights = {value for node in nodes for value in node.inputs if is_constant(value, 2)}
         if (size := sum(value.const_value.nbytes for value in weights)) > total / 5:
             findings.append(
-                Finding(
-                    code="not-smaller",
-                    severity="warning",
-                    message=f"The model is quantized, but {len(weights)} {kind} are still float32: "
+                Finding.warning(
+                    "not-smaller",
+                    f"The model is quantized, but {len(weights)} {kind} are still float32: "
                     f"{size:,} of its {total:,} bytes of weights.",
-                    fix="Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here.",
-                    where=_place(nodes[0]),
+                    "Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here.",
+                    _place(nodes[0]),
                 )
             )
     return findings

@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime
 
+from workbench.core import Finding
 from workbench.doctor.messages import recognise
 from workbench.graph import foreign
 from workbench.graph.runtime import intermediates, open_session
-from workbench.measure.company import batch_dependence
-from workbench.measure.verify import place_of
-from workbench.run import Finding
-from workbench.tasks.tokens import Batch
+from workbench.measure.verification import batch_dependence, place_of
+from workbench.tasks import Batch
+from workbench.tasks.tokens import TOKENIZED
 
 SHAPES = ((3, 13), (1, 6))
 SECONDS = 10
@@ -47,7 +47,7 @@ def try_out(model: ir.Model, path: Path) -> list[Finding]:
     if dynamic and (change := batch_dependence(run, cases[0])):
         message = f"A row's output moves by up to {change:.1%} of the largest with its neighbours in the batch."
         fix = "Dynamic INT8 shares one scale across a batch. Use static scales or weight-only, or run rows alone."
-        findings.append(Finding(code="batch-dependent", severity="info", message=message, fix=fix))
+        findings.append(Finding.info("batch-dependent", message, fix))
     timer.cancel()
     return findings
 
@@ -61,10 +61,10 @@ def _understood(value: ir.Value) -> bool:
 
 
 def _narrow_integers(inputs: list[ir.Value]) -> list[Finding]:
-    names = [x.name for x in inputs if x.name in foreign.TOKENIZED and x.dtype != ir.DataType.INT64]
+    names = [x.name for x in inputs if x.name in TOKENIZED and x.dtype != ir.DataType.INT64]
     message = f"A tokenizer gives int64, but the graph takes another type for {', '.join(names)}."
     fix = "Cast those arrays before each call, or export with int64 examples."
-    return [Finding(code="input-mismatch", severity="warning", message=message, fix=fix)] * bool(names)
+    return [Finding.warning("input-mismatch", message, fix)] * bool(names)
 
 
 def _frozen(model: ir.Model, error: str, batch: Batch) -> list[Finding]:
@@ -73,12 +73,11 @@ def _frozen(model: ir.Model, error: str, batch: Batch) -> list[Finding]:
         return []
     node = next((node for node in model.graph if f"Name:'{node.name}'" in error), None)
     return [
-        Finding(
-            code="shape-frozen",
-            severity="error",
-            message=f"The graph declares open axes, but fails on {place_of(batch)}: {error.strip()[-250:]}",
-            fix="Export it again with those axes fixed, or give the doctor the original too, for the source line.",
-            where=node and f"{node.op_type} node {node.name}",
+        Finding.error(
+            "shape-frozen",
+            f"The graph declares open axes, but fails on {place_of(batch)}: {error.strip()[-250:]}",
+            "Export it again with those axes fixed, or give the doctor the original too, for the source line.",
+            node and f"{node.op_type} node {node.name}",
         )
     ]
 
@@ -87,10 +86,9 @@ def _first_non_finite(path: Path, batch: Batch) -> Finding:
     """A mask holds minus infinity on purpose, so that counts only where nothing else is found."""
     floats = [(node, x) for node, x in intermediates(path, batch) if x.dtype.kind == "f" and not np.isfinite(x).all()]
     node, array = next((pair for pair in floats if not (pair[1] < np.inf).all()), floats[0])
-    return Finding(
-        code="non-finite",
-        severity="error",
-        message=f"On random inputs the output holds NaN or infinity. This node gives the first, in {array.dtype}.",
-        fix="Float16 ends at 65504: keep this node and those that read it in float32.",
-        where=f"{node.op_type} node {node.name}",
+    return Finding.error(
+        "non-finite",
+        f"On random inputs the output holds NaN or infinity. This node gives the first, in {array.dtype}.",
+        "Float16 ends at 65504: keep this node and those that read it in float32.",
+        f"{node.op_type} node {node.name}",
     )

@@ -4,8 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from workbench.recipe import Recipe
-from workbench.run import Finding, Histogram, Layer, Repair, Run, Weight
+from workbench.core import Finding, Histogram, Layer, Recipe, Repair, RunRecord, Weight
 from workbench.tasks import TASKS
 
 FASTER = 1.1
@@ -15,20 +14,24 @@ INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", 
 FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm", "dense")
 
 
-def review(run: Run, asked: Recipe) -> list[Finding]:
+def unused_options(asked: Recipe) -> list[Finding]:
+    if asked.prune != "none" or not asked.sparsity:
+        return []
+    message = f"sparsity={asked.sparsity} did nothing, because prune is none."
+    return [Finding.warning("unused-option", message, "Choose a pruning.")]
+
+
+def review_size(run: RunRecord) -> list[Finding]:
+    """Return findings on how the weights are stored, and on a file that is larger than one would hope."""
     size, findings = run.size, _weights(run.weights) if run.weights else []
-    if asked.prune == "none" and asked.sparsity:
-        message = f"sparsity={asked.sparsity} did nothing, because prune is none."
-        findings.append(Finding(code="unused-option", severity="warning", message=message, fix="Choose a pruning."))
     if size and size.compressed_bytes:
         findings.append(
-            Finding(
-                code="not-smaller",
-                severity="info",
-                message=f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
+            Finding.info(
+                "not-smaller",
+                f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
                 f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
                 f"{size.compressed_bytes / 1e6:.1f} MB.",
-                fix="Structured pruning removes the weights, and the TVM target skips zeros.",
+                "Structured pruning removes the weights, and the TVM target skips zeros.",
             )
         )
     elif size and run.recipe.quantize.startswith("int") and size.total > size.original / 2 > 1e6:
@@ -53,18 +56,18 @@ def _weights(weights: tuple[Weight, ...]) -> list[Finding]:
     message += "".join(f"; {count} as {layout}" for layout, count in layouts.items()) + "."
     for reason, count in Counter(weight.reason for weight in weights if weight.layout == "dense").items():
         message += f" {count} stayed dense: {reason}."
-    findings = [Finding(code="sparsity", severity="info", message=message)]
+    findings = [Finding.info("sparsity", message)]
     if hidden := [weight.name for weight in weights if weight.transposes]:
         message = f"{len(hidden)} of the {len(weights)} weights lay behind transposes, which were folded."
-        findings.append(Finding(code="hidden-weights", severity="info", message=message, where=hidden[0]))
+        findings.append(Finding.info("hidden-weights", message, where=hidden[0]))
     return findings
 
 
-def loses_quality(run: Run) -> bool:
+def loses_quality(run: RunRecord) -> bool:
     return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerance
 
 
-def quality_drop(run: Run, layers: list[Layer]) -> Finding:
+def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     """`layers` are sorted by their error, and empty where pruning is the likely cause."""
     assert run.quality
     recipe = run.recipe
@@ -73,7 +76,7 @@ def quality_drop(run: Run, layers: list[Layer]) -> Finding:
     )
     if recipe.prune != "none":
         fix = "Lower the sparsity, or calibrate on text like your own."
-        return Finding(code="quality-drop", severity="info", message=message, fix=fix)
+        return Finding.info("quality-drop", message, fix)
     layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
     # Errors add as squares: these layers make up nine tenths of the total.
     shares = np.cumsum([layer.error**2 for layer in layers])
@@ -86,12 +89,11 @@ def quality_drop(run: Run, layers: list[Layer]) -> Finding:
     off = {name: True for name in ("per_channel", "reduce_range", "smooth") if not getattr(recipe, name)}
     if off and recipe.quantize.startswith("int8"):
         repairs.append(Repair(label=f"Turn on {', '.join(off)}", changes=off))
-    return Finding(
-        code="quality-drop",
-        severity="warning",
-        message=message,
-        fix="Keep the most sensitive layers in float.",
-        where=worst[0].name if worst else None,
+    return Finding.warning(
+        "quality-drop",
+        message,
+        "Keep the most sensitive layers in float.",
+        worst[0].name if worst else None,
         repairs=tuple(repairs),
     )
 
@@ -104,7 +106,7 @@ def _outliers(inputs: Histogram | None) -> str:
     return f" (outliers stretch its inputs' range {1 / bulk:.0f} times)" if bulk < 0.25 else ""
 
 
-def batch_dependent(run: Run, change: float | None) -> list[Finding]:
+def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
     if not change or change < 1e-3:
         return []
     static = Repair(label="Use static scales", changes={"quantize": "int8-static"})
@@ -119,12 +121,12 @@ def batch_dependent(run: Run, change: float | None) -> list[Finding]:
     ]
 
 
-def is_slow(run: Run) -> bool:
+def is_slow(run: RunRecord) -> bool:
     compressed = run.recipe.quantize != "none" or run.recipe.prune != "none"
     return compressed and run.latency is not None and run.latency.speedup < FASTER
 
 
-def not_faster(run: Run, operators: dict[str, float], integer_instructions: bool) -> Finding:
+def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions: bool) -> Finding:
     """Accounts for the time, from the runtime's profile."""
     assert run.latency
     total, recipe = sum(operators.values()) or 1, run.recipe

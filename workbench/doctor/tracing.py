@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from workbench.tasks.model import Module, tensors
-from workbench.tasks.repairs import CastBools, call_forward, intercept_functions
-from workbench.tasks.tokens import Batch
+from workbench.models.loading import TaskModule, tensors
+from workbench.models.repairs import CastBools, call_forward, intercept_functions
+from workbench.tasks import Batch
 
 NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent.parent)
 TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__len__", "item", "tolist", "numpy", "unbind"}
@@ -29,7 +29,7 @@ def source_line() -> str:
 class Trail:
     """Knows which submodule is running."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: TaskModule) -> None:
         self.paths = [""]
         for name, part in module.model.named_modules():
             part.register_forward_pre_hook(lambda *_, name=name: self.paths.append(name))
@@ -42,7 +42,7 @@ class Trail:
         return ", ".join(filter(None, (self.paths[-1], source_line())))
 
 
-def custom_functions(module: Module, batch: Batch) -> dict[str, str]:
+def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Each autograd.Function that is called, and the first place where."""
     trail, found = Trail(module), dict[str, str]()
 
@@ -55,7 +55,7 @@ def custom_functions(module: Module, batch: Batch) -> dict[str, str]:
     return found
 
 
-def bool_fills(module: Module, batch: Batch) -> dict[str, str]:
+def bool_fills(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Each operator that is given a bool to fill with, and the first place where."""
     trail, found = Trail(module), dict[str, str]()
     with CastBools(lambda name: found.setdefault(name, trail.place())):
@@ -63,7 +63,7 @@ def bool_fills(module: Module, batch: Batch) -> dict[str, str]:
     return found
 
 
-def frozen_line(module: Module, right: Batch, wrong: Batch) -> str | None:
+def frozen_line(module: TaskModule, right: Batch, wrong: Batch) -> str | None:
     """A trace keeps whatever a tensor gave to Python. The first such value that differs between two inputs froze it."""
     trail = Trail(module)
 

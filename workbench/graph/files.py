@@ -5,9 +5,11 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
+from workbench.graph import SPAN_PARTS, SPANS
 from workbench.graph.edit import layer_of
 
 MODEL = "model.onnx"
@@ -65,3 +67,17 @@ def bytes_by_layer(graph: ir.Graph) -> dict[str, int]:
     for value in graph.initializers.values():
         sizes[next(map(layer_of, value.consumers()), "")] += value.const_value.nbytes
     return dict(sizes)
+
+
+def part_spans(graph: ir.Graph) -> None:
+    """Give a question answerer its two outputs."""
+    if (both := graph.outputs[0]).name != SPANS:
+        return
+    graph.outputs.pop()
+    for index, name in enumerate(SPAN_PARTS):
+        position = ir.node("Constant", [], {"value": ir.tensor(np.int64(index))})
+        part = ir.node(
+            "Gather", [both, position.outputs[0]], {"axis": 2}, outputs=[ir.val(name, both.dtype, both.shape[:2])]
+        )
+        graph.extend([position, part])
+        graph.outputs.append(part.outputs[0])

@@ -7,12 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from workbench.graph import LAYER
+from workbench.graph import LAYER, SPAN_PARTS, SPANS
 from workbench.graph.edit import is_constant, layer_of
-from workbench.graph.spans import SPAN_PARTS, SPANS
-from workbench.tasks.tokens import Batch
-
-TOKENIZED = {"input_ids", "attention_mask", "token_type_ids"}
+from workbench.tasks import Batch
 
 
 def load(path: Path) -> ir.Model:
@@ -36,13 +33,14 @@ def inputs_of(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if not is_constant(value)]
 
 
-def takes_tokens(path: Path, output: str) -> bool:
-    """Whether it takes a tokenizer's arrays at any shape, and gives this output first."""
+def signature(path: Path) -> tuple[dict[str, tuple[str, bool]], str]:
+    """Return each input's type and whether all its axes are open, and the name of the first output."""
     graph = ir.load(path, format="protobuf").graph
-    return graph.outputs[0].name == (SPAN_PARTS[0] if output == SPANS else output) and all(
-        x.name in TOKENIZED and x.dtype == ir.DataType.INT64 and not any(isinstance(n, int) for n in x.shape or ())
+    inputs = {
+        x.name: (x.dtype.numpy().name, not any(isinstance(size, int) for size in x.shape or ()))
         for x in inputs_of(graph)
-    )
+    }
+    return inputs, SPANS if graph.outputs[0].name == SPAN_PARTS[0] else graph.outputs[0].name
 
 
 def example(graph: ir.Graph, rows: int, length: int) -> Batch:

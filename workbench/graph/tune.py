@@ -4,10 +4,10 @@ from collections import Counter
 
 import onnx_ir as ir
 
+from workbench.core import Finding
 from workbench.graph.attention import fuse_attention
 from workbench.graph.edit import Builder, source, tidy
 from workbench.graph.first_token import keep_first_token
-from workbench.run import Finding
 
 
 def tune(model: ir.Model) -> list[Finding]:
@@ -21,7 +21,7 @@ def tune(model: ir.Model) -> list[Finding]:
     message = f"{fused} of {fused + len(reasons)} attention blocks were fused."
     message += "".join(f" {count} stayed apart because {reason}." for reason, count in Counter(reasons).items())
     message += " The last layer is computed for the first token only." if narrowed else ""
-    return [Finding(code="fusion", severity="info", message=message)]
+    return [Finding.info("fusion", message)]
 
 
 def keep_normalisation_apart(graph: ir.Graph) -> None:

@@ -1,11 +1,10 @@
 """What the lessons' notebooks import."""
 
-from workbench.compress.experiments import int8_error, round_trip
-from workbench.lessons.attempts import attempt, attempt_each
 from workbench.lessons.exercises import check
+from workbench.lessons.experiments import int8_error, round_trip
+from workbench.lessons.feedback import attempt, attempt_each, progress, reveal, tvm_or_reason
 from workbench.lessons.material import SENTIMENT, SMALL, layer, timings, with_outliers
-from workbench.lessons.telling import progress, reveal, tvm_or_reason
-from workbench.ui.lesson_plots import budget, calls, outliers, pattern, refit, rounding
+from workbench.lessons.plots import budget, calls, outliers, pattern, refit, rounding
 from workbench.ui.lesson_widgets import compare, curve, drag, graphs
 
 __all__ = [

@@ -3,14 +3,18 @@
 Nothing is timed, so the workspace in the current folder may be used on another machine.
 """
 
-from workbench import Recipe, Workbench, preparing
+from workbench.bench import Bench
+from workbench.core import Recipe
 from workbench.lessons.material import SENTIMENT, SMALL
-from workbench.targets import TARGETS
+from workbench.pipeline.exporting import cases_for, export
+from workbench.pipeline.loading import load
+from workbench.pipeline.transforms import Fitting, rank_units
 
 for name in (SENTIMENT, SMALL):
     print(f"Preparing {name}", flush=True)
-    bench = Workbench(name)
-    with bench.working() as steps:
-        order = preparing.prepare(steps, job := bench.settings.job(steps), Recipe().resolved())
-        TARGETS["onnx"].export(steps, order)
-        preparing.rank_units(steps, job, job.model, order.recipe, order.calibration)
+    bench = Bench(name)
+    with bench.working() as session:
+        model = load(session, bench.settings.job(session), Recipe().resolved())
+        export(session, model)
+        cases_for(session, model)
+        rank_units(session, Fitting.of(model))

@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.compress.experiments import relative_error, round_trip
-from workbench.diagnosis import diagnose
-from workbench.errors import WorkbenchError
-from workbench.lessons.attempts import apart
-from workbench.lessons.telling import Verdict
-from workbench.run import Layer, Run
-from workbench.worker import Failed
+from workbench.core import Layer, StageFailed, WorkbenchError
+from workbench.lessons.experiments import relative_error, round_trip
+from workbench.lessons.feedback import Verdict, in_worker
+from workbench.pipeline.diagnosis import diagnose
+from workbench.workspace import Run
 
 CHECKS: dict[str, Callable[..., Any]] = {}
 
@@ -47,7 +45,7 @@ def check(name: str, answer: Any, *context: Any) -> Verdict:
     except Unanswered:
         return Verdict("Not answered yet. Replace None above, and run the cell again.")
     except Exception as error:
-        problem = str(error) if isinstance(error, Failed) else f"{type(error).__name__}: {error}"
+        problem = str(error) if isinstance(error, StageFailed) else f"{type(error).__name__}: {error}"
         return Verdict(f"Your answer led to {problem.strip()[:200]}\nHint: {hint}", False)
     return Verdict("Right." if right else f"Not yet. Hint: {hint}", right)
 
@@ -146,7 +144,7 @@ def softmax(answer: Any) -> Any:
         return torch.allclose(traced(scores, mask), expected, atol=1e-6)
 
     written = answer.written
-    if (outcome := apart(right)) is None:
+    if (outcome := in_worker(right)) is None:
         raise Unanswered
     return outcome
 

@@ -1,36 +1,76 @@
 """Real weights, activations and timings for a lesson. They are fetched in a worker, so the kernel stays small."""
 
+import shutil
+import timeit
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
-from workbench import preparing
-from workbench.bench import Workbench
-from workbench.jobs import DEFAULT_MODEL
-from workbench.run import Run
+from workbench.bench import Bench
+from workbench.core import Recipe, Source
+from workbench.engine import Output, stage
+from workbench.measure.verification import CASES, load_cases
+from workbench.pipeline.loading import load
+from workbench.pipeline.settings import DEFAULT_MODEL
+from workbench.targets import TARGETS
+from workbench.tasks import Encoded, Task
+from workbench.workspace import Run
 
 SENTIMENT, SMALL = DEFAULT_MODEL, "sentence-transformers/all-MiniLM-L6-v2"
-STAGES = "tasks.specimens"
+PLANTED, CHANNELS = "distilbert.transformer.layer.3.attention", [7, 300, 601]
 
 
-def layer(bench: Workbench, name: str, tokens: int = 300) -> tuple[np.ndarray, np.ndarray]:
-    """What enters a linear layer on the calibration text, as tokens by inputs; and its weight, as outputs by inputs."""
-    with bench.working() as steps:
-        job = bench.settings.job(steps)
-        inputs = (job.model, job.task, preparing.tokenize(steps, job, job.calibration), name, tokens)
-        with np.load(steps.stage("Watching", f"{STAGES}:watch", *inputs, torch=True).folder / "layer.npz") as arrays:
+def layer(bench: Bench, name: str, tokens: int = 300) -> tuple[np.ndarray, np.ndarray]:
+    """Return what enters a linear layer, as tokens by inputs, and its weight, as outputs by inputs."""
+    with bench.working() as session:
+        model = load(session, bench.settings.job(session), Recipe().resolved())
+        watched = watch(session, model.weights, model.task, model.calibration, name, tokens)
+        with np.load(watched.folder / "layer.npz") as arrays:
             return arrays["x"], arrays["weight"]
 
 
-def with_outliers(bench: Workbench, size: float = 1000) -> Path:
+@stage("Watching", torch=True)
+def watch(out: Path, source: Source, task: Task, calibration: Encoded, name: str, tokens: int) -> Output:
+    from workbench.models import loading
+
+    module, inputs, seen = loading.load(source, task), task.inputs.load(calibration.folder).head(tokens), []
+    layer = module.model.get_submodule(name)
+    with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].numpy())):
+        for group in inputs.in_order(1):
+            module.run(inputs.batch(group))
+    np.savez(out / "layer.npz", x=np.concatenate(seen), weight=layer.weight.numpy())
+    return Output()
+
+
+def with_outliers(bench: Bench, size: float = 1000) -> Path:
     """A copy of a DistilBERT that gives the same answers, with a few channels of one layer's input this much larger."""
-    with bench.working() as steps:
+    with bench.working() as session:
         folder = bench.store.folder / "uploads" / "with-outliers"  # runs refer to it, so it is not in the cache
-        steps.call("Planting", f"{STAGES}:plant", folder, bench.settings.job(steps).model, size)
+        session.call("Planting", partial(_plant, folder, bench.settings.job(session).model, size))
     return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
-def timings(bench: Workbench, run: Run, count: int = 200) -> np.ndarray:
-    """The milliseconds of each of so many calls, from the first after loading."""
-    with bench.working() as steps:
-        return steps.call("Timing", f"{STAGES}:time_calls", run.recipe.target, run.folder, run.job.threads, count)
+def _plant(out: Path, model: Source, size: float) -> None:
+    """Attention only averages its values, so making some larger and dividing them out afterwards changes nothing."""
+    weights = safetensors.numpy.load_file(model.folder / "model.safetensors")
+    for part in ("weight", "bias"):
+        weights[f"{PLANTED}.v_lin.{part}"][CHANNELS] *= size
+    weights[f"{PLANTED}.out_lin.weight"][:, CHANNELS] /= size
+    out.mkdir(parents=True, exist_ok=True)
+    safetensors.numpy.save_file(weights, out / "model.safetensors", {"format": "pt"})
+    for path in (*model.folder.glob("*.json"), *model.folder.glob("*.txt")):
+        shutil.copyfile(path, out / path.name)
+
+
+def timings(bench: Bench, run: Run, count: int = 200) -> np.ndarray:
+    """Return the milliseconds of each of so many calls, from the first after loading."""
+    target, folder, threads = TARGETS[run.recipe.target], run.folder, run.job.threads
+
+    def time_calls() -> np.ndarray:
+        call = partial(target.load(folder, threads), load_cases(folder / CASES)[0][0])
+        return 1000 * np.array(timeit.repeat(call, number=1, repeat=count))
+
+    with bench.working() as session:
+        return session.call("Timing", time_calls, torch=target.needs_torch)

@@ -1,1 +1,1 @@
-"""Size, latency and agreement."""
+"""Verification, size, latency and quality. These functions are given a running model, whatever its format."""

@@ -1,14 +1,25 @@
 """Accounts for an export's bytes."""
 
+import re
 import zlib
 from collections import Counter
 from pathlib import Path
 
-from workbench.cache import Entry
-from workbench.measure.parts import PARTS, part_of
-from workbench.progress import track
+from workbench.core import track
 
 CHUNK = 2**22
+PATTERNS = {
+    "other": r"(?i)norm|\bln_",
+    "attention": r"(?i)attention|attn",
+    "embeddings": r"(?i)embeddings|embed_|\bw[tp]e\b",
+    "feed-forward": r"ffn|mlp|intermediate|feed_forward|\bfc\d|\d\.output\.dense",
+}
+PARTS = ("embeddings", "attention", "feed-forward", "other")
+
+
+def part_of(layer: str) -> str:
+    """Return the part of a transformer that a layer belongs to, going by its module path."""
+    return next((part for part, pattern in PATTERNS.items() if re.search(pattern, layer)), "other")
 
 
 def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
@@ -20,11 +31,10 @@ def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
     return {part: parts[part] for part in PARTS}
 
 
-def compressed(out: Path, built: Entry) -> dict[str, int]:
+def zipped_bytes(files: list[Path]) -> int:
     """The size after deflate, which zip and gzip use, at its fastest level."""
     packer, size = zlib.compressobj(1), 0
-    for name in built.result["files"]:
-        path = built.folder / name
+    for path in files:
         with path.open("rb") as file:
             size += sum(len(packer.compress(file.read(CHUNK))) for _ in track(range(0, path.stat().st_size, CHUNK)))
-    return {"bytes": size + len(packer.flush())}
+    return size + len(packer.flush())

@@ -3,9 +3,13 @@
 import time
 import timeit
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+from workbench.core import Latency
+from workbench.tasks import Batch, Runner, shape_of
 
 MIN_ROUNDS = 7
 REPEATS = 3
@@ -32,3 +36,19 @@ def speedup(times: np.ndarray, baseline: np.ndarray) -> float:
 
 def spread(times: np.ndarray) -> float:
     return float(np.subtract(*np.percentile(times, [75, 25])))
+
+
+def latency(run: Runner, original: Runner, batch: Batch, unit: str, threads: int, seconds: float) -> Latency:
+    """Return the latency of a model that takes turns with the original on this batch."""
+    ours, baseline = race([partial(run, batch), partial(original, batch)], seconds)
+    return Latency(
+        median_ms=float(np.median(ours)),
+        spread_ms=spread(ours),
+        speedup=speedup(ours, baseline),
+        baseline_ms=float(np.median(baseline)),
+        baseline_spread_ms=spread(baseline),
+        batch_size=shape_of(batch)[0],
+        length=shape_of(batch)[1],
+        threads=threads,
+        unit=unit,
+    )

@@ -1,101 +1,129 @@
-"""The one shape that every target has."""
+"""What every target provides. It declares what it accepts, and it writes, loads and runs a file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from workbench.cache import Entry
-from workbench.recipe import Recipe
-from workbench.run import Job, Source
-from workbench.steps import Steps
+import numpy as np
 
-if TYPE_CHECKING:
-    import numpy as np
-
-    from workbench.measure.verify import Runner
-    from workbench.tasks.tokens import Batch
+from workbench.core import Finding, Recipe, Source, Weight
+from workbench.engine import Output
+from workbench.tasks import Batch, Encoded, FixedShape, Inputs, Runner, Task
 
 
 @dataclass(frozen=True)
-class Order:
-    """What a target is given to build from."""
+class ExportRequest:
+    """The model that a target is to write, and the inputs to export it with."""
 
-    job: Job
-    recipe: Recipe
     weights: Source
-    """The model, pruned and repaired as the recipe says."""
-    original: Entry
-    example: Entry
-    probes: Entry
-    calibration: Entry
-    unpruned: dict[str, tuple[int, ...]] | None
+    task: Task
+    example: Encoded
+    lengths: tuple[int, ...]
+
+    def inputs(self) -> Inputs:
+        return self.task.inputs.load(self.example.folder)
+
+
+class Written(Output):
+    """A model that a target has written: the files that it needs, its bytes by layer and its nodes by operator."""
+
+    files: tuple[str, ...] = ()
+    layers: dict[str, int] = {}
+    operators: dict[str, int] = {}
+    weights: tuple[Weight, ...] = ()
+
+
+class Profile(Output):
+    """The milliseconds of one call, summed by operator, and by layer and node where the runtime tells."""
+
+    operators: dict[str, float]
+    layers: dict[str, float] = {}
+    nodes: dict[str, float] = {}
 
 
 class Target(ABC):
+    """A format to export to. Its methods that touch a model are called in a worker, and import what they need."""
+
     name: str
     title: str
     about: str
+    """One line for the panel."""
     file: str
     outline: str
-    """The file that Netron draws."""
-    attempt: str
-    """The plainest Python that exports `module` with the tuple `inputs`. The doctor narrows failures with it."""
-    needs_torch = True
-    side_by_side = False
-    """Whether several threads may each run a batch of their own."""
-
-    pads = False
-    """Whether the export pads its input to the next of several lengths, where the others take just one."""
+    """The file that Netron draws. Its name begins with "graph.", and it stays out of the saved folder."""
     listing: str | None = None
     """A file with the graph as text."""
+    attempt: str = ""
+    """The plainest Python that exports `module` with the tuple `inputs`. The doctor narrows failures with it."""
+    accepts: tuple[str, ...] = ("int8-dynamic", "int8")
+    """The values of a recipe's `quantize` and `embeddings` that it has kernels for, beyond float32."""
+    max_lengths = 1
+    """How many fixed lengths one file can hold. With more than one, it pads its input to the next of them."""
+    needs_torch = True
+    """Whether loading and quantizing need PyTorch."""
+    compiles = False
+    """Whether the file is made for this machine's processor."""
+    skips_zeros = False
+    runs_in_parallel = False
+    """Whether several threads may each run a batch of their own."""
+    ships_export = True
+    """Whether the float export is already the file to ship. If not, `quantize` is called for float recipes too."""
+
+    @property
+    def cache_key(self) -> str:
+        return self.name
 
     def unavailable(self) -> str | None:
-        """Why it cannot be used on this machine, if it cannot."""
+        """Return why it cannot be used on this machine, or None."""
         return None
 
-    def fixed_shape(self, recipe: Recipe) -> tuple[int | None, int | None, tuple[int, ...]]:
-        """The only batch size and the only length that the export takes, or None; and the lengths that it pads to."""
-        if self.pads:
-            return recipe.fixed_batch, None, recipe.lengths
-        return recipe.fixed_batch, next(iter(recipe.lengths), None), ()
+    def takes(self, value: str) -> bool:
+        """Return whether a recipe's `quantize` or `embeddings` may have this value."""
+        return value in ("none", "auto", "fp32", *self.accepts)
+
+    def fixed_shape(self, recipe: Recipe) -> FixedShape:
+        if self.max_lengths > 1:
+            return FixedShape(recipe.fixed_batch, None, recipe.lengths)
+        return FixedShape(recipe.fixed_batch, next(iter(recipe.lengths), None))
+
+    def calibration_length(self, recipe: Recipe) -> int:
+        """Return how much calibration data `quantize` needs for this recipe, as a total length, or 0."""
+        return 1000 if recipe.smooth and recipe.quantize != "none" else 1
 
     @abstractmethod
-    def export(self, steps: Steps, order: Order) -> Entry:
-        """In float."""
+    def export(self, out: Path, request: ExportRequest) -> Written:
+        """Write the model with float32 weights."""
 
-    def check(self, steps: Steps, order: Order, exported: Entry) -> Entry:
-        """The entry's result holds the "verification"."""
-        inputs = (self.name, exported, order.probes, order.job.threads)
-        return steps.stage("Verifying", "measure.verify:check", *inputs, torch=self.needs_torch)
+    def calibrate(self, out: Path, exported: Written, fuse: bool, inputs: Inputs, threads: int) -> None:
+        """Write what `quantize` needs to know of the calibration data. By default that is the data itself."""
+        inputs.save(out)
 
     @abstractmethod
-    def compress(self, steps: Steps, order: Order, exported: Entry) -> Entry:
-        """The entry's result holds the model's "files", bytes by module path as "layers", and "operators"."""
+    def quantize(
+        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
+    ) -> Written:
+        """Write the model to ship. `calibration` is the folder that `calibrate` filled."""
 
-    # The rest are called in a worker.
+    @abstractmethod
+    def open(self, path: Path, threads: int) -> Runner:
+        """Return a function that runs the file on inputs by name, and gives its first output."""
 
-    def load(self, folder: Path, threads: int) -> "Runner":
+    def load(self, folder: Path, threads: int) -> Runner:
         return self.open(folder / self.file, threads)
 
-    @abstractmethod
-    def open(self, path: Path, threads: int) -> "Runner":
-        """Binds inputs by name, and gives the first output."""
+    def load_export(self, exported: Written, fuse: bool, threads: int) -> tuple[Runner, list[Finding]]:
+        """Return the float model as `quantize` will find it, with notes on what was done to it."""
+        return self.load(exported.folder, threads), []
 
-    @abstractmethod
     def inputs(self, path: Path) -> dict[str, str | None]:
-        """The names that a file takes, with their types where it says."""
+        """Return the names that a file from elsewhere takes, with their types where it says."""
+        return {}
 
-    @abstractmethod
-    def intermediates(self, path: Path, batch: "Batch") -> "Iterable[np.ndarray]":
-        """All that the file computes on the way to its output."""
+    def intermediates(self, path: Path, batch: Batch) -> Iterable[np.ndarray]:
+        """Return all that the file computes on the way to its output, so that the doctor can find a wrong layer."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def profile(self, folder: Path, batch: "Batch", threads: int, scratch: Path) -> dict[str, Any]:
-        """Milliseconds for one call, by name under "operators"."""
-
-
-def quantization(recipe: Recipe) -> Recipe:
-    """Without the pruning fields: the pruned weights already stand for those in a cache key."""
-    return Recipe(**recipe.model_dump(exclude={"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block"}))
+    def profile(self, folder: Path, batch: Batch, threads: int, scratch: Path) -> Profile:
+        """Return where the time of one call goes."""
+        return Profile(operators={})

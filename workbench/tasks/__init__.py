@@ -1,21 +1,24 @@
 """The tasks. Only this folder knows of tokenizers and labels."""
 
-from workbench.errors import WorkbenchError
+from workbench.core import WorkbenchError
 from workbench.tasks.answering import Answering
-from workbench.tasks.base import Task
+from workbench.tasks.base import ModelFiles, Task
 from workbench.tasks.classification import Classification
 from workbench.tasks.config import Config, read_config, saved_config
 from workbench.tasks.entities import Entities
+from workbench.tasks.inputs import MASK, Axes, Batch, Encoded, FixedShape, Inputs, Runner, shape_of
 from workbench.tasks.language import FillMask, NextToken
-from workbench.tasks.outputs import Encoder, Outputs
+from workbench.tasks.outputs import AnyModel, Encoder
 from workbench.tasks.ranking import Embeddings, Regression
-
-__all__ = ["TASKS", "find_task", "read_config", "saved_config", "task_name"]
 
 TASKS: dict[str, Task] = {
     task.name: task()
-    for task in (Classification, Regression, Answering, Entities, Embeddings, FillMask, NextToken, Encoder, Outputs)
+    for task in (Classification, Regression, Answering, Entities, Embeddings, FillMask, NextToken, Encoder, AnyModel)
 }
+
+
+ANY_MODEL = TASKS[AnyModel.name]
+"""The task of a model that no other task knows."""
 
 
 def task_name(name: object) -> str:
@@ -34,13 +37,13 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
     name = name and task_name(name)
     if name == Classification.name and TASKS[Regression.name].can_score(config):
         name = Regression.name
-    reads_text = "vocab_size" in config and not config.get("is_encoder_decoder") and "conv_dim" not in config
-    for task in TASKS.values() if reads_text else ():
+    for task in (possible := [task for task in TASKS.values() if task.takes(config)]):
         if (task.name == name if name else task.recognises(config)) and task.can_score(config):
             return task
-    if reads_text and name:
+    if possible and name:
         raise WorkbenchError(f"{model} is a {kind}, whose config does not suit the task {name}. Leave the task out.")
     raise WorkbenchError(
         f"{model} is a {kind}, a kind that has no task here. The tasks, for text encoders and decoders, are "
-        f"{', '.join(list(TASKS)[:-1])}. Any other model can be given in Python, as a module with example_inputs."
+        f"{', '.join(x for x in TASKS if TASKS[x].reads_data)}. "
+        "Any other model can be given in Python, as a module with example_inputs."
     )

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.run import Change
-from workbench.tasks.base import Files, Pairs, Scored, Task
-from workbench.tasks.examples import Examples
+from workbench.core import Change, Examples
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored
 from workbench.tasks.labels import items
-from workbench.tasks.marks import Mark, hellinger, share, softmax, summarise
+from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
+from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def spans(tokens: np.ndarray, context: str, may_abstain: bool = False) -> dict[s
     return dict(sorted(found.items(), key=lambda item: -item[1])) or {"": 0.0}
 
 
-class Answering(Task):
+class Answering(TextTask):
     name, aliases = "question-answering", ("qa", "squad")
     auto_class, heads, output = "AutoModelForQuestionAnswering", ("ForQuestionAnswering",), "span_logits"
     sample, prompts, label_column = "questions-{}.jsonl", ("Question", "Context"), r"(gold)?(answer|label)(s|text)?"
@@ -54,8 +54,8 @@ class Answering(Task):
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         return [[cell] if (listed := items(cell)) is None else listed for cell in cells]
 
-    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        encoded = super().encode(tokenizer, examples, limit)
+    def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().tokenize(tokenizer, examples, limit)
         encoded[KEY] = [
             [span if part == 1 else (-1, -1) for span, part in zip(row.offsets, row.sequence_ids, strict=True)]
             for row in encoded.encodings
@@ -71,10 +71,10 @@ class Answering(Task):
         """The first token, which stands for no answer, and then the context's."""
         return np.hstack([output[:length], key], dtype=np.float32)[(key[:, 0] >= 0) | (np.arange(length) == 0)]
 
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         may_abstain = not all(examples.labels or ())
 
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             context, right = (examples.pairs or examples.texts)[index], examples.labels and examples.labels[index]
             answer, original = (next(iter(spans(tokens, context, may_abstain))) for tokens in (ours, theirs))
             figures = [
@@ -84,15 +84,15 @@ class Answering(Task):
             same, label = words(answer) == words(original), right[0] if right else None
             change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
             far = hellinger(ours[:, :2].T, theirs[:, :2].T)
-            return Mark(figures[0], figures[1], same, 1, far, None if same else change)
+            return RowScore(figures[0], figures[1], same, 1, far, None if same else change)
 
         metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
         return summarise((mark(i, *pair) for i, pair in enumerate(outputs)), metrics if examples.labels else {})
 
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {answer: float(chance) for answer, chance in spans(rows[0], (asked.pairs or [""])[0]).items()}
 
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The margins of the best start and the best end over the next best."""
         best, second = output.masked_fill(mask[..., None] == 0, -1e9).topk(2, dim=1).values.unbind(1)
-        return super().signal(best - second, mask)
+        return super().pruning_signal(best - second, mask)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import WorkbenchError
-from workbench.tasks.tokens import Axes, Batch, second_half, shape_of
+from workbench.core import WorkbenchError
+from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs, shape_of
+from workbench.tasks.tokens import second_half
 
 FILE = "arrays.npz"
 ABOUT = "*"
@@ -16,7 +17,7 @@ ABOUT = "*"
 
 
 @dataclass(frozen=True)
-class Arrays:
+class Arrays(Inputs):
     """The example is all the data there is. Each row of its output is scored as one example."""
 
     given: Batch
@@ -25,6 +26,8 @@ class Arrays:
     free_length: bool = False
     buckets: tuple[int, ...] = ()
     """The lengths that an export pads to by itself, which takes a mask, or else the only ones that it has."""
+
+    limits_known = False
 
     @classmethod
     def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray]) -> "Arrays":
@@ -51,12 +54,15 @@ class Arrays:
         arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length, *self.buckets]}
         np.savez(folder / FILE, **arrays)
 
-    def pinned(self, batch_size: int | None, length: int | None, buckets: tuple[int, ...] = ()) -> "Arrays":
-        shape = shape_of(self.given)
+    def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
+        return shape_of(self.given)[0], length or self.lengths[0]
+
+    def pinned(self, fixed: FixedShape, /) -> "Arrays":
+        (batch_size, length, buckets), shape = fixed, shape_of(self.given)
         if buckets and not self.free_length:
-            return self.pinned(batch_size, next((n for n in buckets if n != shape[1]), None))
+            return self.pinned(FixedShape(batch_size, next((n for n in buckets if n != shape[1]), None)))
         if buckets:
-            padded = replace(self.pinned(batch_size, None), buckets=buckets)
+            padded = replace(self.pinned(FixedShape(batch_size)), buckets=buckets)
             return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._taken(shape[1])))
         for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
             if wanted not in (None, size) and not free:
@@ -79,19 +85,10 @@ class Arrays:
     def lengths(self) -> list[int]:
         return [shape_of(self.given)[1]] * self.count
 
-    def key(self, index: int) -> None:
-        return None
-
-    def head(self, tokens: int) -> "Arrays":
-        return self
-
-    def with_long_rows(self) -> "Arrays":
-        return self
-
     def in_order(self, size: int) -> list[range]:
         return [range(self.count)]
 
-    def by_length(self, tokens: int = 0) -> list[list[int]]:
+    def by_length(self, amount: int = 0) -> list[list[int]]:
         return [list(range(self.count))]
 
     def batch(self, indices: Sequence[int]) -> Batch:

@@ -1,22 +1,23 @@
-"""What a task has to say for itself."""
+"""What every task provides."""
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from workbench.run import Change, Finding, Quality
-from workbench.tasks.config import Config, saved_config
-from workbench.tasks.examples import Examples
+from workbench.core import Change, Examples, Finding, Quality, Source, WorkbenchError
+from workbench.tasks.config import Config, read_config, saved_config
+from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
 
 if TYPE_CHECKING:
     import torch
 
 MAX_CHANGES = 500
-Pairs = Iterable[tuple[np.ndarray, np.ndarray]]
+OutputPairs = Iterable[tuple[np.ndarray, np.ndarray]]
 """For each row, the run's trimmed output and the original's."""
 
 
@@ -26,7 +27,7 @@ class Scored(NamedTuple):
     findings: Sequence[Finding] = ()
 
 
-class Files:
+class ModelFiles:
     """The config and the tokenizer that go with an export."""
 
     def __init__(self, folder: Path) -> None:
@@ -43,26 +44,41 @@ class Files:
         return word.strip() or repr(word)
 
 
+class Original(Protocol):
+    """The user's model, which is loaded when it is first asked."""
+
+    def example(self) -> Batch:
+        """Return the inputs that came with the model, or that its graph declares."""
+
+    def run(self, batch: Batch) -> np.ndarray: ...
+
+
 class Task(ABC):
+    """A kind of model: how examples become its inputs, and how its outputs become a score."""
+
     name: str
     aliases: tuple[str, ...] = ()
+    inputs: type[Inputs]
+    """The kind of inputs that `encode` and `template` return."""
     auto_class: str
     """The transformers class that loads it."""
     heads: tuple[str, ...] = ()
     """How the names of the classes that were made for it end."""
     output = "logits"
     """The name of the export's output."""
-    reads_meaning = True
-    """False where any ids will do, so that the model needs no tokenizer."""
     tolerance = 1.0
-    """Points. Quantization alone should not lose more than this beyond doubt."""
-    by_token = False
-    """Whether each token, and not each row, is an answer."""
-    longest, most_rows = 4096, 20_000
-
+    """Quantization alone should not lose more points than this beyond doubt."""
+    answers_per_row = 1
+    """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
+    reads_data = True
+    """False where the model's own example is all that it is scored on."""
+    most_rows = 20_000
     sample = "reviews-{}.tsv"
+    """The bundled data, with a place for "evaluation" or "calibration"."""
+    sample_labels: Set[str] = frozenset()
+    """The labels that a model must have for the sample's labels to count."""
     prompts = ("Text", "")
-    """What the text is called, and the second text if there can be one."""
+    """What an example's first and second part are called, where it has them."""
     example = ("The plot is thin, but the cast makes it sing.", "")
     shares = True
     """Whether `describe` gives shares from 0 to 1."""
@@ -70,12 +86,28 @@ class Task(ABC):
     """Patterns for a header's cells, in lower case and letters only."""
     needs_pair = long_pair = long_labels = False
 
+    @property
+    def cache_key(self) -> str:
+        return self.name
+
     def recognises(self, config: Config) -> bool:
-        """Whether a checkpoint with this config.json was made for the task."""
+        """Return whether a checkpoint with this config.json was made for the task."""
         return any(name.endswith(self.heads) for name in config.get("architectures") or ())
+
+    def takes(self, config: Config) -> bool:
+        """Return whether such a model takes this task's kind of input."""
+        return True
 
     def can_score(self, config: Config) -> bool:
         return True
+
+    def fits_graph(self, model: Source, inputs: Mapping[str, tuple[str, bool]], output: str) -> bool:
+        """Return whether it can score an ONNX file. Each input has its type, and whether all its axes are open."""
+        return False
+
+    def has_tied_head(self, config: Config) -> bool:
+        """Return whether the model's last layer shares its weights with its embeddings."""
+        return False
 
     def label_names(self, config: Config) -> list[str]:
         return []
@@ -84,34 +116,58 @@ class Task(ABC):
         return cell
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
-        """A label for each cell, or a BadLabel."""
+        """Return a label for each cell, or raise BadLabel."""
         return None
 
-    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        """The tokenizer's rows. Under KEY it may add, for each token, whatever `trim` needs."""
-        return tokenizer(examples.texts, examples.pairs, truncation=True, max_length=limit, return_attention_mask=True)
+    @abstractmethod
+    def encode(self, model: Source, examples: Examples) -> tuple[Inputs, list[Finding]]:
+        """Return the examples as the model's inputs, with notes on what was changed."""
+
+    def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
+        """Return inputs to build batches of any shape from, and write to `files` what goes with every export."""
+        (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
+        return self.encode(model, Examples(texts=[self.example[0]]))
+
+    def adapt(self, model: Any, folder: Path) -> None:  # noqa: B027 - most tasks have nothing to add
+        """Add to a loaded PyTorch model whatever `result` needs."""
 
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
-        """The one tensor that is exported, from what the model returned."""
+        """Return the one tensor that is exported, from what the model returned."""
         return result[self.output]
 
+    def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
+        """Return the output's axes that vary, given those of the first input."""
+        return {axis: name for axis, name in free.items() if axis < rank - 1}
+
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
-        """As much of one row's output as scoring needs."""
+        """Return as much of one row's output as `score` needs."""
         return output
 
-    def glance(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
-        """As much of it as `describe` needs."""
+    def trim_for_display(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+        """Return as much of one row's output as `describe` needs."""
         return self.trim(output, length, key)
 
     @abstractmethod
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
-        """The outputs come as a stream, in the examples' order."""
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
+        """Return the run's quality. The outputs come as a stream, in the examples' order."""
+
+    def question(self, text: str, pair: str | None) -> Examples:
+        """Return what the user typed as one example, or say what is missing."""
+        if not (text.strip() and ((pair or "").strip() or not self.needs_pair)):
+            raise WorkbenchError(f"Give the {' and the '.join(self.prompts[: 1 + self.needs_pair]).lower()}.")
+        return Examples(texts=[text], pairs=[pair] if pair and self.prompts[1] else None)
+
+    def ask(self, run: Runner, model: Source, asked: Examples, shape: FixedShape, example: Batch) -> list[np.ndarray]:
+        """Return a model's outputs for a question, ready for `describe`. `example` is what it was exported with."""
+        inputs = self.encode(model, asked)[0].pinned(shape)
+        rows = enumerate(inputs.lengths)
+        return [self.trim_for_display(run(inputs.batch([i]))[0], length, inputs.key(i)) for i, length in rows]
 
     @abstractmethod
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
-        """One example's output as numbers by name, for a person to read."""
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
+        """Return one example's output as numbers by name, for a person to read."""
 
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """What pruning should disturb least. By default a random direction for each vector, so that all count."""
         import torch
 

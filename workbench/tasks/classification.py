@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.measure.intervals import paired_interval, share_interval
-from workbench.run import Change, Finding, Quality
+from workbench.core import Change, Examples, Finding, Quality
 from workbench.tasks import labels as reading
-from workbench.tasks.base import MAX_CHANGES, Files, Pairs, Scored, Task
+from workbench.tasks.base import MAX_CHANGES, ModelFiles, OutputPairs, Scored
 from workbench.tasks.config import Config, label_names
-from workbench.tasks.examples import Examples
-from workbench.tasks.marks import Mark, hellinger, softmax, summarise
+from workbench.tasks.scoring import RowScore, hellinger, paired_interval, share_interval, softmax, summarise
+from workbench.tasks.text import TextTask
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +35,7 @@ def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[F
     moves = ", ".join(f"{names[old]} as {names[new]}" for old, new in enumerate(best) if old != new and old in labels)
     message = f"The labels look swapped: the original gets {now:.0%} right, and would get {then:.0%} with {moves}."
     fix = "Map your labels to the model's under Data, with labels= or with --labels."
-    return [Finding(code="labels-swapped", severity="warning", message=message, fix=fix)]
+    return [Finding.warning("labels-swapped", message, fix)]
 
 
 def _several(config: Config) -> bool:
@@ -48,10 +47,10 @@ def _each(logits: np.ndarray) -> np.ndarray:
     return np.stack([logits, np.zeros_like(logits)], -1)
 
 
-class Classification(Task):
+class Classification(TextTask):
     name, aliases = "text-classification", ("classification", "sequence-classification", "sentiment-analysis")
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
-    prompts = ("Text", "Second text")
+    prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
     label_column = r"(gold)?(label|class|target|sentiment|category|polarity|intent)(s|id|name|text)?|y"
 
     def can_score(self, config: Config) -> bool:
@@ -63,7 +62,7 @@ class Classification(Task):
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         return reading.ids(cells, names, mapping) if names else None
 
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
         if _several(files.config):
             return summarise((_mark_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
@@ -92,17 +91,17 @@ class Classification(Task):
         findings = swapped(originals, np.array(labels), names) if labels else []
         return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
 
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         shares = softmax(_each(rows[0]))[:, 0] if _several(files.config) else softmax(rows[0])
         return dict(zip(label_names(files.config), shares.tolist(), strict=True))
 
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The margin between the two best labels: the answer changes when it crosses zero."""
         best, second = output.topk(2).values.unbind(-1)
         return best - second
 
 
-def _mark_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> Mark:
+def _mark_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:
     answer, original = (", ".join(np.array(names)[logits > 0]) for logits in (ours, theirs))
     change = Change(text=text, label=None, original=original, answer=answer) if answer != original else None
-    return Mark((), (), change is None, 1, hellinger(_each(ours), _each(theirs)), change)
+    return RowScore((), (), change is None, 1, hellinger(_each(ours), _each(theirs)), change)

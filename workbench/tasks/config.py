@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import WorkbenchError
+from workbench.core import WorkbenchError
 
 Config = dict[str, Any]
 POOLING = "pooling_steps"
@@ -60,3 +60,20 @@ def saved_config(folder: Path) -> Config:
 def label_names(config: Config) -> list[str]:
     names = config.get("id2label") or {i: f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
     return [str(names[key]) for key in sorted(names, key=int)]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in ("tokenizer*", "*vocab*", "*.model"))
+
+
+def padding_id(config: Any) -> int:
+    """A model with no padding token is padded with its end-of-text token."""
+    ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
+    return next((value for value in ids if isinstance(value, int)), 0)
+
+
+def sparse_from(config: Any) -> int | None:
+    """The shortest length at which block-sparse attention is in use. Below it, BigBird attends in full."""
+    if getattr(config, "attention_type", None) != "block_sparse":
+        return None
+    return (5 + 2 * config.num_random_blocks) * config.block_size + 1

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.run import Change, Finding
+from workbench.core import Change, Examples, Finding
 from workbench.tasks import labels
-from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored
 from workbench.tasks.config import Config, label_names
-from workbench.tasks.examples import Examples
-from workbench.tasks.marks import Mark, hellinger, share, softmax, summarise
+from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
+from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
 
 if TYPE_CHECKING:
@@ -40,10 +40,11 @@ def by_word(tokens: np.ndarray, text: str, pattern: str) -> tuple[list[tuple[int
     return places, tokens[np.searchsorted(tokens[:, -1], [start for start, _ in places], "right").astype(int), :-1]
 
 
-class Entities(Task):
+class Entities(TextTask):
     name, aliases = "token-classification", ("ner", "named-entity-recognition")
     auto_class, heads = "AutoModelForTokenClassification", ("ForTokenClassification",)
     sample, example = "entities-{}.jsonl", ("Marie Curie moved from Warsaw to study at the Sorbonne.", "")
+    sample_labels = frozenset({"o", *(f"{x}-{kind}" for x in "bi" for kind in ("per", "loc", "org", "misc"))})
     text_column, label_column, long_labels = "tokens|words", "(ner|entity)(tags?|labels?)?|tags|labels?", True
 
     def label_names(self, config: Config) -> list[str]:
@@ -65,18 +66,18 @@ class Entities(Task):
             raise
         return [[names[next(found)] for _ in row] for row in rows]
 
-    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        encoded = super().encode(tokenizer, examples, limit)
+    def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().tokenize(tokenizer, examples, limit)
         encoded[KEY] = [[end for _, end in row.offsets] for row in encoded.encodings]
         return encoded
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return np.hstack([output[:length], key[:, None]], dtype=np.float32)[key > 0]
 
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
 
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else ())
             (places, a), (_, b) = (by_word(x, text, r"\S+" if examples.labels else WORD) for x in (ours, theirs))
             found, original = (entities([names[tag] for tag in logits.argmax(-1)]) for logits in (a, b))
@@ -88,7 +89,7 @@ class Entities(Task):
             change = Change(text=text[:1000], label=label, original=listed(original), answer=listed(found))
             figures = [(2 * len(x & y), len(x) + len(y)) for x, y in ((found, right), (original, right))]
             same, far = (2 * len(found & original), len(found) + len(original)), hellinger(a, b) if places else 0
-            return Mark(figures[0], figures[1], *same, far, change if found != original else None)
+            return RowScore(figures[0], figures[1], *same, far, change if found != original else None)
 
         marks = (mark(index, *pair) for index, pair in enumerate(outputs))
         scored = summarise(marks, {"entity F1": share} if examples.labels else {})
@@ -96,17 +97,17 @@ class Entities(Task):
             return scored
         message = f"The original's entity F1 is only {baseline:.0f}. Your tags' ids may not be in the model's order."
         fix = f"Give the tags by name. The model's order is {', '.join(names[:20])}."
-        return scored._replace(findings=[Finding(code="labels-swapped", severity="warning", message=message, fix=fix)])
+        return scored._replace(findings=[Finding.warning("labels-swapped", message, fix)])
 
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         (places, logits), names = by_word(rows[0], asked.texts[0], WORD), label_names(files.config)
         found, sure = entities([names[tag] for tag in logits.argmax(-1)]), softmax(logits).max(-1)
         return {_named(x, places, asked.texts[0]): float(sure[x[0] : x[1] + 1].mean()) for x in sorted(found)}
 
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """Each token's margin, which counts for less the surer it is: most tokens are plainly no entity."""
         margin = -output.topk(2).values.diff()
-        return super().signal(margin * (-margin.detach() / 4).exp(), mask)
+        return super().pruning_signal(margin * (-margin.detach() / 4).exp(), mask)
 
 
 def _named(entity: Entity, places: list[tuple[int, int]], text: str) -> str:

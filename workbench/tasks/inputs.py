@@ -1,27 +1,154 @@
-"""What stages feed a model with: tokens, or a module's own example inputs. Both answer the same calls."""
+"""What stages feed a model with. A task makes its own kind of `Inputs`, and the stages use only what is here."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from workbench.cache import Entry
-from workbench.run import Finding
-from workbench.tasks.arrays import FILE, Arrays
-from workbench.tasks.tokens import Tokens
+import numpy as np
 
-Inputs = Tokens | Arrays
+from workbench.engine import Output
+
+Batch = dict[str, np.ndarray]
+"""A model's input arrays, by name."""
+Axes = dict[str, dict[int, str]]
+"""For each input, the axes that may vary, named "batch" or "length"."""
+Runner = Callable[[Batch], np.ndarray]
+"""A model that is ready to run, in any format."""
+MASK = "attention_mask"
+"""An input of this name is 1 at the positions that hold data, and 0 at those that only pad a row."""
+FAR_SHAPES = ((3,), (19, 5, 12, 19, 4), (67, 30, 8), (260,))
+"""The row lengths of batches that are unlike any that a model is exported with."""
 
 
-def load_inputs(folder: Path) -> Inputs:
-    return Arrays.load(folder) if (folder / FILE).exists() else Tokens.load(folder)
+class FixedShape(NamedTuple):
+    """The only batch size and the only length that an export takes, or the lengths that it pads its input to."""
+
+    batch_size: int | None = None
+    length: int | None = None
+    buckets: tuple[int, ...] = ()
 
 
-def pin(
-    out: Path, inputs: Entry, batch_size: int | None, length: int | None, buckets: tuple[int, ...], report: bool
-) -> dict[str, Any]:
-    """The stage that fits inputs to an export of fixed shape. The original is then given the very same batches."""
-    loaded = load_inputs(inputs.folder)
-    loaded.pinned(batch_size, length, buckets).save(out)
-    length = max(buckets, default=length)
-    cut = sum(each > (length or each) for each in loaded.lengths) if report else 0
-    note = Finding(code="data", severity="info", message=f"{cut:,} examples were cut to the fixed length of {length}.")
-    return {"findings": [note] if cut else []}
+class Encoded(Output):
+    """Inputs that a stage has saved, with their lengths."""
+
+    typical_length: int
+    max_length: int
+    """The most that the model takes."""
+    total_length: int
+
+
+class Inputs(ABC):
+    """Examples as named arrays. The first axis of a batch counts rows, and the second is called its length."""
+
+    unit = ""
+    """What a length counts, as the user reads it."""
+    max_length: int = 4096
+    limits_known = True
+    """False where only trying tells which shapes the model takes."""
+    batch_size: int | None = None
+    length: int | None = None
+    """With the batch size, set for an export of fixed shape: every batch is then filled up to it."""
+    buckets: tuple[int, ...] = ()
+    """The lengths that an export pads to by itself."""
+
+    @classmethod
+    @abstractmethod
+    def load(cls, folder: Path) -> Self:
+        """Read what `save` wrote."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    @property
+    @abstractmethod
+    def axes(self) -> Axes:
+        """The axes that an export must leave open."""
+
+    @property
+    @abstractmethod
+    def lengths(self) -> list[int]:
+        """The length of each example."""
+
+    @abstractmethod
+    def batch(self, indices: Sequence[int]) -> Batch:
+        """Return these examples as one batch."""
+
+    @abstractmethod
+    def shaped(self, lengths: Sequence[int]) -> Batch:
+        """Return valid inputs with rows as near to these lengths as the model takes."""
+
+    @abstractmethod
+    def pinned(self, shape: FixedShape, /) -> Self:
+        """Return the same examples, fitted to an export of fixed shape."""
+
+    def example(self) -> Batch:
+        """Return the batch that a model is exported with."""
+        return self.shaped(self.lengths[:1] * 2)
+
+    def probes(self) -> list[Batch]:
+        """Return the batches that an export is verified on.
+
+        They are the example, its shape with other contents, one axis changed at a time, and shapes far from it.
+        """
+        rows, length = shape_of(example := self.example())
+        near = (
+            [length // 2 + 1] * (rows - 1) + [length],
+            [length] * (1 if rows > 1 else 3),
+            [length + length // 3 + 5] * rows,
+        )
+        batches = [example, *map(self.shaped, (*near, *FAR_SHAPES, *([n] for n in self.buckets)))]
+        return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
+
+    def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
+        """Return the shape to fix an export at, if it turns out to be right at one shape only."""
+        return batch_size, length or self.lengths[0]
+
+    def compile_lengths(self, timed: int | None) -> tuple[int, ...]:
+        """Return the lengths to compile for, where a target needs some and the recipe names none."""
+        return (self.lengths[0],)
+
+    def padding(self, name: str) -> int:
+        """Return the value that this input is padded with."""
+        return 0
+
+    def key(self, index: int) -> Any:
+        """Return what the task keeps beside an example for scoring it."""
+        return None
+
+    def head(self, amount: int) -> Self:
+        """Return the first examples, as many as add up to this length."""
+        return self
+
+    def for_fitting(self, amount: int) -> Self:
+        """Return the examples that pruning is fitted on."""
+        return self.head(amount)
+
+    def in_order(self, size: int) -> list[range]:
+        """Return the examples' numbers in groups of this size."""
+        size, count = self.batch_size or size, len(self.lengths)
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+    def by_length(self, amount: int = 512) -> list[list[int]]:
+        """Return groups of examples of like length, each of about this total, so that little goes to padding."""
+        if self.batch_size:
+            return [list(group) for group in self.in_order(self.batch_size)]
+        lengths = [self.length or length for length in self.lengths]
+        groups: list[list[int]] = [[]]
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+            if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > amount:
+                groups.append([])
+            groups[-1].append(index)
+        return groups
+
+    def saved_in(self, folder: Path) -> Encoded:
+        """Save the inputs, and return the record that later stages are given."""
+        self.save(folder)
+        typical = sorted(self.lengths)[len(self.lengths) // 2]
+        return Encoded(typical_length=typical, max_length=self.max_length, total_length=sum(self.lengths))
+
+
+def shape_of(batch: Batch) -> tuple[int, int]:
+    """Return the batch size and the length, going by the first input."""
+    rows, length, *_ = (*next(iter(batch.values())).shape, 1, 1)
+    return rows, length

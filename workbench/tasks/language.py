@@ -6,11 +6,11 @@ from zlib import crc32
 
 import numpy as np
 
-from workbench.run import Change
-from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.core import Change, Examples
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored
 from workbench.tasks.config import Config
-from workbench.tasks.examples import Examples
-from workbench.tasks.marks import Mark, share, softmax, summarise
+from workbench.tasks.scoring import RowScore, share, softmax, summarise
+from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
 
 if TYPE_CHECKING:
@@ -24,11 +24,14 @@ def perplexity(rows: np.ndarray) -> float:
     return float(np.exp(min(700, rows[:, 2].sum() / max(rows[:, 1].sum(), 1))))
 
 
-class Language(Task):
+class Language(TextTask):
     """A token's key is the id that should be predicted there, or -1."""
 
-    by_token, longest, most_rows, tolerance = True, 1024, 1000, 2.0
+    answers_per_row, longest, most_rows, tolerance = 10, 1024, 1000, 2.0
     metrics: Any
+
+    def has_tied_head(self, config: Config) -> bool:
+        return bool(config.get("tie_word_embeddings", True))
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         """A whole vocabulary for each token would fill the disk. This is the best id, the right one, and its loss."""
@@ -38,8 +41,8 @@ class Language(Task):
         best, right = logits.argmax(-1), logits[np.arange(len(asked)), key[asked]]
         return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
 
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> Mark:
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
+        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum()) for x in (ours, theirs)]
             differ, change = np.flatnonzero(ours[:, 0] != theirs[:, 0]), None
             if len(differ):
@@ -49,15 +52,15 @@ class Language(Task):
                 change = Change(text=examples.texts[index][:300], label=right, original=before, answer=after)
             # Half the mean squared change in the loss is about the rise in log perplexity that noise brings.
             far = 50 * np.square(ours[:, 2] - theirs[:, 2]).sum() / max(len(ours), 1)
-            return Mark(figures[0], figures[1], len(ours) - len(differ), len(ours), far, change)
+            return RowScore(figures[0], figures[1], len(ours) - len(differ), len(ours), far, change)
 
         return summarise((mark(index, *pair) for index, pair in enumerate(outputs)), self.metrics)
 
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         shares, ids = softmax(rows[0]), np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
         return {files.word(token): float(shares[token]) for token in sorted(ids, key=shares.__getitem__)}
 
-    def signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
+    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
         """The log-probability of a token that the model draws itself. Its gradients give the Fisher information."""
         import torch
 
@@ -70,12 +73,12 @@ class FillMask(Language):
     name, aliases = "fill-mask", ("masked-lm", "mlm")
     auto_class, heads = "AutoModelForMaskedLM", ("ForMaskedLM",)
     prompts, example = ("Text with a [MASK]", ""), ("The soup needs a little more [MASK].", "")
-    metrics = {"masked accuracy": share}  # noqa: RUF012
+    metrics = {"masked accuracy": share}
 
-    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+    def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         """A text that has no mask gets some, at places that follow from the text alone."""
         texts = [re.sub(r"(?i)\[mask\]|<mask>", lambda _: tokenizer.mask_token, text) for text in examples.texts]
-        encoded, special = super().encode(tokenizer, Examples(texts=texts), limit), set(tokenizer.all_special_ids)
+        encoded, special = super().tokenize(tokenizer, Examples(texts=texts), limit), set(tokenizer.all_special_ids)
         encoded[KEY] = []
         for text, ids in zip(texts, encoded["input_ids"], strict=True):
             places = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
@@ -87,7 +90,7 @@ class FillMask(Language):
             encoded[KEY].append(key)
         return encoded
 
-    def glance(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+    def trim_for_display(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return output[np.argmax(key != -1)]
 
 
@@ -95,16 +98,16 @@ class NextToken(Language):
     name, aliases = "text-generation", ("causal-lm", "causal-language-model", "language-modeling", "clm")
     auto_class, heads = "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")
     prompts, example = ("Text to continue", ""), ("She put the kettle on and made a cup of", "")
-    metrics = {"perplexity": perplexity, "next-token accuracy": share}  # noqa: RUF012
+    metrics = {"perplexity": perplexity, "next-token accuracy": share}
 
     def can_score(self, config: Config) -> bool:
         """An encoder would see the token that it is to predict."""
         return bool(config.get("is_decoder")) or not FillMask().recognises(config)
 
-    def encode(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        encoded = super().encode(tokenizer, Examples(texts=examples.texts), limit)
+    def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
+        encoded = super().tokenize(tokenizer, Examples(texts=examples.texts), limit)
         encoded[KEY] = [[*ids[1:], -1] for ids in encoded["input_ids"]]
         return encoded
 
-    def glance(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
+    def trim_for_display(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return output[length - 1]

@@ -1,29 +1,26 @@
 """Models with no answer to mark: they are scored by how far their output is from the original's."""
 
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from workbench.measure.intervals import ratio_interval
-from workbench.run import Quality
-from workbench.tasks.base import Files, Pairs, Scored, Task
+from workbench.core import Examples, Finding, Quality, Source, WorkbenchError
+from workbench.tasks.arrays import Arrays
+from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Task
 from workbench.tasks.config import Config
-from workbench.tasks.examples import Examples
+from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
+from workbench.tasks.scoring import ratio_interval
+from workbench.tasks.text import TextTask
+
+if TYPE_CHECKING:
+    import torch
 
 
-class Outputs(Task):
-    """Any module with example inputs, or an ONNX graph with no tokenizer beside it."""
-
-    name = "module"
-    auto_class = ""
-    output = "output"
-    reads_meaning = False
+class OutputMatch(Task):
     tolerance = 5.0
 
-    def can_score(self, config: Config) -> bool:
-        return not config
-
-    def score(self, outputs: Pairs, examples: Examples, files: Files) -> Scored:
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """100, less the squared error as a percentage of the output's own square."""
         pairs = ((ours.astype(float), theirs.astype(float)) for ours, theirs in outputs)
         errors, sizes = np.array(
@@ -42,23 +39,63 @@ class Outputs(Task):
         )
         return Scored(quality)
 
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: Files) -> Any:
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {"output match": self.score(zip(rows, original, strict=True), asked, files).quality.agreement / 100}
 
 
-class Encoder(Outputs):
+class Encoder(OutputMatch, TextTask):
     """A bare encoder. Its last hidden states are exported, and no head is put on."""
 
     name = "feature-extraction"
     auto_class = "AutoModel"
     output = "last_hidden_state"
+    reads_meaning = False
 
     def recognises(self, config: Config) -> bool:
         names = config.get("architectures") or ["Model"]
         return any(name.endswith(("Model", "ForPreTraining")) for name in names)
 
-    def can_score(self, config: Config) -> bool:
-        return True
-
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return output[:length]
+
+
+class AnyModel(OutputMatch):
+    """Any module with example inputs, or an ONNX graph with no tokenizer beside it. Its example is all its data."""
+
+    name, inputs, auto_class, output = "module", Arrays, "", "output"
+    reads_data, prompts, example = False, ("", ""), ("", "")
+
+    def takes(self, config: Config) -> bool:
+        return False
+
+    def encode(self, model: Source, examples: Examples) -> tuple[Inputs, list[Finding]]:
+        raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
+
+    def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
+        message = "The graph has no config and tokenizer of a known task beside it, so its inputs are random."
+        return Arrays.explored(original.example(), original.run), [Finding.info("data", message)] * model.is_graph
+
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+        return first_tensor(result)
+
+    def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
+        """Leave every axis open, since nothing is known of how the output follows the inputs."""
+        return {axis: f"output_{axis}" for axis in range(rank) if free}
+
+    def question(self, text: str, pair: str | None) -> Examples:
+        if text:
+            raise WorkbenchError("This model has no tokenizer. Leave the text out to try its example inputs.")
+        return Examples(texts=[])
+
+    def ask(self, run: Runner, model: Source, asked: Examples, shape: FixedShape, example: Batch) -> list[np.ndarray]:
+        return [run(example)]
+
+
+def first_tensor(result: Any) -> "torch.Tensor":
+    """Return the first tensor in whatever a model returned."""
+    import torch
+
+    for leaf in torch.utils._pytree.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor):
+            return leaf
+    raise WorkbenchError(f"The module returns a {type(result).__name__} with no tensor in it. Return one.")

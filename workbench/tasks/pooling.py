@@ -6,7 +6,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from workbench.errors import WorkbenchError
+from workbench.core import WorkbenchError
 
 MEAN = [{"kind": "Pooling", "pooling_mode": "mean"}]
 MODES = {

@@ -2,24 +2,27 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.run import Record
+from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs
 
-Batch = dict[str, np.ndarray]
 Row = dict[str, Any]
 FILE, ARRAYS = "tokens.json", "tokens.npz"
+TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 KEY = "key"
 """In a row, what a task keeps for each token. It is no input of the model's."""
-Axes = dict[str, dict[int, str]]
-JOINED_LENGTH = 128
+JOINED_LENGTH = USUAL_FIXED_LENGTH = 128
 
 
-class Tokens(Record):
+@dataclass(frozen=True, kw_only=True)
+class Tokens(Inputs):
+    """A row of token ids for each text. Batches are padded on the right."""
+
     rows: list[Row]
     pad_id: int
     max_length: int
@@ -28,21 +31,23 @@ class Tokens(Record):
     """Whether the model knows a second token type."""
     batch_size: int | None = None
     length: int | None = None
-    """With the batch size, set for an export of fixed shape: every batch is then filled up to it."""
     buckets: tuple[int, ...] = ()
-    """The lengths that an export pads to by itself."""
+    unit = "tokens"
 
     @classmethod
     def load(cls, folder: Path) -> "Tokens":
         about = json.loads((folder / FILE).read_bytes())
+        ends = np.cumsum(about.pop("lengths"))[:-1]
         with np.load(folder / ARRAYS) as arrays:
-            columns = {name: np.split(arrays[name], np.cumsum(about["lengths"])[:-1]) for name in arrays}
+            columns = {name: np.split(arrays[name], ends) for name in arrays}
         return cls(rows=[dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], **about)
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {name: np.concatenate([row[name] for row in self.rows]) for name in self.rows[0]}
         np.savez(folder / ARRAYS, **arrays)
-        (folder / FILE).write_text(json.dumps(self.model_dump(exclude={"rows"}) | {"lengths": self.lengths}))
+        (folder / FILE).write_text(
+            json.dumps({name: x for name, x in vars(self).items() if name != "rows"} | {"lengths": self.lengths})
+        )
 
     @property
     def names(self) -> list[str]:
@@ -51,68 +56,66 @@ class Tokens(Record):
     def key(self, index: int) -> Any:
         return self.rows[index].get(KEY)
 
-    def pinned(self, batch_size: int | None, length: int | None, buckets: tuple[int, ...] = ()) -> "Tokens":
-        limit = length or max(buckets, default=self.max_length)
-        rows = [{name: _cut(ids, limit) for name, ids in row.items()} for row in self.rows]
-        shape = {"batch_size": batch_size or self.batch_size, "length": length, "buckets": buckets}
-        lengths = {"max_length": limit, "example_length": length or min(self.example_length, limit)}
-        return self.model_copy(update={"rows": rows} | shape | lengths)
+    def pinned(self, shape: FixedShape) -> "Tokens":
+        limit = shape.length or max(shape.buckets, default=self.max_length)
+        return replace(
+            self,
+            rows=[{name: _cut(ids, limit) for name, ids in row.items()} for row in self.rows],
+            batch_size=shape.batch_size or self.batch_size,
+            length=shape.length,
+            buckets=shape.buckets,
+            max_length=limit,
+            example_length=shape.length or min(self.example_length, limit),
+        )
+
+    def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
+        return batch_size, length or max(self.example_length, min(USUAL_FIXED_LENGTH, self.max_length))
+
+    def compile_lengths(self, timed: int | None) -> tuple[int, ...]:
+        """Return one for the length that is timed, and one for the longest text. Multiples of 8 fill vectors best."""
+        lengths = [min(-(-length // 8) * 8, self.max_length) for length in sorted(self.lengths)]
+        return timed or lengths[len(lengths) // 2], max(timed or 0, lengths[-1])
+
+    def padding(self, name: str) -> int:
+        return self.pad_id if name == "input_ids" else 0
 
     @property
     def axes(self) -> Axes:
-        """Those that an export leaves open."""
         free = {axis: name for axis, name in enumerate(("batch", "length")) if not (self.batch_size, self.length)[axis]}
         return dict.fromkeys(self.names, free)
 
     def example(self) -> Batch:
-        """What models are exported with."""
         return self.shaped([self.example_length, max(1, 2 * self.example_length // 3)])
 
     @property
     def lengths(self) -> list[int]:
         return [len(row["input_ids"]) for row in self.rows]
 
-    def head(self, tokens: int) -> "Tokens":
-        """The first rows, as many as hold this many tokens."""
-        count = int(np.searchsorted(np.cumsum(self.lengths), tokens)) + 1
-        return self.model_copy(update={"rows": self.rows[:count]})
+    def head(self, amount: int) -> "Tokens":
+        count = int(np.searchsorted(np.cumsum(self.lengths), amount)) + 1
+        return replace(self, rows=self.rows[:count])
 
-    def with_long_rows(self) -> "Tokens":
-        """The last sixth of the rows joined into long ones, or a model fitted on sentences would fail on paragraphs."""
-        start, limit = len(self.rows) - len(self.rows) // 6, min(self.max_length, JOINED_LENGTH)
-        rows = self.rows[: start + 1]
-        for row in self.rows[start + 1 :]:
+    def for_fitting(self, amount: int) -> "Tokens":
+        """Join the last sixth of the rows into long ones, or a model fitted on sentences would fail on paragraphs."""
+        given = self.head(amount).rows
+        start, limit = len(given) - len(given) // 6, min(self.max_length, JOINED_LENGTH)
+        rows = given[: start + 1]
+        for row in given[start + 1 :]:
             if len(rows[-1]["input_ids"]) + len(row["input_ids"]) > limit:
                 rows.append(row)
             else:
                 rows[-1] = {name: np.concatenate([ids[:-1], row[name][1:]]) for name, ids in rows[-1].items()}
-        return self.model_copy(update={"rows": rows})
+        return replace(self, rows=rows)
 
     def pad(self, rows: Sequence[Row]) -> Batch:
         """On the right, with an attention mask."""
         rows = list(islice(cycle(rows), self.batch_size or len(rows)))
         length = self.length or max(len(row["input_ids"]) for row in rows)
-        fill = {name: self.pad_id if name == "input_ids" else 0 for name in self.names}
+        fill = {name: self.padding(name) for name in self.names}
         return {
             name: np.array([[*row[name], *[value] * (length - len(row[name]))] for row in rows], dtype=np.int64)
             for name, value in fill.items()
         }
-
-    def in_order(self, size: int) -> list[range]:
-        size = self.batch_size or size
-        return [range(start, min(start + size, len(self.rows))) for start in range(0, len(self.rows), size)]
-
-    def by_length(self, tokens: int = 512) -> list[list[int]]:
-        """Groups of rows of like length, each of about this many tokens, so that little is spent on padding."""
-        if self.batch_size:
-            return [list(group) for group in self.in_order(self.batch_size)]
-        lengths = [self.length or length for length in self.lengths]
-        groups: list[list[int]] = [[]]
-        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-            if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > tokens:
-                groups.append([])
-            groups[-1].append(index)
-        return groups
 
     def batch(self, indices: Sequence[int]) -> Batch:
         return self.pad([self.rows[index] for index in indices])
@@ -141,11 +144,21 @@ def second_half(mask: np.ndarray) -> np.ndarray:
     return mask * (mask.cumsum(1) > mask.sum(1, keepdims=True) // 2)
 
 
-def shape_of(batch: Batch) -> tuple[int, int]:
-    """The batch size and the length, going by the first input."""
-    rows, length, *_ = (*next(iter(batch.values())).shape, 1, 1)
-    return rows, length
-
-
 def _cut(values: np.ndarray, length: int) -> np.ndarray:
     return values if len(values) <= length else np.concatenate([values[: length - 1], values[-1:]])
+
+
+def hides_the_start(example: Batch) -> bool:
+    """Return whether a user's attention mask looks like token types, as it does when the two are swapped."""
+    mask, types = example.get("attention_mask"), example.get("token_type_ids")
+    if mask is None or mask.ndim != 2 or mask.dtype.kind not in "iub":
+        return False
+    return bool(not mask.any(1).all() or (types is not None and types[:, 0].all() and not mask[:, 0].any()))
+
+
+def too_long(example: Batch, config: Any) -> str | None:
+    """Return a sentence that says so, if a user's example has more tokens than the model has positions."""
+    positions = getattr(config, "max_position_embeddings", None)
+    if positions and "input_ids" in example and (length := example["input_ids"].shape[-1]) >= positions - 1:
+        return f"The example has {length} tokens, more than the position table of {positions} rows holds."
+    return None

@@ -6,17 +6,16 @@ from html import escape
 
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.card import finding_html
-from workbench.errors import Cancelled, WorkbenchError
-from workbench.run import Finding
+from workbench.bench import Bench
+from workbench.core import Cancelled, Finding, WorkbenchError
+from workbench.core.card import finding_html
 from workbench.ui.widgets import button, styled
 
 
 class Activity(w.VBox):
     """One piece of work at a time. `cancel.disabled` is true exactly when there is none."""
 
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: Bench) -> None:
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
@@ -44,7 +43,7 @@ class Activity(w.VBox):
         self.thread.start()
 
     def complain(self, message: str, code: str = "input") -> None:
-        self.status.value = finding_html(Finding(code=code, severity="error", message=message))
+        self.status.value = finding_html(Finding.error(code, message))
 
     def _guard(self, work: Callable[[], str | None]) -> None:
         try:

@@ -1,26 +1,44 @@
 """The whole screen: controls on the left, tabs on the right."""
 
+from collections.abc import Callable
+
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.run import Repair, Run
+from workbench.bench import Bench
+from workbench.core import Repair
+from workbench.pipeline.search.trials import DEFAULT_SECONDS
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.data import DataPanel
 from workbench.ui.doctor import Doctor
-from workbench.ui.goal import GoalPanel
 from workbench.ui.graph import Graph
 from workbench.ui.inputs import Inputs
 from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
-from workbench.ui.widgets import button, heading, show, styled, stylesheet
+from workbench.ui.widgets import button, heading, hint, show, styled, stylesheet
 from workbench.ui.workspace import Workspace
 from workbench.ui.zeros import Zeros
+from workbench.workspace import Run
+
+
+class GoalPanel(w.VBox):
+    """The Search panel: a budget of quality and of time."""
+
+    def __init__(self, search: Callable[[], None]) -> None:
+        self.max_drop = w.BoundedFloatText(1.0, min=0, max=100, step=0.25, description="Max drop")
+        self.start = button("Search", "Try recipes until the best within the budget is found", search)
+        self.objective = w.Dropdown(
+            options={"Least latency": "latency", "Least size": "size"}, description="Search for"
+        )
+        self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
+        self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
+        about = hint("Finds the best recipe within these points.")
+        super().__init__([heading("Or search"), w.HBox([self.max_drop, self.start]), about])
 
 
 class App(w.HBox):
-    def __init__(self, bench: Workbench) -> None:
+    def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self.activity = activity = Activity(bench)
         self.inputs, self.controls = Inputs(bench, activity), Controls()

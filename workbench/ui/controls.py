@@ -6,7 +6,8 @@ from typing import Any
 import ipywidgets as w
 import traitlets
 
-from workbench.recipe import Recipe, obstacle
+from workbench.core import Recipe
+from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import TARGETS
 from workbench.ui.widgets import heading, hint, show, styled
 
@@ -15,11 +16,6 @@ QUANTIZE = {
     "int8-static": ("INT8 static", "8-bit weights; activation scales fixed."),
     "int4-weights": ("INT4 weights", "The smallest file, but not the fastest."),
     "fp16": ("FP16", "Half the size, at the same speed."),
-}
-PRUNE = {
-    "structured": ("Structured", "Removes heads and neurons, then refits."),
-    "magnitude": ("Magnitude", "Zeroes single weights. Only TVM skips them."),
-    "block": ("Block", "Zeroes small tiles, then refits. For TVM."),
 }
 EMBEDDINGS = {"Follow quantize": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
@@ -57,9 +53,9 @@ class Option(w.VBox):
         self.about.value = self._about if applies else self._reason
 
 
-def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str, field: str) -> bool:
+def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
     """Leaves out what the target cannot take, and tells whether there is any."""
-    options = tuple((name, value) for name, value in choices.items() if not obstacle(target, field, value))
+    options = tuple((name, value) for name, value in choices.items() if TARGETS[target].takes(value))
     if options != dropdown.options:
         chosen, dropdown.options = dropdown.value, options
         dropdown.value = chosen if chosen in dict(options).values() else options[0][1]
@@ -75,7 +71,8 @@ class Controls(w.VBox):
 
     def __init__(self) -> None:
         self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
-        self.prune = Choice("Prune", PRUNE, False, "Remove the weights that matter least.")
+        transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS}
+        self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The width of the word tables.")
@@ -116,12 +113,10 @@ class Controls(w.VBox):
     def update(self) -> None:
         target = self.target.value
         kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
-        lacking = offer(self.quantize.kind, kinds, target, "quantize") | offer(
-            self.embeddings, EMBEDDINGS, target, "embeddings"
-        )
+        lacking = offer(self.quantize.kind, kinds, target) | offer(self.embeddings, EMBEDDINGS, target)
         limits = " Dynamic INT8 only." * lacking
         self.about_target.value = escape(TARGETS[target].about + limits + self._absent)
-        pads = TARGETS[target].pads
+        pads = TARGETS[target].max_lengths > 1
         self.lengths.placeholder = "from the data" if pads else "any"
         self.about_lengths.value = (
             "Tokens to compile for, such as 32, 128." if pads else "Export for this fixed number of tokens only."

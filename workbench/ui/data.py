@@ -4,19 +4,20 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.card import html_table, reading_html
-from workbench.run import Preview, Run
+from workbench.bench import Bench
+from workbench.core.card import html_table
+from workbench.data import Preview
 from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import button, show, styled
 from workbench.ui.workspace import Workspace
+from workbench.workspace import Run
 
 NONE = ("none", "")
 
 
 class DataPanel(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, workspace: Workspace) -> None:
+    def __init__(self, bench: Bench, activity: Activity, workspace: Workspace) -> None:
         self._bench, self._activity = bench, activity
         self.look = button("Preview", "Read the data as a run would", self.preview)
         self.use = button("Use this mapping", "Read your labels as these of the model's", self._map)
@@ -40,7 +41,7 @@ class DataPanel(w.VBox):
 
     def _show(self, found: Preview) -> None:
         task = TASKS[found.task]
-        self.summary.value = reading_html(found)
+        self.summary.value = found.summary_html()
         self.rows.value = html_table(found.header, found.rows)
         titles = {"text": task.prompts[0].partition(" with")[0], "pair": task.prompts[1], "label": "Label"}
         options = [NONE, *((name, name) for name in found.header)]

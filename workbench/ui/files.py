@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.tasks.data import MAX_BYTES, is_path, name_of
+from workbench.data import MAX_BYTES, is_path, name_of
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import ipywidgets as w
 
-from workbench import analysis
-from workbench.differences import compare
-from workbench.run import Run
+from workbench.core.differences import compare
+from workbench.pipeline.layers import view
 from workbench.targets import TARGETS
 from workbench.ui.links import publish
 from workbench.ui.widgets import Netron, hint, show, styled
+from workbench.workspace import Run
 
 WHOLE = ("the whole graph", "")
 TEXT = ("the Relax text", "<text>")
@@ -83,7 +83,7 @@ class Graph(w.VBox):
     def _view(self, run: Run) -> Path:
         if not _cuttable(run) or self.section.value == TEXT[1]:
             return _outline(run)
-        return analysis.view(run, self.section.value or None)
+        return view(run, self.section.value or None)
 
 
 def _cuttable(run: Run) -> bool:

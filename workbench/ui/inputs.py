@@ -4,10 +4,10 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench import machine
-from workbench.bench import Workbench
+from workbench.bench import Bench
 from workbench.doctor import memory
-from workbench.jobs import DEFAULT_MODEL, LIMITS
+from workbench.engine import machine
+from workbench.pipeline.settings import DEFAULT_MODEL, LIMITS
 from workbench.tasks import TASKS, task_name
 from workbench.ui.activity import Activity
 from workbench.ui.files import FileField
@@ -35,7 +35,7 @@ def listed_models() -> dict[str, str]:
 
 
 class Inputs(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity) -> None:
+    def __init__(self, bench: Bench, activity: Activity) -> None:
         self._settings = settings = bench.settings
         self._live = None if isinstance(settings.model, str) else (settings.model, settings.example_inputs)
         models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | listed_models()
@@ -56,7 +56,7 @@ class Inputs(w.VBox):
         self.batch_size = number("Batch size", "batch_size", 1, settings.batch_size)
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
-        tasks = [("from the model", ""), *((name, name) for name in TASKS if name != "module")]
+        tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].reads_data)]
         self.task = w.Dropdown(
             options=tasks, value=task_name(settings.task) if settings.task else "", description="Task"
         )

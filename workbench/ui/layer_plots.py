@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.run import Histogram, Layer, Run
+from workbench.core import Histogram, Layer
 from workbench.ui.figures import BLUE, GREY, ORANGE, figure, to_svg
+from workbench.workspace import Run
 
 MAX_LINES = 33
 

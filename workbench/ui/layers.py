@@ -5,18 +5,19 @@ from html import escape
 import ipywidgets as w
 import traitlets
 
-from workbench.bench import Workbench
-from workbench.card import megabytes
-from workbench.run import Layer, Run
+from workbench.bench import Bench
+from workbench.core import Layer
+from workbench.core.card import megabytes
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.widgets import Table, button, hint, show, styled
+from workbench.workspace import Run
 
 ABOUT = "Error is the output's, with this layer alone quantized. Tick a layer to keep it in float in the next run."
 
 
 class Layers(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, controls: Controls) -> None:
+    def __init__(self, bench: Bench, activity: Activity, controls: Controls) -> None:
         self._bench, self._activity, self._controls = bench, activity, controls
         self._run: Run | None = None
         self._found: dict[str, list[Layer]] = {}

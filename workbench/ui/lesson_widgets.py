@@ -5,11 +5,12 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.run import Point, Run
+from workbench.core import Point
 from workbench.ui.graph import Graph
 from workbench.ui.report import summary
 from workbench.ui.widgets import styled, stylesheet
 from workbench.ui.zero_plots import zero_view
+from workbench.workspace import Run
 
 
 def _framed(*children: Any) -> w.VBox:

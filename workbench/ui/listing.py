@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from workbench.card import megabytes, milliseconds
-from workbench.run import Run
+from workbench.core.card import megabytes, milliseconds
+from workbench.workspace import Run
 
 COLUMNS = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from matplotlib.ticker import LogLocator
 
-from workbench.measure.parts import PARTS
-from workbench.run import Run
+from workbench.measure.size import PARTS
 from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, plain_ticks, to_svg
+from workbench.workspace import Run
 
 MAX_BARS = 8
 Point = tuple[float, float]

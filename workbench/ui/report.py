@@ -2,16 +2,17 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from html import escape
 from pathlib import Path
 
-from workbench.card import as_html, html_table
-from workbench.errors import WorkbenchError
-from workbench.run import Run
-from workbench.store import write_atomically
+from workbench.core import WorkbenchError
+from workbench.core.card import as_html, html_table
 from workbench.ui.listing import COLUMNS, comparable, rows
 from workbench.ui.plots import overview
+from workbench.workspace import Run
+from workbench.workspace.store import write_atomically
 
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Transformer Workbench report</title>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -67,8 +68,12 @@ def _inert(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def write_report(runs: dict[int, Run], path: Path) -> Path:
+def write_report(stored: list[Run], chosen: Sequence[Run] | None, path: Path) -> Path:
     """It replaces an earlier report, and no other file: the CSV may well have the name of the user's data."""
+    numbers, chosen = {run.id: n for n, run in enumerate(stored, 1)}, stored if chosen is None else chosen
+    if not chosen or not all(isinstance(run, Run) for run in chosen):
+        raise WorkbenchError("There are no runs to report on. Make one, or give a list of runs.")
+    runs = {numbers.get(run.id, len(numbers) + n): run for n, run in enumerate(chosen, 1)}
     if path.suffix.lower() not in (".html", ".htm"):
         raise WorkbenchError(f"A report's name ends in .html, and {path.name} does not. The CSV is written beside it.")
     files = {path: as_page(runs).encode(), path.with_suffix(".csv"): as_csv(runs).encode("utf-8-sig")}

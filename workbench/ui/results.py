@@ -7,16 +7,14 @@ from pathlib import Path
 
 import ipywidgets as w
 
-from workbench import bundle
-from workbench.bench import Workbench
-from workbench.card import figures_html, html_table
-from workbench.progress import Listener
-from workbench.recipe import Recipe
-from workbench.run import Run
+from workbench.bench import Bench
+from workbench.core import Listener, Recipe
+from workbench.core.card import figures_html, html_table
 from workbench.ui.activity import Activity
-from workbench.ui.findings import Apply, Findings
+from workbench.ui.doctor import Apply, Findings
 from workbench.ui.listing import COLUMNS, comparable, rows
 from workbench.ui.widgets import Copy, Download, Table, button, show, styled
+from workbench.workspace import Run, saved_folder
 
 WELCOME = (
     "<p><b>No runs yet.</b> Choose what to do on the left, and press Run.</p>"
@@ -26,7 +24,7 @@ WELCOME = (
 
 
 class Results(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
+    def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
         self._bench, self._activity, self._refresh = bench, activity, refresh
         self.runs: dict[int, Run] = {}
         self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), styled(w.HTML(), "status")
@@ -102,7 +100,11 @@ class Results(w.VBox):
             self.download.deliver(path)
 
     def _report(self, control: Download, suffix: str) -> None:
-        path = self._bench.report(self._bench.store.downloads / "report.html", list(self.ticked.values()) or None)
+        from workbench.ui.report import write_report
+
+        path = write_report(
+            self._bench.runs, [*self.ticked.values()] or None, self._bench.store.downloads / "report.html"
+        )
         control.deliver(path.with_suffix(suffix))
 
 
@@ -110,7 +112,7 @@ def _zip(run: Run, folder: Path, progress: Listener) -> Path:
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("model-*.zip"):
         earlier.unlink()
-    path, files = folder / f"model-{run.id}.zip", bundle.contents(run)
+    path, files = folder / f"model-{run.id}.zip", saved_folder.contents(run)
     with zipfile.ZipFile(path, "w") as archive:
         for index, (name, content) in enumerate(files.items()):
             progress("Packing the download", index / len(files))

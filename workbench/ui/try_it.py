@@ -4,18 +4,18 @@ from html import escape
 
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.card import html_table
-from workbench.run import Run
-from workbench.tasks import TASKS
+from workbench.bench import Bench
+from workbench.core.card import html_table
+from workbench.tasks import ANY_MODEL, TASKS
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import button, heading, hint, show, styled
+from workbench.workspace import Run
 
 SHOWN = 6
 
 
 class TryIt(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity) -> None:
+    def __init__(self, bench: Bench, activity: Activity) -> None:
         self._bench, self._activity = bench, activity
         self._run: Run | None = None
         self._filling = False
@@ -31,20 +31,20 @@ class TryIt(w.VBox):
         earlier, self._run = self._run, (run := current if current and current.ok else None)
         if run != earlier:
             self.answers.value = ""
-        task = TASKS[run.job.task if run else "module"]
+        task = TASKS[run.job.task] if run else ANY_MODEL
         if not earlier or earlier.job.task != task.name:
             self._filling = True
-            self.text.value, self.pair.value = task.example if task.name != "module" else ("", "")
+            self.text.value, self.pair.value = task.example
             self._filling = False
         self.text.placeholder, self.pair.placeholder = task.prompts
-        show(self.text, task.name != "module")
+        show(self.text, task.prompts[0])
         show(self.pair, task.prompts[1])
         show(self.ask, run)
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
             return
-        given = "the example inputs" if task.name == "module" else "what you type"
+        given = "what you type" if task.reads_data else "the example inputs"
         self.about.value = escape(f"The original beside {run.recipe.label}, on {given}. The first answer loads both.")
         if (count := run.quality.changed) is None:
             return
@@ -62,7 +62,7 @@ class TryIt(w.VBox):
             while asked != question():  # the first answer takes seconds, in which the question may change
                 run, text, pair = asked = question()
                 self.answers.value = ""
-                if run and (text.strip() or run.job.task == "module"):
+                if run and (text.strip() or not TASKS[run.job.task].reads_data):
                     answers = self._bench.predict(run, text, pair, progress=self._activity.progress)
                     self.answers.value = _side_by_side(answers, TASKS[run.job.task].shares)
 

@@ -5,8 +5,8 @@ from html import escape
 
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.card import disk_text
+from workbench.bench import Bench
+from workbench.core.card import disk_text
 from workbench.ui.activity import Activity
 from workbench.ui.files import FileField
 from workbench.ui.widgets import Download, button, heading, hint
@@ -15,7 +15,7 @@ ARCHIVE = 500_000_000, "A results.zip", "Drag it into the file browser, and type
 
 
 class Workspace(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, refresh: Callable[[], None]) -> None:
+    def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
         self._bench, self._activity, self._refresh, self.usage = bench, activity, refresh, hint()
         self.clear = button("Clear the cache", "Runs stay whole; the next one takes longer", self._clear)
         self.save = Download(label="Download results", hint="Every run with its files, to open on another machine")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from matplotlib.colors import ListedColormap
 
-from workbench.run import Point
+from workbench.core import Point
 from workbench.ui.figures import BLUE, GREY, INK, ORANGE, figure, to_svg
 
 CORNER = (64, 128)

@@ -6,16 +6,17 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.bench import Workbench
-from workbench.run import Point, Run
+from workbench.bench import Bench
+from workbench.core import Point
 from workbench.targets import TARGETS
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.widgets import Table, button, hint, show, styled
+from workbench.workspace import Run
 
 
 class Zeros(w.VBox):
-    def __init__(self, bench: Workbench, activity: Activity, controls: Controls) -> None:
+    def __init__(self, bench: Bench, activity: Activity, controls: Controls) -> None:
         self._bench, self._activity, self._controls = bench, activity, controls
         self._run: Run | None = None
         self._patterns: dict[str, Mapping[str, Any]] = {}

@@ -1,63 +1,63 @@
-"""ONNX: export in float, tune the graph, verify it, and then quantize it."""
+"""ONNX, for ONNX Runtime. The graph is exported in float, tuned, verified, and then quantized."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from workbench.cache import Entry
-from workbench.steps import Steps
-from workbench.targets.base import Order, Target, quantization
+import numpy as np
 
-if TYPE_CHECKING:
-    import numpy as np
+from workbench.core import Finding, Recipe
+from workbench.targets.base import ExportRequest, Profile, Target, Written
+from workbench.tasks import Batch, Inputs, Runner
 
-    from workbench.measure.verify import Runner
-    from workbench.tasks.tokens import Batch
-
-STAGES = "targets.onnx.stages"
-CALIBRATION_TOKENS = {"int8-dynamic": 1000, "int8-static": 4000}
-"""Outliers sit in the same few channels in every text; a fixed range needs to have seen more."""
+CALIBRATION_LENGTH = {"int8-dynamic": 1000, "int8-static": 4000}
+"""Outliers sit in the same few channels in every example; a fixed range needs to have seen more."""
 
 
 class Onnx(Target):
     name, title, file, outline = "onnx", "ONNX", "model.onnx", "graph.onnx"
     about = "For ONNX Runtime, at any shape."
     attempt = "torch.onnx.export(module, inputs, io.BytesIO(), opset_version=20, dynamo=False)"
-    needs_torch, side_by_side = False, True
+    accepts = ("int8-dynamic", "int8-static", "int4-weights", "fp16", "int8", "int4")
+    needs_torch, runs_in_parallel, ships_export = False, True, False
 
-    def export(self, steps: Steps, order: Order) -> Entry:
-        steps.light.preload(f"workbench.{STAGES}")
-        if order.weights.kind == "onnx":
-            return steps.stage("Reading the graph", f"{STAGES}:adopt", order.weights)
-        inputs = (order.weights, order.job.task, order.example)
-        return steps.stage("Exporting to ONNX", "targets.onnx.export:export", *inputs, torch=True)
+    def calibration_length(self, recipe: Recipe) -> int:
+        return CALIBRATION_LENGTH.get(recipe.quantize, 0) if recipe.smooth or recipe.quantize == "int8-static" else 0
 
-    def check(self, steps: Steps, order: Order, exported: Entry) -> Entry:
-        return steps.stage("Verifying", f"{STAGES}:check", exported, order.recipe.fuse, order.probes, order.job.threads)
+    def export(self, out: Path, request: ExportRequest) -> Written:
+        from workbench.graph.files import save_apart
+        from workbench.targets.onnx.writing import adopt
 
-    def calibrate(self, steps: Steps, order: Order, exported: Entry) -> Entry | None:
-        recipe = order.recipe
-        if recipe.quantize != "int8-static" and not (recipe.quantize == "int8-dynamic" and recipe.smooth):
-            return None
-        inputs = (exported, recipe.fuse, order.calibration, CALIBRATION_TOKENS[recipe.quantize], order.job.threads)
-        return steps.stage("Calibrating", f"{STAGES}:calibrate", *inputs)
+        if request.weights.is_graph:
+            save_apart(adopt(request.weights), out)
+        else:
+            from workbench.models.loading import load
+            from workbench.targets.onnx.export import to_graph
 
-    def compress(self, steps: Steps, order: Order, exported: Entry) -> Entry:
-        ranges = self.calibrate(steps, order, exported)
-        title = "Writing the file" if order.recipe.quantize == "none" else "Quantizing"
-        return steps.stage(title, f"{STAGES}:compress", exported, quantization(order.recipe), ranges)
+            inputs = request.inputs()
+            save_apart(to_graph(load(request.weights, request.task), inputs.example(), inputs.axes), out)
+        return Written()
 
-    def sensitivity(self, steps: Steps, order: Order) -> Entry:
-        """For a recipe without quantization, this is the error that dynamic INT8 would bring."""
-        if order.recipe.quantize == "none":
-            order = replace(order, recipe=order.recipe.replace(quantize="int8-dynamic").resolved())
-        exported = self.export(steps, order)
-        recipe, ranges = quantization(order.recipe.replace(keep_float=())), self.calibrate(steps, order, exported)
-        inputs = (exported, recipe, ranges, order.calibration, order.job.threads)
-        return steps.stage("Quantizing one layer at a time", f"{STAGES}:analyse", *inputs)
+    def load_export(self, exported: Written, fuse: bool, threads: int) -> tuple[Runner, list[Finding]]:
+        from workbench.graph.runtime import open_session, runner
+        from workbench.targets.onnx.writing import float_graph
 
-    def open(self, path: Path, threads: int) -> "Runner":
+        model, findings = float_graph(exported, fuse)
+        return runner(open_session(model, threads, exported.folder)), findings
+
+    def calibrate(self, out: Path, exported: Written, fuse: bool, inputs: Inputs, threads: int) -> None:
+        from workbench.quantize.calibrate import record
+        from workbench.targets.onnx.writing import float_graph
+
+        record(float_graph(exported, fuse)[0], exported.folder, inputs, threads, out)
+
+    def quantize(
+        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
+    ) -> Written:
+        from workbench.targets.onnx.writing import write
+
+        return write(out, exported, recipe, calibration)
+
+    def open(self, path: Path, threads: int) -> Runner:
         from workbench.graph.runtime import open_session, runner
 
         return runner(open_session(path, threads))
@@ -67,12 +67,12 @@ class Onnx(Target):
 
         return {value.name: value.dtype.numpy().name for value in foreign.inputs_of(foreign.load(path).graph)}
 
-    def intermediates(self, path: Path, batch: "Batch") -> "Iterable[np.ndarray]":
+    def intermediates(self, path: Path, batch: Batch) -> Iterable[np.ndarray]:
         from workbench.graph.runtime import intermediates
 
         return (array for _, array in intermediates(path, batch))
 
-    def profile(self, folder: Path, batch: "Batch", threads: int, scratch: Path) -> dict[str, Any]:
-        from workbench.graph.profile import time_nodes
+    def profile(self, folder: Path, batch: Batch, threads: int, scratch: Path) -> Profile:
+        from workbench.graph.runtime import time_nodes
 
-        return time_nodes(folder, batch, threads, scratch)
+        return Profile(**time_nodes(folder, batch, threads, scratch))

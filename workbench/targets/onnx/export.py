@@ -1,9 +1,8 @@
-"""The stage that turns a PyTorch model into a float ONNX graph."""
+"""Turns a PyTorch model into a float ONNX graph."""
 
 import io
 import re
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,25 +12,16 @@ import torch
 from onnx_ir.passes import common
 from onnxscript.optimizer import fold_constants
 
-from workbench.cache import Entry
-from workbench.compress.prune.families import FAMILIES
 from workbench.graph import LAYER
 from workbench.graph.clean import clean
-from workbench.graph.files import save_apart
-from workbench.run import Source
-from workbench.tasks.inputs import load_inputs
-from workbench.tasks.model import Module, load, tensors
-from workbench.tasks.tokens import Axes, Batch
+from workbench.models.families import FAMILIES
+from workbench.models.loading import TaskModule, tensors
+from workbench.tasks import MASK, Axes, Batch
 
 OPSET = 20
 
 
-def export(out: Path, model: Source, task: str, example: Entry) -> None:
-    inputs = load_inputs(example.folder)
-    save_apart(to_graph(load(model, task), inputs.example(), inputs.axes), out)
-
-
-def to_graph(module: Module, example: Batch, axes: Axes) -> ir.Model:
+def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     """The tracing exporter is several times quicker than the newer one, and names each node for its module.
 
     It writes the graph alone. The weights are attached afterwards, as views, so they are never copied.
@@ -39,11 +29,7 @@ def to_graph(module: Module, example: Batch, axes: Axes) -> ir.Model:
     module.names = list(example)
     _shorten_mask(module, example)
     shape, free = module.run(example).shape, axes[module.names[0]]
-    if module.given:  # nothing is known of how a module's output follows its inputs
-        open_axes = {axis: f"output_{axis}" for axis in range(len(shape)) if free}
-    else:
-        open_axes = {axis: name for axis, name in free.items() if axis < len(shape) - 1}
-    axes = axes | {module.output: open_axes}
+    axes = axes | {module.output: module.task.output_axes(free, len(shape))}
     file = io.BytesIO()
     with torch.no_grad():
         torch.onnx.export(
@@ -84,15 +70,15 @@ def to_graph(module: Module, example: Batch, axes: Axes) -> ir.Model:
     return model
 
 
-def _shorten_mask(module: Module, example: Batch) -> None:
+def _shorten_mask(module: TaskModule, example: Batch) -> None:
     """transformers builds a padding mask from some forty small operators, a few percent of a pruned model's time.
     An encoder also takes a ready one, which needs five. It is used only where it is seen to give the same output."""
     if module.sparse or getattr(getattr(module.model, "config", None), "model_type", None) not in FAMILIES:
         return  # another family may add a window that a short example would not show
 
     def ready_mask(_: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        padding = named["attention_mask"][:, None, None] == 0
-        return args, named | {"attention_mask": padding.float() * torch.finfo(torch.float32).min}
+        padding = named[MASK][:, None, None] == 0
+        return args, named | {MASK: padding.float() * torch.finfo(torch.float32).min}
 
     expected = module.run(example)
     hook = module.model.register_forward_pre_hook(ready_mask, with_kwargs=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from workbench.compress.modules import Int8Linear
-from workbench.tasks.tokens import Axes
+from workbench.quantize.modules import Int8Linear
+from workbench.tasks import Axes
 
 LINEAR = Int8Linear
 

@@ -8,9 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from workbench.measure.verify import Runner
-from workbench.tasks.model import first_tensor
-from workbench.tasks.tokens import Batch
+from workbench.tasks import Batch, Runner
+from workbench.tasks.outputs import first_tensor
 
 CALLS = 5
 

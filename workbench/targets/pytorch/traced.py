@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from workbench.compress.modules import PackedLinear, choose_engine
-from workbench.tasks.tokens import Axes
+from workbench.quantize.modules import PackedLinear, choose_engine
+from workbench.tasks import Axes
 
 LINEAR = PackedLinear
 

@@ -7,17 +7,14 @@ from collections import Counter
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from workbench.cache import Entry
-from workbench.recipe import Recipe
-from workbench.steps import Steps
-from workbench.targets.base import Order, Target, quantization
+import numpy as np
 
-if TYPE_CHECKING:
-    import numpy as np
-
-    from workbench.tasks.tokens import Batch
+from workbench.core import Recipe
+from workbench.targets.base import ExportRequest, Profile, Target, Written
+from workbench.tasks import Batch
+from workbench.workspace.store import Session as Session
 
 LINKERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")
 CALLS = 5
@@ -25,10 +22,10 @@ CALLS = 5
 
 class Tvm(Target):
     name, title, file, outline = "tvm", "TVM", "model.so", "graph.onnx"
-    listing, loader = "relax.txt", "tvm_model.py"
+    listing = "relax.txt"
     about = "Compiled; skips zeros."
     attempt = "torch.export.export(module, inputs)"
-    pads = True
+    max_lengths, compiles, skips_zeros = 8, True, True
 
     def unavailable(self) -> str | None:
         if not find_spec("tvm"):
@@ -39,18 +36,15 @@ class Tvm(Target):
             return "TVM needs a C++ compiler to link with. Install g++ or clang."
         return None
 
-    def export(self, steps: Steps, order: Order) -> Entry:
-        recipe = Recipe(target=self.name, lengths=order.recipe.lengths).resolved()
-        return self._build(steps, "Compiling", order, recipe, order.example)
+    def export(self, out: Path, request: ExportRequest) -> Written:
+        return self.quantize(out, request, Written(), Recipe().resolved(), None)
 
-    def compress(self, steps: Steps, order: Order, exported: Entry) -> Entry:
-        if order.recipe.quantize == "none" and order.recipe.embeddings == "fp32":
-            return exported
-        return self._build(steps, "Quantizing", order, quantization(order.recipe), order.calibration)
+    def quantize(
+        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
+    ) -> Written:
+        from workbench.targets.tvm.build import build
 
-    def _build(self, steps: Steps, title: str, order: Order, recipe: Recipe, calibration: Entry) -> Entry:
-        inputs = (order.weights, order.job.task, order.example, recipe, calibration)
-        return steps.stage(title, "targets.tvm.build:build", *inputs, torch=True, per_cpu=True)
+        return build(out, request, recipe, calibration)
 
     def open(self, path: Path, threads: int) -> Any:
         from workbench.targets.tvm.tvm_model import Model
@@ -60,7 +54,7 @@ class Tvm(Target):
     def inputs(self, path: Path) -> dict[str, str | None]:
         return {name: about["dtype"] for name, about in self.open(path, 0).layout["inputs"].items()}
 
-    def intermediates(self, path: Path, batch: "Batch") -> "Iterable[np.ndarray]":
+    def intermediates(self, path: Path, batch: Batch) -> Iterable[np.ndarray]:
         model, seen = self.open(path, 0), []
 
         def keep(_: Any, name: str, before: bool, __: Any, *arguments: Any) -> None:
@@ -71,7 +65,7 @@ class Tvm(Target):
         model(batch)
         return seen
 
-    def profile(self, folder: Path, batch: "Batch", threads: int, scratch: Path) -> dict[str, Any]:
+    def profile(self, folder: Path, batch: Batch, threads: int, scratch: Path) -> Profile:
         model: Any = self.load(folder, threads)
         times: Counter[Any] = Counter()
 
@@ -83,4 +77,4 @@ class Tvm(Target):
         model.machine.set_instrument(clock)
         for _ in range(CALLS):
             model(batch)
-        return {"operators": times}
+        return Profile(operators=dict(times))

@@ -1,4 +1,4 @@
-"""The stage that compiles a model: one Relax function for each length, in one library."""
+"""Compiles a model: one Relax function for each length, in one library."""
 
 import json
 import shutil
@@ -11,54 +11,55 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from workbench.cache import Entry
-from workbench.compress import modules
-from workbench.compress.embeddings import MIN_ROWS
-from workbench.compress.quantize import within
-from workbench.progress import report
-from workbench.recipe import Recipe
-from workbench.run import Source
-from workbench.targets.tvm import Tvm, layouts, tvm_model
+from workbench.core import Recipe, report
+from workbench.models.loading import TaskModule, load
+from workbench.quantize import modules
+from workbench.quantize.embeddings import MIN_ROWS
+from workbench.quantize.recipes import within
+from workbench.targets.base import ExportRequest, Written
+from workbench.targets.tvm import layouts, tvm_model
 from workbench.targets.tvm.kernels.cpu import Cpu
 from workbench.targets.tvm.lowering import SUPPORTED, Lowering
-from workbench.targets.tvm.outline import write_outline
-from workbench.targets.tvm.program import Program, operator
+from workbench.targets.tvm.program import Program, operator, write_outline
 from workbench.targets.tvm.schedule import compile_for
 from workbench.targets.tvm.weights import Packer, Weights
-from workbench.tasks.inputs import Inputs, load_inputs
-from workbench.tasks.model import Module, load
-from workbench.tasks.tokens import shape_of
+from workbench.tasks import MASK, FixedShape, Inputs, shape_of
+
+OUTLINE, LISTING, LOADER = "graph.onnx", "relax.txt", "tvm_model.py"
 
 
-def build(out: Path, model: Source, task: str, example: Entry, recipe: Recipe, calibration: Entry) -> dict[str, Any]:
-    module, inputs, cpu = load(model, task), load_inputs(example.folder), Cpu.named()
+def build(out: Path, request: ExportRequest, recipe: Recipe, calibration: Path | None) -> Written:
+    """Compile the model for this machine, quantized as the recipe says."""
+    module, cpu = load(request.weights, request.task), Cpu.named()
     smooth = recipe.quantize != "none" and recipe.smooth
-    seen = modules.ranges(module, load_inputs(calibration.folder)) if smooth else {}
+    seen = modules.ranges(module, request.task.inputs.load(calibration)) if smooth and calibration else {}
 
     def packer(name: str, weight: np.ndarray, bias: np.ndarray) -> layouts.Packed:
         return layouts.pack(cpu, name, weight, bias, recipe, seen.get(name))
 
-    return compile_programs(out, *trace(module, inputs, recipe), recipe, cpu, packer)
+    return compile_programs(out, *trace(module, request.inputs(), request.lengths), recipe, cpu, packer)
 
 
-def trace(module: Module, inputs: Inputs, recipe: Recipe) -> tuple[dict[int, Program], dict[str, Any]]:
+def trace(module: TaskModule, inputs: Inputs, lengths: tuple[int, ...]) -> tuple[dict[int, Program], dict[str, Any]]:
     """The program at each length, and how the loader is to fit other shapes to them."""
     axes, first = inputs.axes, next(iter(inputs.axes.values()))
     any_batch = "batch" in first.values()
-    examples = [inputs.pinned(1 if any_batch else None, length).example() for length in recipe.lengths or [None]]
+    examples = [inputs.pinned(FixedShape(1 if any_batch else None, n)).example() for n in lengths or [None]]
     programs = {}
     for example in examples:
-        report(f"tracing at {shape_of(example)[1]} tokens")
+        report(f"tracing at length {shape_of(example)[1]}")
         programs[shape_of(example)[1]] = Program(module, example, SUPPORTED)
-    pads = "length" in first.values() and "attention_mask" in axes
+    pads = "length" in first.values() and MASK in axes
     # The output's axes that follow the length are those that differ between two lengths.
-    shapes = [module.run(inputs.pinned(None, length).example()).shape for length in ((2, 3) if pads else ())]
+    shapes = [
+        module.run(inputs.pinned(FixedShape(None, length)).example()).shape for length in ((2, 3) if pads else ())
+    ]
     described = {
         name: {
             "dtype": array.dtype.name,
             "batched": 0 in axes[name],
             "length_axes": [axis for axis, kind in axes[name].items() if kind == "length"],
-            "padding": getattr(inputs, "pad_id", 0) if name == "input_ids" else 0,
+            "padding": inputs.padding(name),
         }
         for name, array in examples[0].items()
     }
@@ -68,7 +69,7 @@ def trace(module: Module, inputs: Inputs, recipe: Recipe) -> tuple[dict[int, Pro
 
 def compile_programs(
     out: Path, programs: dict[int, Program], layout: dict[str, Any], recipe: Recipe, cpu: Cpu, packer: Packer
-) -> dict[str, Any]:
+) -> Written:
     builder, lowerings = relax.BlockBuilder(), {}
     report("packing the weights")
     with zipfile.ZipFile(out / tvm_model.WEIGHTS, "w") as archive:
@@ -83,16 +84,16 @@ def compile_programs(
     names = {length: list(lowering.parameters) for length, lowering in lowerings.items()}
     about = {"format": tvm_model.FORMAT, "cpu": cpu.name, "features": cpu.features, "weights": names}
     (out / tvm_model.LAYOUT).write_text(json.dumps(about | layout))
-    shutil.copyfile(tvm_model.__file__, out / Tvm.loader)
+    shutil.copyfile(tvm_model.__file__, out / LOADER)
     length, shown = next(iter(lowerings.items()))
-    (out / Tvm.listing).write_text(module[f"length_{length}"].script(), encoding="utf-8")
-    write_outline(shown.program, shown.layouts, out / Tvm.outline)
-    return {
-        "files": [tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, Tvm.loader],
-        "layers": weights.bytes_by_layer,
-        "operators": Counter(map(operator, shown.program.steps)),
-        "weights": weights.reports,
-    }
+    (out / LISTING).write_text(module[f"length_{length}"].script(), encoding="utf-8")
+    write_outline(shown.program, shown.layouts, out / OUTLINE)
+    return Written(
+        files=(tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, LOADER),
+        layers=weights.bytes_by_layer,
+        operators=Counter(map(operator, shown.program.steps)),
+        weights=tuple(weights.reports),
+    )
 
 
 def _narrow_table(recipe: Recipe, layer: str, table: np.ndarray) -> bool:

@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from workbench.compress import int8
-from workbench.compress.calibrate import Ranges
-from workbench.compress.modules import rounded
-from workbench.compress.quantize import MIN_OUTPUTS, within
-from workbench.recipe import Recipe
-from workbench.run import Weight
+from workbench.core import Recipe, Weight
+from workbench.quantize import int8
+from workbench.quantize.calibrate import Ranges
+from workbench.quantize.modules import rounded
+from workbench.quantize.recipes import MIN_OUTPUTS, within
 from workbench.targets.tvm.kernels import dense, integer, sparse
 from workbench.targets.tvm.kernels.cpu import Cpu
 

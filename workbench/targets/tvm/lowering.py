@@ -10,8 +10,8 @@ from torch import fx
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from workbench.compress.numbers import symmetric
-from workbench.run import Fault
+from workbench.core import Fault
+from workbench.quantize import symmetric
 from workbench.targets.tvm.kernels import dense, integer, rows, sparse
 from workbench.targets.tvm.kernels.cpu import Cpu, tiles
 from workbench.targets.tvm.program import Program, layer_of, operator

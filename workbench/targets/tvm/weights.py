@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.run import Weight
+from workbench.core import Weight
 from workbench.targets.tvm.layouts import Packed
 
 Stored = tuple[str, tuple[int, ...], str]

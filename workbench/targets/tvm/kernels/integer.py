@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm.script import tirx as T
 
-from workbench.compress.numbers import TINY
+from workbench.quantize import TINY
 from workbench.targets.tvm.kernels.cpu import ON_STACK, Cpu, by_hand, divisor, start, tiles
 from workbench.targets.tvm.kernels.dense import panels
 

@@ -1,0 +1,149 @@
+"""A task, a transform, a target and a stage, each added from outside the package and run end to end."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+
+import workbench as wb
+from workbench.engine.cache import Output
+from workbench.engine.stages import stage
+from workbench.models import loading
+from workbench.pipeline.transforms import TRANSFORMS, Transform, with_weights
+from workbench.targets import TARGETS
+from workbench.targets.base import Target, Written
+from workbench.tasks import TASKS
+from workbench.tasks.base import Task
+from workbench.tasks.classification import Classification
+from workbench.tasks.inputs import Inputs
+
+
+@dataclass
+class Squares(Inputs):
+    """Grey pictures of 8 by 8 pixels. Only the batch size varies."""
+
+    shades: np.ndarray
+    batch_size: int | None = None
+    unit, axes = "channels", {"pixel_values": {0: "batch"}}
+
+    @classmethod
+    def load(cls, folder):
+        return cls(np.load(folder / "shades.npy"))
+
+    def save(self, folder):
+        np.save(folder / "shades.npy", self.shades)
+
+    @property
+    def lengths(self):
+        return [3] * len(self.shades)
+
+    def batch(self, indices):
+        return {"pixel_values": np.multiply.outer(self.shades[list(indices)], np.ones((3, 8, 8))).astype(np.float32)}
+
+    def shaped(self, lengths):
+        return {"pixel_values": np.random.default_rng(lengths).normal(size=(len(lengths), 3, 8, 8)).astype(np.float32)}
+
+    def pinned(self, shape):
+        return replace(self, batch_size=shape.batch_size)
+
+
+class Shades(Task):
+    name, inputs, auto_class, heads = "shades", Squares, "AutoModelForImageClassification", ("ForImageClassification",)
+    prompts, example, label_column = ("Shade", ""), ("0.5", ""), "label"
+    label_names, read_labels = Classification.label_names, Classification.read_labels
+    score, describe = Classification.score, Classification.describe
+
+    def encode(self, model, examples):
+        return Squares(np.array(examples.texts, float)), []
+
+
+def test_a_task_with_inputs_of_its_own(open_bench, tmp_path, monkeypatch):
+    monkeypatch.setitem(TASKS, "shades", Shades())
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(image_size=8, patch_size=4, initializer_range=0.2, **tiny.BERT)
+    model, shades = transformers.ViTForImageClassification(config).eval(), np.linspace(-2, 2, 40)
+    model.save_pretrained(tmp_path / "vit")
+    labels = model(torch.tensor(Squares(shades).batch(range(40))["pixel_values"])).logits.argmax(-1)
+    (file := tmp_path / "shades.csv").write_text(
+        "text,label\n" + "".join(map("{},{}\n".format, shades, labels.tolist()))
+    )
+    bench = open_bench(tmp_path / "vit", data=file, calibration=file)
+
+    run = bench.run(wb.Recipe(quantize="int8-static", prune="magnitude", sparsity=0.05))
+    assert (run.ok, run.job.task, run.quality.rows, run.quality.baseline) == (True, "shades", 40, 100)
+    assert {rows for rows, _ in run.verification.shapes} == {1, 2, 3, 5}
+    assert run.operators["MatMulIntegerToFloat"] == 12
+    assert "3 channels" in str(run)
+    assert "token" not in str(run).replace("first token", "")
+    answers = bench.predict(run, "1.5")
+    assert answers["run"] == pytest.approx(answers["original"], abs=0.2)
+    assert len(bench.layers(run)) == 12
+
+
+class Flipped(Output):
+    layer: str
+
+
+@stage("Flipping", torch=True)
+def flip(out, source, task) -> Flipped:
+    module = loading.load(source, task)
+    for weight in module.model.classifier.parameters():
+        weight.data = weight.data.flip(0)
+    loading.save(module, out, {})
+    return Flipped(layer="classifier")
+
+
+class Flip(Transform):
+    name, about = "flip", "Swaps the two labels."
+
+    def apply(self, session, model):
+        flipped = flip(session, model.weights, model.task)
+        assert flipped.layer == "classifier"
+        return with_weights(model, flipped)
+
+
+def test_a_transform_with_a_stage_of_its_own(bench, stages, request):
+    with pytest.raises(wb.WorkbenchError, match="should be 'none' or 'structured'"):
+        wb.Recipe(prune="flip")
+    TRANSFORMS.append(Flip())
+    request.addfinalizer(TRANSFORMS.pop)
+    run = bench.run(wb.Recipe(prune="flip"))
+    assert (run.ok, run.quality.agreement) == (True, 0)
+    assert bench.run(wb.Recipe(prune="flip", quantize="fp16")).ok
+    assert stages.count("flip") == 1
+
+
+class Pickled(Target):
+    name, title, about, file, outline, accepts = "pickled", "A pickle", "For a test.", "model.pkl", "graph.txt", ()
+
+    def export(self, out, request):
+        torch.save(loading.load(request.weights, request.task), out / self.file)
+        return Written(files=(self.file,))
+
+    def quantize(self, out, request, exported, recipe, calibration):
+        raise AssertionError("It accepts no quantization.")
+
+    def open(self, path, threads):
+        return torch.load(path, weights_only=False).run
+
+
+class Negated(Pickled):
+    name = "negated"
+
+    def open(self, path, threads):
+        run = super().open(path, threads)
+        return lambda batch: -run(batch)
+
+
+def test_a_target_declares_what_it_accepts_and_is_verified(bench, tmp_path, monkeypatch):
+    for target in (Pickled(), Negated()):
+        monkeypatch.setitem(TARGETS, target.name, target)
+    with pytest.raises(wb.WorkbenchError, match="takes float32 only"):
+        wb.Recipe(target="pickled", quantize="fp16")
+    run = bench.run(wb.Recipe(target="pickled"))
+    assert (run.ok, run.quality.agreement) == (True, 100)
+    assert run.size_bytes == (run.save(tmp_path / "out") / "model.pkl").stat().st_size
+    assert tiny.troubles(bench.run(wb.Recipe(target="negated")).findings) == ["output-mismatch"]

@@ -1,0 +1,161 @@
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import tiny
+import torch
+import transformers
+
+import workbench as wb
+from workbench.engine.worker import WORKERS
+from workbench.measure.verification import load_cases
+from workbench.models.hub import local_source
+from workbench.models.loading import load, tensors
+from workbench.models.structure import find_sublayers, matrix
+from workbench.prune import budget, ranking
+
+
+def test_a_duplicate_unit_is_worth_nothing():
+    torch.manual_seed(0)
+    units = torch.randn(500, 3)
+    units = torch.cat([units, units[:, :1]], dim=1)
+    order = ranking.rank(ranking.damp(units.T @ units), torch.tensor([[3.0, 1.0, 2.0, 3.0]]), size=1)
+    assert order[1:3] == [2, 1]
+
+
+def test_losses_are_what_a_refit_leaves():
+    torch.manual_seed(0)
+    units, weight = torch.randn(200, 6) @ torch.randn(6, 6), torch.randn(3, 6)
+    fitted = units[:, :4] @ torch.linalg.lstsq(units[:, :4], units @ weight.T).solution
+    left = ranking.losses(units.T @ units, weight, units.split(50))
+    assert float(left[4]) == pytest.approx(float((units @ weight.T - fitted).square().sum()), rel=0.01)
+    assert left[6] == 0
+
+
+def described(losses):
+    return SimpleNamespace(order=range(4), weights=400, losses=list(enumerate(losses)))
+
+
+def test_the_budget_follows_loss_and_time():
+    cheap, dear, same = described([4, 3, 2, 1, 0]), described([400, 90, 40, 10, 0]), [(0, 1), (0, 1)]
+    assert budget.allocate([dear, cheap], same, remove=400) == [4, 0]
+    assert budget.allocate([dear, dear], same, remove=400) == [2, 2]
+    assert budget.allocate([dear, dear], [(0, 1), (0, 1)], remove=0) == [4, 4]
+    fast, slow = budget.allocate([dear, dear], [(0, 0.01), (0, 1)], remove=300)
+    assert slow < fast
+
+
+def test_magnitude_is_honest_about_its_zeros(bench):
+    dense, run = bench.run(), bench.run(wb.Recipe(prune="magnitude", sparsity=0.8))
+    weights = [
+        t for t in onnx.load(run.folder / "model.onnx").graph.initializer if "encoder" in t.name and len(t.dims) == 2
+    ]
+    assert [np.mean(onnx.numpy_helper.to_array(t) == 0) for t in weights] == pytest.approx([0.8] * 12, abs=0.001)
+    assert run.size_bytes == pytest.approx(dense.size_bytes, rel=0.01)
+    assert run.size.compressed_bytes < 0.75 * run.size_bytes
+    assert [finding.severity for finding in run.findings if finding.code == "not-smaller"] == ["info"]
+
+
+def test_structured_removes_the_weights_and_keeps_the_answers(bench):
+    run = bench.run(wb.Recipe(prune="structured", sparsity=0.7))
+    kept = sum(run.recipe.heads) * 4 * 16 * 64 + sum(run.recipe.neurons) * 2 * 64
+    assert kept / (2 * (4 * 64 * 64 + 2 * 64 * 128)) == pytest.approx(0.3, abs=0.02)
+    assert 4 * kept <= run.size.parts["attention"] + run.size.parts["feed-forward"] < 1.15 * 4 * kept
+    assert run.quality.agreement > 93
+
+
+def test_moving_the_slider_does_not_start_over(bench, stages):
+    bench.run(wb.Recipe(prune="structured", calibration_tokens=800))
+    stages.clear()
+    bench.run(wb.Recipe(prune="structured", calibration_tokens=800, sparsity=0.3))
+    assert "prune_units" in stages
+    assert "rank_units" not in stages
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_cutting_a_unit_equals_silencing_it(family, name):
+    cut, silenced = (load(local_source(str(family(name))), tiny.TASK) for _ in range(2))
+    for ours, theirs in zip(find_sublayers(cut.model), find_sublayers(silenced.model), strict=True):
+        kept = [unit for unit in range(ours.units) if unit % 3]
+        matrix(theirs.mixer)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0
+        ours.cut(kept)
+    batch = {"input_ids": np.arange(5, 25).reshape(2, 10), "attention_mask": np.ones((2, 10), np.int64)}
+    np.testing.assert_allclose(cut.run(batch), silenced.run(batch), atol=1e-4)
+    assert sum(map(torch.numel, cut.parameters())) < sum(map(torch.numel, silenced.parameters()))
+
+
+@pytest.mark.parametrize("name", tiny.EVERY_FAMILY)
+def test_every_family_is_pruned_saved_and_loaded(open_bench, family, name, tmp_path):
+    bench = open_bench(family(name), max_rows=60)
+    run = bench.run(wb.Recipe(prune="structured", sparsity=0.4, calibration_tokens=1200))
+    assert run.ok, run
+    assert run.recipe.sparsity == pytest.approx(0.4, abs=0.05)
+    assert len(run.recipe.neurons) == (1 if name == "albert" else 2)
+    assert ("partly-pruned" in [finding.code for finding in run.findings]) == (name == "llama")
+    model = wb.load_pruned(bench.save_pytorch(run, tmp_path / "pruned"))
+    assert 4 * model.num_parameters() < 0.95 * run.size.original
+    for batch, expected in load_cases(run.folder / "cases.npz"):
+        np.testing.assert_allclose(model(**tensors(batch)).logits.detach(), expected, atol=2e-3)
+
+
+def test_a_fine_tuned_pruned_model_is_a_model_like_any_other(bench, open_bench, tmp_path):
+    folder = bench.save_pytorch(bench.run(wb.Recipe(prune="structured")), tmp_path / "pruned")
+    model, ids = wb.load_pruned(folder), torch.arange(5, 25).reshape(2, 10)
+    before = model(ids).logits
+    before.sum().backward()
+    torch.optim.SGD(model.parameters(), 0.01).step()
+    wb.save_pruned(model, folder)
+    assert not torch.equal(model(ids).logits, before)
+    torch.testing.assert_close(wb.load_pruned(folder)(ids).logits, model(ids).logits)
+    assert open_bench(folder).run(wb.Recipe(prune="structured", sparsity=0.3)).ok
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_dropped_sublayer_leaves_the_graph(open_bench, family, name):
+    run = open_bench(family(name), max_rows=60).run(wb.Recipe(prune="structured", heads=[0, 2], neurons=[64, 0]))
+    assert run.ok, run
+    operators = [node.op_type for node in onnx.load(run.folder / "model.onnx").graph.node]
+    assert (operators.count("MultiHeadAttention"), operators.count("MatMul")) == (1, {"bert": 8, "gpt2": 5}[name])
+
+
+def test_the_refit_beats_the_cut_alone(bench, monkeypatch, stages):
+    recipe = wb.Recipe(prune="structured", heads=[1, 1], neurons=[16, 16])
+    refitted = bench.run(recipe)
+    monkeypatch.setattr("workbench.prune.structured.Fit.apply", lambda self, mixer: None)
+    monkeypatch.setattr(WORKERS.torch, "call", lambda work, *_: work())  # in this process, where there is no refit
+    assert refitted.quality.divergence < bench.run(recipe.replace(calibration_tokens=6100)).quality.divergence * 0.7
+
+
+def test_bigbird_keeps_its_cut_when_it_swaps_its_attention():
+    model = tiny.build("big_bird", attention_type="block_sparse", block_size=4, num_random_blocks=1)
+    for sublayer in find_sublayers(model):
+        sublayer.cut([1, 2])
+    for length in (64, 8):
+        assert model(torch.full((1, length), 7)).logits.shape == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "albert"])
+def test_blocks_are_whole_and_the_refit_beats_plain_zeros(open_bench, family, name):
+    bench = open_bench(family(name), max_rows=60)
+    run = bench.run(wb.Recipe(prune="block", block=(1, 1), sparsity=0.6))
+    assert run.quality.divergence < bench.run(wb.Recipe(prune="magnitude", sparsity=0.6)).quality.divergence
+    run = bench.run(wb.Recipe(prune="block", block=(8, 2), sparsity=0.75, target="torchscript"))
+    assert "not-smaller" in [finding.code for finding in run.findings]
+    pruned = [kept for kept in bench.patterns(run).values() if not kept.all()]
+    assert len(pruned) == {"bert": 12, "gpt2": 8, "albert": 6}[name]
+    for kept in pruned:
+        assert kept.mean() == 0.25
+        assert set(kept.reshape(len(kept) // 8, 8, -1, 2).sum((1, 3)).ravel()) == {0, 16}
+
+
+def test_a_pruned_bare_encoder_loads_again(open_bench, tmp_path):
+    folder = tiny.save(tiny.build("bert", transformers.AutoModel), tmp_path / "bare")
+    assert open_bench(folder).run(wb.Recipe(prune="magnitude", sparsity=0.1)).ok
+
+
+def test_weights_that_the_checkpoint_keeps_apart_are_not_tied_again(tmp_path):
+    model = tiny.build("albert", transformers.AutoModelForMaskedLM)
+    model.predictions.decoder.bias = torch.nn.Parameter(torch.zeros(tiny.VOCABULARY))
+    wb.save_pruned(model, tmp_path)
+    torch.testing.assert_close(wb.load_pruned(tmp_path)(**tiny.inputs()).logits, model(**tiny.inputs()).logits)

@@ -1,0 +1,123 @@
+"""Real kills, a real full disk and real second processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import tiny
+
+import workbench as wb
+from workbench.engine.worker import Worker
+
+INT8 = wb.Recipe(quantize="int8-dynamic")
+posix = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
+
+
+def kernel(model, workspace, quantize):
+    """Another process that makes a run, and prints each stage."""
+    bench = f"wb.Workbench({str(model)!r}, workspace={str(workspace)!r}, max_rows=20)"
+    run = f"{bench}.run(wb.Recipe(quantize={quantize!r}), progress=lambda stage, _: print(stage, flush=True))"
+    command = [sys.executable, "-c", f"import workbench as wb; assert {run}.ok"]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+@posix
+@pytest.mark.slow
+def test_a_worker_killed_in_every_stage(trained, tmp_path, monkeypatch):
+    bench, killed, call = wb.Workbench(trained, workspace=tmp_path, max_rows=20), [], Worker.call
+
+    def die_the_first_time(worker, work, *others):
+        if (name := getattr(work, "func", work).__name__) in killed:
+            return call(worker, work, *others)
+        killed.append(name)
+        return call(worker, lambda: os.kill(os.getpid(), 9), *others)
+
+    monkeypatch.setattr(Worker, "call", die_the_first_time)
+    with pytest.raises(wb.WorkbenchError, match="out-of-memory"):
+        bench.run(INT8)
+    while not (run := bench.run(INT8.replace(prune="magnitude"))).ok and len(killed) < 30:
+        assert "out-of-memory" in tiny.troubles(run.findings)
+        assert [stored.ok for stored in bench.runs] == [False]
+    assert run.ok
+    assert set(killed) >= {"describe", "prune_smallest", "write_export", "write_quantized", "score", "time_export"}
+
+
+@posix
+@pytest.mark.slow
+def test_a_kernel_restarted_in_mid_run_and_then_two_notebooks_at_once(trained, tmp_path):
+    with kernel(trained, tmp_path, "int8-dynamic") as first:
+        next(line for line in first.stdout if line.startswith("Timing"))
+        workers = psutil.Process(first.pid).children()
+        first.kill()
+    assert workers
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=5)[1])
+    bench = wb.Workbench(trained, workspace=tmp_path)
+    assert bench.runs == []
+    with kernel(trained, tmp_path, "int8-dynamic") as one, kernel(trained, tmp_path, "fp16") as other:
+        said = one.communicate()[0] + other.communicate()[0]
+    assert "Waiting for another job" in said
+    assert sorted(run.recipe.quantize for run in bench.runs if run.ok) == ["fp16", "int8-dynamic"]
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if not shutil.which("mount") or subprocess.call(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk]):
+        pytest.skip("mounting a small disk takes root on Linux")
+    yield disk
+    subprocess.check_call(["umount", "--lazy", disk])
+
+
+def test_a_full_disk(trained, small_disk):
+    bench = wb.Workbench(trained, workspace=small_disk / "runs", max_rows=20)
+    whole = bench.run(INT8)
+    for free in (0, 50_000, 400_000, 900_000):
+        bench.clear_cache()
+        (small_disk / "filler").write_bytes(bytes(shutil.disk_usage(small_disk).free - free))
+        try:
+            outcome = str(bench.run(wb.Recipe(prune="magnitude")))
+        except wb.WorkbenchError as error:
+            outcome = str(error)
+        assert "No space left" in outcome
+        assert [run for run in bench.runs if run.ok] == [whole]
+        (small_disk / "filler").unlink()
+    assert bench.run(wb.Recipe(prune="magnitude")).ok
+
+
+def test_damaged_files_of_a_run_and_of_the_cache_are_made_again(bench, tmp_path, stages):
+    run = bench.run(INT8)
+    for path in bench.store.folder.rglob("model.onnx"):
+        path.write_bytes(path.read_bytes()[:999])
+    assert tiny.troubles(bench.runs[0].findings) == ["truncated-file"]
+    assert bench.run(INT8).save(tmp_path / "out").joinpath("model.onnx").stat().st_size == run.size_bytes
+
+
+def test_an_edited_data_file_with_the_same_size_and_time(open_bench, trained, tmp_path):
+    file, now = tmp_path / "mes donn\u00e9es.csv", time.time()
+    baselines = []
+    for label in (0, 1):
+        file.write_text(f"text,label\na dull film,{label}\n")
+        os.utime(file, (now, now))
+        baselines.append(open_bench(trained, data=file).run().quality.baseline)
+    assert sorted(baselines) == [0, 100]
+
+
+def test_out_keeps_what_the_user_made_or_edited(bench, tmp_path):
+    out = bench.run(wb.Recipe(target="torchscript")).save(tmp_path / "r\u00e9sultat 1")
+    (out / "notes.txt").write_text("mine")
+    bench.run().save(out)
+    assert ((out / "notes.txt").exists(), (out / "model.pt").exists()) == (True, False)
+    (out / "run_model.py").write_text("edited")
+    with pytest.raises(wb.WorkbenchError, match=r"already holds run_model\.py"):
+        bench.run(INT8).save(out)
+
+
+def test_clearing_the_cache(bench, stages):
+    run = bench.run(INT8)
+    assert bench.disk_use()["cache"] > run.size_bytes
+    bench.clear_cache()
+    assert (bench.disk_use()["cache"], bench.runs) == (0, [run])

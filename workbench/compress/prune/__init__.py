@@ -1,1 +1,0 @@
-"""Pruning: describe a family, rank its units, share out a budget, cut, refit and distil."""

@@ -1,0 +1,21 @@
+"""The records that every other folder exchanges: recipes, jobs, measurements, findings and runs."""
+
+from workbench.core.errors import Cancelled, Fault, Finding, Repair, StageFailed, WorkbenchError
+from workbench.core.examples import Examples, ExamplesFile
+from workbench.core.job import Job, Rows, Source
+from workbench.core.measurements import (
+    Change,
+    Histogram,
+    Latency,
+    Layer,
+    Point,
+    Quality,
+    Size,
+    Trial,
+    Verification,
+    Weight,
+)
+from workbench.core.progress import Listener, report, track
+from workbench.core.recipe import Recipe
+from workbench.core.record import Record
+from workbench.core.run import RunRecord

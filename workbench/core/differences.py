@@ -1,0 +1,35 @@
+"""What one run's graph has that another's has not."""
+
+from collections import Counter
+
+from workbench.core.card import megabytes
+from workbench.core.record import Record
+from workbench.core.run import RunRecord
+
+
+class Differences(Record):
+    """From the first run to the second: nodes by operator, and bytes by part, where negative is fewer."""
+
+    added: dict[str, int]
+    removed: dict[str, int]
+    bytes: dict[str, int]
+
+    def __str__(self) -> str:
+        def listed(counts: dict[str, int]) -> str:
+            return ", ".join(f"{count} {name}" for name, count in counts.items()) or "nothing"
+
+        sizes = ", ".join(f"{part} {'+-'[n < 0]}{megabytes(abs(n))}" for part, n in self.bytes.items()) or "the same"
+        return f"Bytes: {sizes}\nAdded: {listed(self.added)}\nRemoved: {listed(self.removed)}"
+
+
+def compare(first: RunRecord, second: RunRecord) -> Differences:
+    for run in (first, second):
+        run.require_ok("compare")
+    assert first.size and second.size
+    before, after = Counter(first.operators), Counter(second.operators)
+    sizes = {part: second.size.parts[part] - size for part, size in first.size.parts.items()}
+    return Differences(
+        added=dict((after - before).most_common()),
+        removed=dict((before - after).most_common()),
+        bytes={part: change for part, change in sizes.items() if change},
+    )

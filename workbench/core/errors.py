@@ -1,0 +1,79 @@
+"""What goes wrong: findings with their repairs, and the exceptions that carry them."""
+
+from typing import Any, Literal, Self
+
+from pydantic import field_validator
+
+from workbench.core.record import Record
+
+Severity = Literal["error", "warning", "info"]
+
+
+class Repair(Record):
+    """A change to the recipe that cures a fault. One that keeps the outputs is `automatic`."""
+
+    label: str
+    changes: dict[str, Any]
+    automatic: bool = False
+
+    @field_validator("changes")
+    @classmethod
+    def _as_in_a_recipe(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
+
+    def to_python(self) -> str:
+        return f"bench.run(run.recipe.replace({', '.join(f'{k}={v!r}' for k, v in self.changes.items())}))"
+
+
+class Finding(Record):
+    """What happened, where and why, and what to do about it."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    where: str | None = None
+    repairs: tuple[Repair, ...] = ()
+    script: str | None = None
+    """Python that shows the failure, for a bug report."""
+
+    @classmethod
+    def error(cls, code: str, message: str, fix: str = "", where: str | None = None, **more: Any) -> Self:
+        return cls(code=code, severity="error", message=message, fix=fix, where=where, **more)
+
+    @classmethod
+    def warning(cls, code: str, message: str, fix: str = "", where: str | None = None, **more: Any) -> Self:
+        return cls(code=code, severity="warning", message=message, fix=fix, where=where, **more)
+
+    @classmethod
+    def info(cls, code: str, message: str, fix: str = "", where: str | None = None, **more: Any) -> Self:
+        return cls(code=code, severity="info", message=message, fix=fix, where=where, **more)
+
+    def __str__(self) -> str:
+        place = f" ({self.where})" if self.where else ""
+        offers = "".join(f"\n  {repair.label}: {repair.to_python()}" for repair in self.repairs)
+        return f"{self.severity} [{self.code}]{place}: {self.message} {self.fix}".rstrip() + offers
+
+
+class WorkbenchError(Exception):
+    """A wrong call. The message gives the cause and the next step."""
+
+
+class Cancelled(WorkbenchError):
+    """The work was stopped on request."""
+
+
+class Fault(Exception):
+    """Raised by a stage that knows why it cannot go on. It ends up in a failed run, never with the caller."""
+
+    def __init__(self, code: str, message: str, fix: str, where: str | None = None, **more: Any) -> None:
+        super().__init__(message)
+        self.finding = Finding.error(code, message, fix, where, **more)
+
+
+class StageFailed(Exception):
+    """A stage ended with an error in its worker. `finding` is set where the cause is known."""
+
+    def __init__(self, error: str, trace: str = "", finding: Finding | None = None, stage: str = "") -> None:
+        super().__init__(error)
+        self.trace, self.finding, self.stage = trace, finding, stage

@@ -1,0 +1,84 @@
+"""What a run is made from, apart from its recipe: a model, its data and the setting to time it at."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from workbench.core.errors import Finding
+from workbench.core.examples import SUFFIX
+from workbench.core.record import Record
+
+SAMPLE, EXAMPLE = "bundled sample", "example inputs"
+"""What rows are called when the user gave none."""
+
+
+class Source(Record):
+    """A model as it was at one moment."""
+
+    name: str
+    folder: Path
+    fingerprint: str
+    kind: Literal["checkpoint", "module", "onnx"] = "checkpoint"
+    file: str = ""
+    """The name of an ONNX model in its folder."""
+    repairs: tuple[str, ...] = ()
+    """Made on each copy as it is loaded."""
+    tokenizer: "Source | None" = None
+    """Where it is not the model's own."""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return (self.tokenizer or self).folder
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether its name finds it again. A model that was given as a Python object lives only in the cache."""
+        return self.kind != "module"
+
+    @property
+    def is_graph(self) -> bool:
+        """Whether it is already an ONNX graph, so that there is no PyTorch model to load."""
+        return self.kind == "onnx"
+
+    @property
+    def cache_key(self) -> object:
+        return self.fingerprint, self.repairs, self.tokenizer
+
+
+class Rows(Record):
+    """A set of examples kept in the workspace."""
+
+    name: str
+    digest: str
+    count: int
+    labelled: bool
+    part: str | None = None
+    """Where no file of the user's holds just these rows: what a search split them off for, or "given"."""
+    options: dict[str, Any] = {}
+    """The columns, labels and max_rows that they were read with."""
+
+    @property
+    def cache_key(self) -> str:
+        return self.digest
+
+    def path(self, workspace: Path) -> Path:
+        """Return where a workspace keeps these rows."""
+        return workspace / "examples" / f"{self.digest}{SUFFIX}"
+
+    def file(self, workspace: Path) -> str | None:
+        """Return a file that gives these rows as `data=`, or None if they are the default."""
+        if self.part:
+            return str(self.path(workspace))
+        return None if self.name in (SAMPLE, EXAMPLE) else self.name
+
+
+class Job(Record):
+    """All that a run depends on besides its recipe. Runs of one job can be compared."""
+
+    model: Source
+    task: str
+    data: Rows
+    calibration: Rows
+    batch_size: int
+    length: int | None
+    threads: int
+    notes: tuple[Finding, ...] = ()

@@ -1,0 +1,138 @@
+"""What is measured on a run: its size, latency and quality, and its layers one by one."""
+
+from workbench.core.record import Record
+
+
+class Size(Record):
+    """Bytes of the exported file by part, and of the original's weights as float32."""
+
+    parts: dict[str, int]
+    original_parts: dict[str, int]
+    compressed_bytes: int | None = None
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def original(self) -> int:
+        return sum(self.original_parts.values())
+
+
+class Latency(Record):
+    """Milliseconds per call. The spread is the interquartile range; the baseline is the original in PyTorch."""
+
+    median_ms: float
+    spread_ms: float
+    speedup: float
+    baseline_ms: float
+    baseline_spread_ms: float
+    batch_size: int
+    length: int
+    threads: int
+    unit: str = "tokens"
+    """What `length` counts."""
+
+
+class Quality(Record):
+    """`drop` is positive when worse, and `interval` is its 95% confidence interval.
+
+    `divergence` is a smooth distance from the original's outputs. Every example adds to it, not only the few whose
+    answer changes, so it is far less noisy than `drop`.
+    """
+
+    metric: str
+    value: float | None
+    baseline: float | None
+    agreement: float
+    drop: float
+    interval: tuple[float, float]
+    rows: int
+    divergence: float
+    others: dict[str, tuple[float, float]] = {}
+    """Further metrics, each for the run and for the original."""
+    changed: int | None = None
+    """The rows whose answer is not the original's, where the task has answers."""
+
+    @property
+    def unit(self) -> str:
+        """Of `drop`."""
+        return "%" if self.metric == "perplexity" else "points"
+
+    @property
+    def figure(self) -> float:
+        return self.agreement if self.value is None else self.value
+
+    def after(self, drop: float) -> float:
+        """The figure that a model which loses this much would have."""
+        baseline = 100 if self.baseline is None else self.baseline
+        return baseline * (1 + drop / 100) if self.unit == "%" else baseline - drop
+
+    def change(self, drop: float) -> str:
+        """As the figure moves, so a worse perplexity has a plus."""
+        return f"{drop:+z.1f}%" if self.unit == "%" else f"{-drop:+z.1f}"
+
+
+class Verification(Record):
+    """The float export against PyTorch, at these shapes (batch size, length)."""
+
+    shapes: tuple[tuple[int, int], ...]
+    max_error: float
+
+
+class Change(Record):
+    """An example that the run answers differently from the original."""
+
+    text: str
+    label: str | None
+    original: str
+    answer: str
+
+
+class Histogram(Record):
+    """Counts in equal bins from `low` to `high`, and the values that quantization rounds to."""
+
+    counts: tuple[int, ...]
+    low: float
+    high: float
+    grid: tuple[float, ...]
+
+
+class Layer(Record):
+    """One linear layer or embedding table of a run. `error` is the output's, in percent, if only it is quantized."""
+
+    name: str
+    size_bytes: int
+    time_ms: float
+    error: float
+    weights: Histogram | None = None
+    activations: Histogram | None = None
+
+
+class Weight(Record):
+    """A linear weight that TVM found, outputs by inputs: its share of zeros, its storage, and why if that is dense."""
+
+    name: str
+    shape: tuple[int, int]
+    zeros: float
+    layout: str
+    reason: str = ""
+    transposes: int = 0
+    size_bytes: int = 0
+
+
+class Point(Record):
+    """At one sparsity, the whole model in sparse TVM beside dense ONNX Runtime."""
+
+    sparsity: float
+    sparse_ms: float
+    dense_ms: float
+    speedup: float
+
+
+class Trial(Record):
+    """A run that a search made on its way, and the drop that it was judged to have."""
+
+    run_id: str
+    label: str
+    estimated_drop: float

@@ -1,0 +1,153 @@
+"""A recipe says what to do to a model."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from workbench.core.errors import WorkbenchError
+
+Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
+Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
+RepairName = Literal["inline-functions", "cast-bools", "full-attention", "unpack-quantized", "float-weights"]
+CalibrationMethod = Literal["minmax", "percentile"]
+Counts = tuple[Annotated[int, Field(ge=0)], ...]
+Side = Annotated[int, Field(ge=1, le=256)]
+
+AUTO_EMBEDDINGS = {
+    "none": "fp32",
+    "int8-dynamic": "int8",
+    "int8-static": "int8",
+    "int4-weights": "int4",
+    "fp16": "fp16",
+}
+CHANGE_OUTPUTS = ("full-attention", "unpack-quantized")
+RULES: list[Callable[["Recipe"], str | None]] = []
+"""Each returns why a recipe cannot work, or None. The targets and the transforms each add theirs."""
+
+
+class Recipe(BaseModel):
+    """How to compress and export a model. Frozen and keyword-only; docs/recipes.md explains each field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    quantize: Quantize = "none"
+    embeddings: Embeddings = "auto"
+    prune: str = "none"
+    sparsity: float = Field(default=0.0, ge=0, lt=1)
+    target: str = "onnx"
+
+    per_channel: bool = True
+    reduce_range: bool = True
+    calibration_method: CalibrationMethod = "minmax"
+    smooth: bool = True
+    fuse: bool = True
+    keep_float: tuple[str, ...] = ()
+
+    heads: Counts | None = None
+    neurons: Counts | None = None
+    calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
+    block: tuple[Side, Side] = (16, 1)
+
+    lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
+    fixed_batch: int | None = Field(default=None, ge=1, le=512)
+    repairs: tuple[RepairName, ...] = ()
+
+    def __init__(self, *positional: Any, **fields: Any) -> None:
+        if positional:
+            raise WorkbenchError('A recipe takes keywords only, as in Recipe(quantize="int8-dynamic").')
+        if fields.get("sparsity") is None:
+            fields["sparsity"] = 0.0 if fields.get("prune", "none") == "none" else 0.5
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise WorkbenchError(" ".join(map(_explain, error.errors()))) from None
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.prune != "structured" and (self.heads is not None or self.neurons is not None):
+            raise WorkbenchError('heads and neurons need prune="structured". Set it, or leave them out.')
+        if (self.heads is None) != (self.neurons is None):
+            raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
+        for rule in RULES:
+            if reason := rule(self):
+                raise WorkbenchError(reason)
+        return self
+
+    def replace(self, **changes: Any) -> "Recipe":
+        """A copy with some fields changed. What was resolved from a changed field is chosen afresh."""
+        fields = self.model_dump()
+        changed = {name for name, value in changes.items() if fields.get(name) != value}
+        if changed & {"prune", "sparsity"}:
+            fields |= {"heads": None, "neurons": None}
+        if "prune" in changed and "none" in (self.prune, changes["prune"]):
+            fields["sparsity"] = None
+        if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
+            fields["embeddings"] = "auto"
+        if "target" in changed and self.target == "tvm":
+            fields["lengths"] = ()
+        return Recipe(**fields | changes)
+
+    def resolved(self) -> "Recipe":
+        """The same recipe, with the automatic choices made that need no look at the model."""
+        embeddings = AUTO_EMBEDDINGS[self.quantize] if self.embeddings == "auto" else self.embeddings
+        sparsity = 0.0 if self.prune == "none" else self.sparsity
+        lengths = tuple(sorted(set(self.lengths)))
+        return self.model_copy(update={"embeddings": embeddings, "sparsity": sparsity, "lengths": lengths})
+
+    def without_pruning(self) -> "Recipe":
+        """Return the fields that matter once the weights are pruned, so that the others stay out of cache keys."""
+        pruning = {"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block"}
+        return Recipe(**self.model_dump(exclude=pruning))
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether any weight is stored in fewer bits than float32."""
+        return self.quantize != "none" or self.embeddings not in ("auto", "fp32")
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Recipe":
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError as error:
+            raise WorkbenchError(f"This is not a recipe: {error.errors()[0]['msg']}. Give one JSON object.") from None
+
+    @property
+    def label(self) -> str:
+        """A short name for tables and plots."""
+        parts = []
+        if self.prune != "none":
+            shape = " {}x{}".format(*self.block) if self.prune == "block" else ""
+            parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
+        if self.quantize != "none":
+            parts.append(self.quantize)
+        if self.quantize.startswith("int8") and not self.smooth:
+            parts.append("unsmoothed")
+        if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):
+            parts.append(f"{self.embeddings} emb.")
+        if self.keep_float:
+            parts.append(f"{len(self.keep_float)} in float")
+        if self.lengths:
+            parts.append(f"{'/'.join(map(str, self.lengths))} tokens")
+        parts += [repair for repair in self.repairs if repair in CHANGE_OUTPUTS]
+        if self.target != "onnx":
+            parts.append(self.target)
+        return " + ".join(parts) or "fp32"
+
+    def __repr__(self) -> str:
+        fields = self.model_dump(exclude_defaults=True)
+        if self.prune != "none":
+            fields["sparsity"] = self.sparsity
+        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
+
+    __str__ = __repr__
+
+
+def _explain(error: Any) -> str:
+    field = error["loc"][0]
+    if error["type"] == "extra_forbidden":
+        return f"A recipe has no field {field!r}. Its fields are {', '.join(Recipe.model_fields)}."
+    return f"{field}={error['input']!r} cannot work. {error['msg'].replace('Input should', 'It should')}."

@@ -1,0 +1,67 @@
+"""What is stored of a run: its job, its recipe, its measurements and its findings."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field
+
+from workbench.core.errors import Finding, WorkbenchError
+from workbench.core.job import Job
+from workbench.core.measurements import Change, Latency, Quality, Size, Trial, Verification, Weight
+from workbench.core.recipe import Recipe
+from workbench.core.record import Record
+
+
+class RunRecord(Record):
+    """One recipe carried out on one model. What was not measured is None."""
+
+    id: str
+    created: datetime
+    job: Job
+    recipe: Recipe
+    findings: tuple[Finding, ...] = ()
+    size: Size | None = None
+    latency: Latency | None = None
+    quality: Quality | None = None
+    verification: Verification | None = None
+    changes: tuple[Change, ...] = ()
+    operators: dict[str, int] = {}
+    """How many nodes of each type the graph has."""
+    unpruned: dict[str, tuple[int, ...]] | None = None
+    """The original's heads and neurons in each layer, if structured pruning looked."""
+    weights: tuple[Weight, ...] = ()
+    trials: tuple[Trial, ...] = ()
+    files: dict[str, int] = {}
+    """The size of each file in its folder, so that damage shows."""
+    untrusted: bool = False
+    """It came in an archive, so a file of it that could run code is never loaded, nor is it taken for a new run."""
+    stage: str | None = None
+    traceback: str | None = None
+    seconds: float = 0.0
+    environment: dict[str, str] = {}
+    folder: Path = Field(default=Path(), exclude=True)
+    sources: tuple[Path, ...] = Field(default=(), exclude=True)
+    """Until the run is stored, the files in the cache that are to be copied to its folder."""
+
+    @property
+    def ok(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+    @property
+    def size_bytes(self) -> int | None:
+        return self.size.total if self.size else None
+
+    def require_ok(self, verb: str) -> None:
+        if not self.ok:
+            raise WorkbenchError(f"This run failed, so there is no model to {verb}. Its findings say why.")
+        if not (self.folder / "run.json").exists():
+            raise WorkbenchError(f"This run was deleted, so there is no model to {verb}. Run its recipe again.")
+
+    def replace(self, **changes: object) -> Self:
+        """Return a copy with some fields changed."""
+        return self.model_copy(update=changes)
+
+    def with_findings(self, *findings: Finding) -> Self:
+        """Return a copy that has these findings too, each once."""
+        return self.replace(findings=tuple({str(x): x for x in (*self.findings, *findings)}.values()))

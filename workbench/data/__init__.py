@@ -1,0 +1,99 @@
+"""The user's data: what may be given, and what is wanted from it. The modules beside this one import pandas."""
+
+import hashlib
+from collections.abc import Mapping
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from workbench.core import Finding, Record, WorkbenchError
+from workbench.core.card import finding_html, html_table
+from workbench.core.job import SAMPLE
+from workbench.tasks import Task
+
+Data = Any
+"""A path, a list, a dict of columns, a DataFrame or a datasets.Dataset. None is the bundled sample."""
+SAMPLES = Path(__file__).parents[1] / "samples"
+ROLES = ("text", "pair", "label")
+MAX_BYTES = 100_000_000
+MAX_ROWS = 1_000_000
+MAX_CELL = 100_000
+
+
+class ReadOptions(BaseModel, arbitrary_types_allowed=True):
+    """What to read from a table, and the user's say in it."""
+
+    task: Task
+    names: list[str] = []
+    """Of the model's labels."""
+    role: str = "evaluation"
+    """Or "calibration", which needs no second text. It also picks the bundled sample."""
+    labelled: bool = True
+    sample: bool = False
+    columns: dict[str, str | None] = {}
+    labels: dict[str, str] = {}
+    max_rows: int = 20_000
+
+
+class Preview(Record):
+    """How the data is read: its first rows, the column for each role, and the model's label for each of the file's.
+
+    Where reading fails, `problem` says why, and `labels` may hold a mapping to try.
+    """
+
+    task: str
+    header: list[str]
+    columns: dict[str, str | None]
+    rows: list[list[str]]
+    count: int | None
+    labels: dict[str, str | None]
+    model_labels: list[str]
+    notes: list[str]
+    problem: str | None
+
+    def summary_html(self) -> str:
+        """Return the problem, or else the number of rows and the notes."""
+        if self.problem:
+            return finding_html(Finding.error("data", self.problem))
+        return escape(" ".join([f"{self.count:,} rows, for {self.task}.", *self.notes]))
+
+    def _repr_html_(self) -> str:
+        roles = {column: f" (as {role})" for role, column in self.columns.items()}
+        table = html_table([name + roles.get(name, "") for name in self.header], self.rows)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{self.summary_html()}{table}</div>'
+
+
+def is_path(data: Data) -> bool:
+    return isinstance(data, str | PathLike)
+
+
+def check(data: Data) -> None:
+    if is_path(data):
+        if not (path := Path(data).expanduser()).is_file():
+            raise WorkbenchError(f"There is no data file {data}. Check the path; the current folder is {Path.cwd()}.")
+        if path.stat().st_size > MAX_BYTES:
+            raise WorkbenchError(f"{path.name} is larger than {MAX_BYTES // 10**6} MB. Give a sample of it.")
+    elif type(data).__name__ == "DatasetDict":
+        raise WorkbenchError(f"The data has the splits {', '.join(data)}. Give one, as in data[{next(iter(data))!r}].")
+    elif data is not None:
+        tabular = isinstance(data, list | tuple | Mapping) or hasattr(data, "to_pandas") or hasattr(data, "iloc")
+        if not tabular or not hasattr(data, "__len__"):
+            kind = type(data).__name__
+            raise WorkbenchError(f"Data is a file's path, a list, a DataFrame or a Dataset, and not a {kind}.")
+        if len(data) > MAX_ROWS:
+            raise WorkbenchError(f"The data has more than {MAX_ROWS:,} rows. Give a sample of it.")
+
+
+def name_of(data: Data) -> str:
+    return SAMPLE if data is None else str(data) if is_path(data) else f"your {type(data).__name__}"
+
+
+def fingerprint(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise WorkbenchError(f"Cannot read the data file {path}: {error.strerror}. Check the path.") from None

@@ -1,0 +1,66 @@
+"""Splits text into cells: which separator it has, and which of its quotes are only part of a sentence."""
+
+import io
+import re
+from collections import Counter
+
+import pandas as pd
+
+from workbench.core import WorkbenchError
+
+SEPARATORS = "\t;,|"
+STRAY, NO_SEPARATOR = "\ufdd0", "\x1f"
+"""The first is a code point that Unicode keeps out of text. It stands in for a stray quote while pandas reads."""
+MAX_CELLS = 20_000_000
+
+
+def read_cells(text: str, name: str) -> pd.DataFrame:
+    """Indexed by line number. An error names the first line that is wider than the table."""
+    suffix = name.lower().rpartition(".")[2]
+    separator = _separator(text, suffix) or NO_SEPARATOR
+    text, widths = _tamed(text, separator, quoted=separator != NO_SEPARATOR or suffix == "csv")
+    if (widest := max(widths, default=1)) * len(widths) > MAX_CELLS:
+        raise WorkbenchError(f"{name} has rows of up to {widest:,} columns. Keep only the texts and the labels.")
+    options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": separator != "\t"}
+    # The line put on top settles the number of columns, and is line 0.
+    cells = pd.read_csv(io.StringIO(f"x{separator * widest}\n{text}"), sep=separator, header=None, **options)
+    lines = 1 + cells.map(lambda cell: cell.count("\n")).sum(axis=1)
+    return cells.map(lambda cell: cell.replace(STRAY, '"')).set_axis(lines.cumsum() - lines)[1:]
+
+
+def _separator(text: str, suffix: str) -> str | None:
+    """The separator that gives most rows one width, or None for a single column."""
+    head, shares = "\n".join(text.lstrip("\n")[:200_000].split("\n")[:200]), {}
+    for separator in SEPARATORS:
+        lines = _quoted(separator).sub(lambda cell: "text" if cell[1] else cell[0], head).split("\n")
+        rows = [line.split(separator) for line in lines if line.strip(f" {separator}")]
+        split = [cells for cells in rows if len(cells) > 1]
+        # Prose has a space after each comma; a table's last column does not, or is a short label.
+        tabular = sum(not cells[-1].startswith(" ") or min(len(cells[0]), len(cells[-1])) < 12 for cells in split)
+        if split and (separator == "\t" or tabular >= 0.9 * len(split)):
+            shares[separator] = Counter(map(len, split)).most_common(1)[0][1] / len(rows) + len(split) / len(rows)
+            if separator != "\t" and len(rows[0]) == 1 and rows[0][0].strip().lower() in ("text", "sentence"):
+                del shares[separator]
+    best = max(shares, key=shares.__getitem__, default=None)
+    return best if best and shares[best] > (1.0 if best == "\t" or suffix != "txt" else 1.7) else None
+
+
+def _quoted(separator: str) -> re.Pattern[str]:
+    """A quote that opens a cell, and in group 1 the rest of the cell if it is closed as it should be."""
+    edge = re.escape(separator)
+    return re.compile(rf'(?<![^{edge}\n]) *"((?:[^"]++|"")*+" *(?![^{edge}\n]))?')
+
+
+def _tamed(text: str, separator: str, quoted: bool) -> tuple[str, list[int]]:
+    """The text with only well-formed quotes left, so that a stray one swallows no rows; and each row's width."""
+    usual = Counter(line.count(separator) for line in text.split("\n") if line.strip()).most_common(1)
+
+    def tame(cell: re.Match[str]) -> str:
+        inner = cell[0].split("\n")
+        # Tabs are rare in prose. Within quotes they mean that two stray ones have met across whole rows.
+        rows = separator == "\t" and len(inner) > 1 and "\t" in cell[0]
+        rows = rows and all(line.count("\t") == usual[0][0] for line in inner[1:-1] if line)
+        return cell[0].strip(" ") if cell[1] and not rows else cell[0].replace('"', STRAY)
+
+    text = _quoted(separator).sub(tame, text) if quoted else text.replace('"', STRAY)
+    return text, [line.count(separator) + 1 for line in _quoted(separator).sub("", text).split("\n")]

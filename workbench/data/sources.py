@@ -1,0 +1,71 @@
+"""Gets the rows for a job. A file is read in a worker and through the cache, so that a kernel never holds pandas."""
+
+from pathlib import Path
+
+from workbench.core import Examples, Finding, Rows, WorkbenchError
+from workbench.core.examples import SUFFIX
+from workbench.core.job import EXAMPLE
+from workbench.data import SAMPLES, Data, Preview, ReadOptions, fingerprint, is_path, name_of
+from workbench.engine import Output, stage
+from workbench.workspace import Session
+
+FILE = f"rows{SUFFIX}"
+
+
+@stage("Reading the data")
+def read_file(out: Path, path: str, content: str, options: ReadOptions) -> Output:
+    """Write a file's examples. `content` is the file's hash, so that an edited file is read again."""
+    from workbench.data.reading import read
+
+    found, notes = read(path, options)
+    (out / FILE).write_text(found.model_dump_json(), encoding="utf-8")
+    return Output(findings=tuple(notes))
+
+
+def _given_or_sample(data: Data, options: ReadOptions) -> tuple[Data, ReadOptions, list[Finding]]:
+    if data is not None:
+        return data, options, []
+    usable = options.task.sample_labels <= {name.casefold() for name in options.names}
+    notes = [
+        Finding.info("data", "The sample's labels are not this model's, so quality is agreement with the original.")
+    ]
+    update = {"labelled": options.labelled and usable, "columns": {}, "labels": {}, "sample": True}
+    file = SAMPLES / options.task.sample.format(options.role)
+    return file, options.model_copy(update=update), notes * (options.labelled and not usable)
+
+
+def examples(session: Session, data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
+    """Return the examples in the data, or in the task's bundled sample, and notes on how they were read."""
+    data, options, notes = _given_or_sample(data, options)
+    if not is_path(data):
+        from workbench.data.reading import read
+
+        return read(data, options)
+    if (path := Path(data).expanduser()).name.endswith(SUFFIX):  # rows as a workspace keeps them, in their order
+        try:
+            return Examples.load(path), []
+        except ValueError:
+            raise WorkbenchError(f"{path} is damaged. Give your own file again.") from None
+    result = read_file(session, str(path), fingerprint(path), options)
+    return Examples.load(result.folder / FILE), [*notes, *result.findings]
+
+
+def rows(session: Session, data: Data, options: ReadOptions) -> tuple[Rows, list[Finding]]:
+    """Keep the examples in the workspace, and return the rows that stand for them, with the notes."""
+    if not options.task.reads_data:
+        return session.store.keep(EXAMPLE, Examples(texts=[])), []
+    found, notes = examples(session, data, options)
+    kept = session.store.keep(name_of(data), found, None if data is None or is_path(data) else "given")
+    return kept, notes
+
+
+def preview(session: Session, data: Data, options: ReadOptions) -> Preview:
+    """Return how the data would be read."""
+    data, options, _ = _given_or_sample(data, options)
+
+    def read() -> Preview:
+        from workbench.data import reading
+
+        return reading.preview(data, options)
+
+    return session.call(read_file.title, read) if is_path(data) else read()

@@ -1,0 +1,128 @@
+"""Finds why an export that runs disagrees with its original. Called in a worker."""
+
+from collections import defaultdict
+from contextlib import ExitStack, suppress
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.core import Fault, Finding, Recipe, Repair
+from workbench.doctor import tracing
+from workbench.doctor.exports import mend
+from workbench.measure.verification import CASES, TOLERANCE, Case, check_case, error_of, load_cases
+from workbench.models.loading import TaskModule, load
+from workbench.targets import ExportRequest, Target
+from workbench.tasks import Batch, Runner, shape_of
+
+Problems = list[tuple[Case, Finding]]
+
+
+def explain(
+    target: Target, request: ExportRequest, exported: Path, probes: Path, recipe: Recipe, timed: tuple[int, int | None]
+) -> Finding:
+    """Return the finding for our own export, which failed verification. `timed` is the job's batch size and length."""
+    model, task, cases = request.weights, request.task, load_cases(probes / CASES)
+    fixed = request.inputs().fallback_shape(*timed)
+    run = target.load(exported, 1)
+    problems = problems_of(run, cases)
+    if not problems:  # the stored graph is the one before tuning
+        return Finding.error(
+            "output-mismatch",
+            "The graph is right as it was exported, and wrong once it is fused.",
+            repairs=(Repair(label="Leave it unfused", changes={"fuse": False}, automatic=True),),
+        )
+    if model.is_graph:
+        return problems[0][1]
+    module = load(model, task)
+    finding = cause(module, run, cases, problems, target, exported / target.file)
+    if finding.code != "shape-frozen":
+        return finding
+
+    length = shape_of(cases[0][0])[1]
+    if any(shape_of(case[0])[1] == length for case, _ in problems):
+        repairs = [Repair(label=f"Fix the batch size at {fixed[0]}", changes={"fixed_batch": fixed[0]}, automatic=True)]
+    else:
+        repairs = [Repair(label=f"Fix the length at {fixed[1]}", changes={"lengths": (fixed[1],)}, automatic=True)]
+    if module.sparse:
+        full = load(model.model_copy(update={"repairs": ("full-attention",)}), task)
+        change = max(error_of(full.run(case[0]), case) for case in cases)
+        label = f"Use full attention, at any length; outputs move by up to {change:.1%}"
+        repairs.append(mend(recipe, "full-attention", label, automatic=False, lengths=(), fixed_batch=None))
+    return finding.model_copy(update={"repairs": tuple(repairs)})
+
+
+def problems_of(run: Runner, cases: list[Case]) -> Problems:
+    problems = []
+    for case in cases:
+        try:
+            check_case(run, case)
+        except Fault as fault:
+            problems.append((case, fault.finding))
+    return problems
+
+
+def cause(
+    module: TaskModule, run: Runner, cases: list[Case], problems: Problems, target: Target, path: Path, feed: Any = dict
+) -> Finding:
+    """`feed` turns a batch into what the file takes."""
+    if mixup := _mixup(module, run, cases):
+        return mixup
+    right = [batch for batch, _ in cases if all(batch is not case[0] for case, _ in problems)]
+    same_shape = [pair for pair in problems if shape_of(pair[0][0]) in map(shape_of, right)]
+    (batch, _), finding = (same_shape or problems)[0]
+    line = tracing.frozen_line(module, right[0], batch) if right else None
+    if not same_shape and (line or finding.code == "shape-frozen"):
+        why = " This line gives a size to Python, so the trace kept it as a constant." if line else ""
+        fix = "Use tensor operations there, or export for fixed shapes."
+        return Finding.error("shape-frozen", finding.message + why, fix, line)
+    layer = None
+    with suppress(Exception):  # an export that does not run has no layers to look at
+        layer = first_departure(module, batch, target.intermediates(path, feed(batch)))
+    message = finding.message + (f" The first layer that departs is {layer}." if layer else "")
+    fix = "Export again from these very weights, in eval mode, and look at the code that leads to that layer."
+    if line:
+        message += f" At {line} a tensor's value goes to Python, so the trace kept the example's."
+        fix = "Use torch.where or other tensor operations there."
+    code = "non-finite" if finding.code == "non-finite" else "output-mismatch"
+    return Finding.error(code, message, fix, layer or line)
+
+
+def _mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:
+    """A mistake with the inputs that accounts for every output of the export."""
+    names, mistakes = list(cases[0][0]), dict[str, Any]()
+    for a, b in combinations(names, 2):
+        mistakes[f"takes {a} for {b}, and {b} for {a}"] = lambda x, a=a, b=b: x | {a: x[b], b: x[a]}
+    for name in names[1:]:
+        mistakes[f"ignores {name}"] = lambda x, name=name: x | {name: np.full_like(x[name], "mask" in name)}
+    for what, mistake in mistakes.items():
+        with suppress(Exception):
+            if all(error_of(run(x), (mistake(x), module.run(mistake(x)))) <= TOLERANCE for x, _ in cases):
+                message = f"The export {what}: given that mistake, the original gives the same outputs."
+                fix = "Export again with inputs bound by name, and with padding in the example."
+                return Finding.error("input-mismatch", message, fix)
+    return None
+
+
+def first_departure(module: TaskModule, batch: Batch, computed: Any) -> str | None:
+    """The first layer with weights whose output the export computes nowhere. That needs no names in the export."""
+    by_size = defaultdict(list)
+    for array in computed:
+        by_size[array.size].append(array.ravel())
+    departed: list[str] = []
+
+    def look(name: str, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            expected = output.numpy().ravel()
+            close = (np.abs(x - expected).max() <= TOLERANCE * np.abs(expected).max() for x in by_size[expected.size])
+            departed.extend([name] * (not departed and not any(close)))
+
+    with ExitStack() as hooks:
+        for name, layer in module.model.named_modules():
+            # A lookup of constant ids may have been folded away, or made for another batch size.
+            if isinstance(getattr(layer, "weight", None), torch.Tensor) and not isinstance(layer, torch.nn.Embedding):
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, y, name=name: look(name, y)))
+        module.run(batch)
+    return next(iter(departed), None)

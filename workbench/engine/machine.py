@@ -1,0 +1,52 @@
+"""What results depend on that is not in a job: library versions, this package's source and the CPU."""
+
+import hashlib
+import os
+import platform
+from functools import cache
+from importlib.metadata import distributions, version
+from pathlib import Path
+
+import loky
+import psutil
+
+LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "numpy")
+
+
+def cpu_count() -> int:
+    """Physical cores, within a container's quota."""
+    return int(loky.cpu_count(only_physical_cores=True))
+
+
+@cache
+def software() -> dict[str, str]:
+    source = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source.update(path.read_bytes())
+    optional = {found.name: found.version for found in distributions(name="apache-tvm")}
+    return {name: version(name) for name in LIBRARIES} | optional | {"workbench": source.hexdigest()[:12]}
+
+
+@cache
+def hardware() -> dict[str, str]:
+    name, info = platform.processor(), Path("/proc/cpuinfo")
+    if info.exists():  # Linux leaves the processor's name out of `platform`
+        lines = info.read_text().splitlines()
+        name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
+    # Virtual machines give one name to processors with different instructions.
+    from numpy._core._multiarray_umath import __cpu_features__ as features
+
+    sets = [feature for feature in ("AVX2", "AVX512BW", "AVX512VNNI", "AVXVNNI", "ASIMDDP") if features.get(feature)]
+    return {"cpu": name or platform.machine(), "instructions": " ".join(sets), "system": platform.system()}
+
+
+def memory() -> int:
+    """Bytes that this user may use: the machine's, a container's limit, or what JupyterHub and Binder announce."""
+    files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+    limits = [os.environ.get("MEM_LIMIT", ""), *(path.read_text().strip() for path in files if path.exists())]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit() and int(limit))])
+
+
+def has_int8_instructions() -> bool:
+    """VNNI on x86, or the dot product on Arm."""
+    return any(name in hardware()["instructions"] for name in ("VNNI", "ASIMDDP"))

@@ -1,0 +1,236 @@
+"""The processes that run stages, so that a crash costs one run and memory can be given back.
+
+Calls and replies are pickles on the child's standard input and output. That gives three things that a
+process pool does not: progress on the way, a log that keeps library noise out of the notebook, and a
+child that ends with its parent on every platform, because its input closes.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import pickle
+import platform
+import queue
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import cloudpickle
+import psutil
+
+from workbench.core import Cancelled, Fault, Finding, StageFailed, WorkbenchError, progress
+
+T = TypeVar("T")
+PROGRESS_SECONDS = 0.7
+"""Each report makes the browser redraw, on the same cores that do the work."""
+MAX_WORKER_BYTES = 900e6
+"""An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
+READ_AT_IMPORT = re.compile(r"(?i)HF_|TRANSFORMERS_|OMP_|.*_proxy")
+"""Environment variables that libraries read only once, so that a change needs a fresh worker."""
+
+
+class Worker:
+    """One process. It starts on the first call, and again on the next one after `close`."""
+
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
+        self._process: subprocess.Popen[bytes] | None = None
+        self._settings: dict[str, str] = {}
+
+    def preload(self, imports: Callable[[], object]) -> None:
+        """Begin a slow import now, without waiting for it."""
+        self._send(imports, reply=False)
+
+    def call(
+        self, work: Callable[[], T], cancel: threading.Event | None = None, on_progress: progress.Listener | None = None
+    ) -> T:
+        """Return what `work` returns in the worker. Its errors are raised here, as StageFailed or WorkbenchError."""
+        try:
+            self._send(work, reply=True)
+            kind, *body = self._wait(cancel or threading.Event(), on_progress)
+        except BaseException:
+            self.close()
+            raise
+        if kind == "error":
+            raise body[0](*body[1:])
+        return body[0]
+
+    def _wait(self, cancel: threading.Event, on_progress: progress.Listener | None) -> tuple[Any, ...]:
+        while not cancel.is_set():
+            with contextlib.suppress(queue.Empty):
+                kind, *body = self._replies.get(timeout=0.1)
+                if kind == "closed":
+                    raise self._death()
+                if kind != "progress":
+                    return kind, *body
+                if on_progress:
+                    on_progress(*body)
+        raise Cancelled("Cancelled.")
+
+    @property
+    def memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            if self._process:  # in a Windows environment, python.exe only launches the real process
+                root = psutil.Process(self._process.pid)
+                return sum(process.memory_info().rss for process in [root, *root.children()])
+        return 0
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            process.kill()
+            process.wait()
+            self._log.close()
+
+    def _send(self, work: Callable[[], object], reply: bool) -> None:
+        environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "TOKENIZERS_PARALLELISM": "false"}
+        settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
+        if settings != self._settings or (self._process and self._process.poll() is not None):
+            self.close()
+        self._process, self._settings = self._process or self._start(environment), settings
+        assert self._process.stdin
+        with contextlib.suppress(OSError):  # a dead worker is noticed, and explained, by the reading side
+            self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), reply, Path.cwd(), sys.path)))
+            self._process.stdin.flush()
+
+    def _start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the process
+        self._replies: queue.Queue[Any] = queue.Queue()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", "from workbench.engine.worker import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
+            # Jupyter interrupts a cell by signalling the kernel's whole group, and the panels' work must go on.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        replies = self._replies
+        threading.Thread(
+            target=_pump, args=(process.stdout, replies, lambda: replies.put(("closed",))), daemon=True
+        ).start()
+        return process
+
+    def _death(self) -> StageFailed:
+        assert self._process
+        status = self._process.wait()
+        self._log.seek(0)
+        log = self._log.read()[-4000:].decode(errors="replace")
+        finding = None
+        if status == -9:
+            finding = Finding.error(
+                "out-of-memory",
+                "The worker process was killed, which is what the system does when memory runs out.",
+                "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe.",
+            )
+        return StageFailed(f"The worker process ended with status {status}.", log, finding)
+
+
+class Workers:
+    """The two workers of this process: one that may import PyTorch, and a light one that never does."""
+
+    def __init__(self) -> None:
+        self.torch, self.light = Worker(), Worker()
+        self._lock = threading.RLock()
+        self._timer = threading.Timer(0, self.close)
+
+    @contextlib.contextmanager
+    def held(self, threads: int, idle_seconds: float, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Have the workers for one job. They end once no job has used them for `idle_seconds`."""
+        while not self._lock.acquire(timeout=0.2):
+            on_wait()
+        try:
+            self._timer.cancel()
+            self.torch.threads = self.light.threads = threads
+            yield
+        finally:
+            self._timer.cancel()
+            self._timer = threading.Timer(idle_seconds, self.close)
+            self._timer.daemon = True
+            self._timer.start() if idle_seconds else self.close()
+            self._lock.release()
+
+    def call(self, work: Callable[[], T], torch: bool, cancel: threading.Event, on_progress: progress.Listener) -> T:
+        """Return what `work` returns in one of the workers, and replace that worker if it has grown too large."""
+        worker = self.torch if torch else self.light
+        try:
+            return worker.call(work, cancel, on_progress)
+        finally:
+            if worker.memory > MAX_WORKER_BYTES:
+                worker.close()
+
+    def close(self) -> None:
+        """End both workers, which gives their memory back. It does nothing while another thread holds them."""
+        if self._lock.acquire(blocking=False):
+            self.torch.close()
+            self.light.close()
+            self._lock.release()
+
+
+WORKERS = Workers()
+
+
+def _pump(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Callable[[], Any]) -> None:
+    try:
+        with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                messages.put(pickle.load(stream))
+    finally:
+        on_close()
+
+
+def serve() -> None:
+    """Answer calls until the parent closes the input. This is the worker's main function."""
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    pending: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_pump, args=(calls, pending, lambda: os._exit(1)), daemon=True).start()
+    lock = threading.Lock()
+
+    def reply(*message: Any) -> None:
+        with lock:
+            replies.write(cloudpickle.dumps(message))
+            replies.flush()
+
+    last = -PROGRESS_SECONDS
+
+    def tell(detail: str, fraction: float | None) -> None:
+        nonlocal last
+        if time.monotonic() - last > PROGRESS_SECONDS:
+            last = time.monotonic()
+            reply("progress", detail, fraction)
+
+    progress.listeners.append(tell)
+    while True:
+        work, wants_reply, folder, sys.path[:] = pending.get()
+        os.chdir(folder)
+        outcome = _outcome(work)
+        if wants_reply:  # an import that failed is reported by the call that needs it
+            reply(*outcome)
+        del work, outcome
+        gc.collect()
+        if platform.libc_ver()[0] == "glibc":  # which keeps what was freed, while the other worker needs it
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _outcome(work: bytes) -> tuple[Any, ...]:
+    """Carry out pickled work, and return the reply to send: its result, or an error's class and arguments."""
+    try:
+        return "result", pickle.loads(work)()
+    except WorkbenchError as error:
+        return "error", WorkbenchError, str(error)
+    except Exception as error:
+        finding = error.finding if isinstance(error, Fault) else None
+        return "error", StageFailed, f"{type(error).__name__}: {error}", traceback.format_exc(), finding

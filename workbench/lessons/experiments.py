@@ -1,0 +1,67 @@
+"""The arithmetic behind the lessons' sliders, in plain NumPy. A weight is outputs by inputs."""
+
+import numpy as np
+
+from workbench.quantize import TINY
+
+SCALE_BITS = 16
+
+
+def relative_error(ours: np.ndarray, exact: np.ndarray) -> float:
+    """In percent."""
+    return 100 * float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
+
+
+def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int]:
+    """For each row, the scale and the zero point; and the largest integer. `clip` is the share of the range covered."""
+    low, high = clip * values.min(-1, keepdims=True, initial=0), clip * values.max(-1, keepdims=True, initial=0)
+    if symmetric:
+        low, high = -np.maximum(-low, high), np.maximum(-low, high)
+    top = 2**bits - 1 - symmetric  # an even number of steps puts zero in the middle
+    scale = np.maximum(high - low, TINY) / top
+    return scale, np.rint(-low / scale), top
+
+
+def sharing(weight: np.ndarray, per_channel: bool, group: int) -> np.ndarray:
+    """A row for each set of weights that share a scale."""
+    return weight.reshape(-1, group or (weight.shape[1] if per_channel else weight.size))
+
+
+def round_trip(
+    weight: np.ndarray,
+    bits: int = 8,
+    clip: float = 1,
+    symmetric: bool = True,
+    per_channel: bool = False,
+    group: int = 0,
+) -> tuple[np.ndarray, float]:
+    """The weight as it comes back from integers, and the bits that each takes, with its share of the scales."""
+    values = sharing(weight, per_channel, group)
+    scale, zero, top = grid(values, bits, clip, symmetric)
+    integers = (np.rint(values / scale) + zero).clip(0, top)
+    cost = bits + (SCALE_BITS + bits * (not symmetric)) / values.shape[1]
+    return ((integers - zero) * scale).reshape(weight.shape), cost
+
+
+def with_outlier(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
+    """The same product in float, with the largest channel `size` times larger, and then all of them smoothed."""
+    gain = np.where(np.arange(x.shape[1]) == np.abs(x).max(0).argmax(), size, 1).astype(np.float32)
+    peaks = np.abs(x * gain).max(0)
+    gain /= np.maximum(peaks / np.median(peaks), 1) ** smoothing
+    return x * gain, weight / gain
+
+
+def int8_error(x: np.ndarray, weight: np.ndarray, size: float = 1, smoothing: float = 0) -> float:
+    """Of the layer's output, with both sides in 8 bits."""
+    x, weight = with_outlier(x, weight, size, smoothing)
+    return relative_error(round_trip(x, symmetric=False)[0] @ round_trip(weight, per_channel=True)[0].T, x @ weight.T)
+
+
+def cut_and_refit(x: np.ndarray, weight: np.ndarray, kept: float) -> tuple[float, float]:
+    """The output's error with this share of the inputs: just cut, and then refitted. It is taken on other tokens."""
+    fit, test = np.split(x, [3 * len(x) // 4])
+    units = np.argsort(-np.linalg.norm(fit, axis=0) * np.linalg.norm(weight, axis=0))[: round(kept * x.shape[1])]
+    gram, lost = fit[:, units].T @ fit[:, units], fit @ weight.T - fit[:, units] @ weight[:, units].T
+    change = np.linalg.solve(gram + 0.04 * gram.diagonal().mean() * np.eye(len(units)), fit[:, units].T @ lost)
+    cut, exact = test[:, units] @ weight[:, units].T, test @ weight.T
+    return relative_error(cut, exact), relative_error(cut + test[:, units] @ change, exact)

@@ -1,0 +1,71 @@
+"""Tries a student's code, and says how it went. The code runs in a worker, so an error does not stop the notebook."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from workbench.core import StageFailed
+from workbench.core.card import COLOURS
+from workbench.engine.worker import Worker
+from workbench.targets import TARGETS
+
+
+@dataclass(frozen=True)
+class Verdict:
+    text: str
+    right: bool | None = None
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        colour = {True: "var(--jp-success-color1,green)", False: COLOURS["warning"], None: COLOURS["info"]}[self.right]
+        style = f"border-left:4px solid {colour};padding:2px 8px;white-space:pre-wrap"
+        return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(self.text)}</div>'
+
+
+def reveal(guess: object, measured: float, unit: str) -> Verdict:
+    said = "You made no prediction" if guess is None else f"You predicted {guess}"
+    return Verdict(f"{said}. Measured here: {measured:.3g} {unit}.")
+
+
+def progress(stage: str, fraction: float | None = None) -> None:
+    """For `progress=`: one line that is written over, and left empty at the end."""
+    print(f"\r{'' if stage.endswith('Saving the run') else stage[:100]:<100}", end="", flush=True)
+
+
+def tvm_or_reason() -> bool:
+    """Whether TVM can be used here. If it cannot, this prints why."""
+    if reason := TARGETS["tvm"].unavailable():
+        print(f"This part is skipped. {reason}")
+    return not reason
+
+
+def in_worker(work: Callable[[], Any]) -> Any:
+    with closing(Worker(1)) as worker:
+        return worker.call(work)
+
+
+def attempt(work: Callable[..., Any], *inputs: Any) -> Verdict:
+    """Whether work(*inputs) raises, and what it returns if that is a text."""
+    return attempt_each(lambda _: work(*inputs), [None])[None]
+
+
+def attempt_each(work: Callable[[Any], Any], cases: Iterable[Any]) -> dict[Any, Verdict]:
+    def one(case: Any) -> tuple[str, bool]:
+        try:
+            result = work(case)
+        except Exception as error:
+            lines = [line[:240] for line in str(error).strip().splitlines() if line.strip()]
+            cause = [line for line in lines[1:] if "Error: " in line][-1:]  # TorchScript puts it below a listing
+            return "\n".join([f"It fails with {type(error).__name__}:", *lines[:1], *cause]), False
+        return result if isinstance(result, str) else "It works.", True
+
+    cases = list(cases)
+    try:
+        outcomes = in_worker(lambda: list(map(one, cases)))
+    except StageFailed as failure:
+        outcomes = [(str(failure), False)] * len(cases)
+    return {case: Verdict(*outcome) for case, outcome in zip(cases, outcomes, strict=True)}

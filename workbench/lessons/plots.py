@@ -1,0 +1,102 @@
+"""What a lesson's sliders draw. Each function gives HTML."""
+
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from workbench.core.card import html_table, megabytes, milliseconds
+from workbench.lessons import experiments
+from workbench.prune import strongest
+from workbench.ui.figures import BLUE, GREEN, GREY, ORANGE, figure, plain_ticks, to_svg
+from workbench.ui.zero_plots import zero_view
+from workbench.workspace import Run
+
+SIZE = (7, 2.2)
+
+
+def _said(text: str, drawing: Any) -> str:
+    return f"<b>{escape(text)}</b>{to_svg(drawing)}"
+
+
+def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_channel: bool, group: int) -> str:
+    ours, cost = experiments.round_trip(weight, bits, clip, symmetric, per_channel, group)
+    first = experiments.sharing(weight, per_channel, group)[0]
+    scale, zero, top = experiments.grid(first, bits, clip, symmetric)
+    with figure(*SIZE) as drawing:
+        left, right = drawing.subplots(1, 2)
+        left.hist(first, 80, color=BLUE, log=True, histtype="stepfilled")
+        left.vlines(
+            (np.arange(top + 1) - zero) * scale, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5
+        )
+        plain_ticks(left.yaxis)
+        left.set(title=f"{first.size:,} weights share this grid", xlabel="value", ylabel="count")
+        right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="float")
+        right.plot(ours[0, :48], "_", color=ORANGE, label="after the round trip")
+        right.set(title="The first 48 weights")
+        drawing.legend(loc="outside lower right", ncols=2)
+        error = experiments.relative_error(ours, weight)
+        return _said(
+            f"Scale {scale[0]:.2g}, zero point {zero[0]:.0f}. {cost:.2f} bits a weight; error {error:.1f}%.", drawing
+        )
+
+
+def calls(times: np.ndarray, skip: int, count: int) -> str:
+    used = times[skip : skip + count]
+    with figure(*SIZE) as drawing:
+        axes = drawing.subplots()
+        axes.plot(times, ".", color=GREY)
+        axes.plot(range(skip, skip + len(used)), used, ".", color=ORANGE)
+        axes.set(xlabel="call", ylabel="ms")
+        figures = f"mean {used.mean():.2f}, median {np.median(used):.2f}, least {used.min():.2f}"
+        return _said(f"The orange calls, in ms: {figures}.", drawing)
+
+
+def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> str:
+    smooth = experiments.with_outlier(x, weight, size, smoothing)[0]
+    error = experiments.int8_error(x, weight, size, smoothing)
+    peaks, step = np.abs(smooth).max(0), np.ptp(smooth) / 255
+    with figure(*SIZE) as drawing:
+        axes = drawing.subplots()
+        axes.semilogy(peaks, ".", color=BLUE, markersize=3, label="each channel's largest value")
+        axes.axhline(step, color=ORANGE, label="one step of the 8-bit grid")
+        plain_ticks(axes.yaxis)
+        axes.set(xlabel="input channel")
+        drawing.legend(loc="outside lower right", ncols=2)
+        return _said(
+            f"A typical channel peaks at {np.median(peaks) / step:.1f} steps. Output error {error:.1f}%.", drawing
+        )
+
+
+def pattern(weight: np.ndarray, sparsity: float, height: int) -> str:
+    kept = strongest(np.square(weight), (height, 1), sparsity)
+    empty, error = (
+        1 - kept.reshape(-1, 16, kept.shape[1]).any(1).mean(),
+        experiments.relative_error(weight * kept, weight),
+    )
+    return f"<b>{empty:.0%} of the 16x1 vectors can be skipped; error {error:.0f}%.</b>{zero_view(kept, [])}"
+
+
+def refit(x: np.ndarray, weight: np.ndarray, kept: float) -> str:
+    cut, refitted = experiments.cut_and_refit(x, weight, kept)
+    with figure(7, 1.3) as drawing:
+        axes = drawing.subplots()
+        axes.bar_label(axes.barh(["cut, then refitted", "cut"], [refitted, cut], color=[GREEN, ORANGE]), fmt=" %.1f")
+        axes.set(xlim=(0, 100), xlabel="error of the layer's output on other tokens, %")
+        return _said(f"{round(kept * x.shape[1])} of {x.shape[1]} neurons are kept.", drawing)
+
+
+def budget(runs: list[Run], found: Run, max_drop: float) -> str:
+    """A search's trials, fastest first, and which of them another budget would allow."""
+    trials: Any = [(run, trial.estimated_drop) for trial in found.trials for run in runs if run.id == trial.run_id]
+    rows = [
+        [
+            run.recipe.label,
+            megabytes(run.size_bytes),
+            milliseconds(run.latency.median_ms),
+            f"{drop:.2f}",
+            "yes" * (drop <= max_drop),
+        ]
+        for run, drop in sorted(trials, key=lambda trial: trial[0].latency.median_ms)
+    ]
+    return html_table(["Trial", "Size", "Latency", "Estimated drop", "Within the budget"], rows)

@@ -1,0 +1,76 @@
+"""Asks the user's own model, which every export is held against. Importing this brings in PyTorch."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from workbench.core import Finding, Source
+from workbench.measure.verification import Case, error_of
+from workbench.models.loading import TaskModule, load
+from workbench.models.repairs import quantized_layers
+from workbench.tasks import Batch, Inputs, Runner, Task
+
+CHANGES = {"full-attention": ("shape-frozen", "Full attention"), "unpack-quantized": ("already-quantized", "Unpacking")}
+
+
+class Original:
+    """A PyTorch model or an ONNX file, loaded when it is first asked. `attention` None is transformers' own choice."""
+
+    def __init__(self, source: Source, task: Task, attention: str | None = None) -> None:
+        self.source, self.task, self.attention = source, task, attention
+
+    @cached_property
+    def module(self) -> TaskModule:
+        return load(self.source, self.task, self.attention)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        if not self.source.is_graph:
+            return self.module.run
+        from workbench.graph.runtime import open_session, runner
+
+        return runner(open_session(self.source.folder / self.source.file, torch.get_num_threads()))
+
+    def run(self, batch: Batch) -> np.ndarray:
+        return self._runner(batch)
+
+    def example(self) -> Batch:
+        """Return the inputs that came with a module, or random ones for a graph."""
+        if not self.source.is_graph:
+            return self.module.example()
+        from workbench.graph import foreign
+
+        return foreign.example(foreign.load(self.source.folder / self.source.file).graph, 8, 32)
+
+    def bytes_by_layer(self) -> dict[str, int]:
+        """Return the bytes of every module's own weights, as float32."""
+        if self.source.is_graph:
+            from workbench.graph import files, foreign
+
+            return files.bytes_by_layer(foreign.load(self.source.folder / self.source.file).graph)
+        model = self.module.model
+        layers = dict.fromkeys((name for name, _ in model.named_modules()), 0)
+        layers |= {name: 4 * layer.weight().numel() for name, layer in quantized_layers(model).items()}
+        for name, weight in model.named_parameters():
+            layers[name.rpartition(".")[0]] += weight.nbytes
+        return layers
+
+
+def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[Finding]]:
+    """Return what the model gives at many shapes, and how far each repair that it was given moves those outputs."""
+    original, cases, findings = Original(model, task, "eager"), list[Case](), []
+    for batch in inputs.probes():
+        try:
+            cases.append((batch, original.run(batch)))
+        except Exception:
+            if not cases or inputs.limits_known:
+                raise
+    cases = cases[:1] + [case for case in cases[1:] if np.isfinite(case[1]).all()]
+    for repair in model.repairs:
+        before = Original(model.model_copy(update={"repairs": tuple(set(model.repairs) - {repair})}), task)
+        if change := max(error_of(output, (batch, before.run(batch))) for batch, output in cases):
+            code, name = CHANGES[repair]
+            message = f"{name} moves the original's outputs by up to {change:.1%} of the largest."
+            findings.append(Finding.info(code, f"{message} The export is verified with it."))
+    return cases, findings

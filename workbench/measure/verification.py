@@ -1,0 +1,89 @@
+"""Holds an export against the model that it came from."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.core import Fault, Verification
+from workbench.tasks import MASK, Batch, Runner, shape_of
+
+TOLERANCE = 1e-3
+CASES = "cases.npz"
+Case = tuple[Batch, np.ndarray]
+"""A batch, and the output that it should give."""
+
+
+def save_cases(path: Path, cases: list[Case]) -> None:
+    arrays: dict[str, Any] = {
+        f"{index}/{name}": array
+        for index, (batch, expected) in enumerate(cases)
+        for name, array in (batch | {"expected": expected}).items()
+    }
+    np.savez(path, **arrays)
+
+
+def load_cases(path: Path) -> list[Case]:
+    batches: dict[str, Batch] = {}
+    with np.load(path) as arrays:
+        for key, array in arrays.items():
+            index, name = key.split("/", 1)
+            batches.setdefault(index, {})[name] = array
+    return [(batch, batch.pop("expected")) for batch in batches.values()]
+
+
+def place_of(batch: Batch) -> str:
+    return "a batch of {} with length {}".format(*shape_of(batch))
+
+
+def run_case(run: Runner, case: Case) -> np.ndarray:
+    """The output, which must at least be finite and of the right shape."""
+    batch, expected = case
+    place = place_of(batch)
+    frozen = "The model's code turns a size into a constant when traced. Use tensor operations there."
+    try:
+        output = run(batch)
+    except Exception as error:
+        reason = (str(error).strip() or type(error).__name__).splitlines()[-1][-300:]
+        raise Fault("shape-frozen", f"The export fails on {place}: {reason.rstrip('.')}.", frozen) from error
+    if output.shape != expected.shape:
+        raise Fault("shape-frozen", f"On {place} the output has shape {output.shape}, not {expected.shape}.", frozen)
+    if not np.isfinite(output).all():
+        raise Fault("non-finite", f"The export gives NaN or infinity on {place}.", "Keep more of the model in fp32.")
+    return output
+
+
+def error_of(output: np.ndarray, case: Case) -> float:
+    """The largest difference, relative to the largest expected value if that is above 1. Padding does not count."""
+    batch, expected = case
+    if expected.ndim >= 3 and MASK in batch and batch[MASK].shape == expected.shape[:2]:
+        real = batch[MASK].astype(bool)
+        output, expected = output[real], expected[real]
+    difference = np.abs(np.subtract(output, expected, dtype=np.float32))
+    return float(difference.max(initial=0) / np.abs(expected.astype(np.float32)).max(initial=1))
+
+
+def check_case(run: Runner, case: Case) -> float:
+    error = error_of(run_case(run, case), case)
+    if not error <= TOLERANCE:
+        raise Fault(
+            "output-mismatch",
+            f"On {place_of(case[0])} the export is {error:.2g} away from the original; {TOLERANCE:g} is rounding.",
+            "Do not use this export.",
+        )
+    return error
+
+
+def verify(run: Runner, cases: list[Case]) -> Verification:
+    worst = max(check_case(run, case) for case in cases)
+    return Verification(shapes=tuple(dict.fromkeys(shape_of(batch) for batch, _ in cases)), max_error=worst)
+
+
+def batch_dependence(run: Runner, case: Case) -> float | None:
+    """The largest change when each row of a batch is run alone. None for a model that takes no single rows."""
+    batch, together = case
+    with suppress(Exception):
+        rows = [{name: array[row : row + 1] for name, array in batch.items()} for row in range(shape_of(batch)[0])]
+        return max(error_of(run(alone), (alone, together[row : row + 1])) for row, alone in enumerate(rows))
+    return None

@@ -1,0 +1,23 @@
+"""Finding, loading and saving PyTorch models. The two public calls here import torch when they are called."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from workbench.core import WorkbenchError
+
+
+def load_pruned(folder: str | PathLike[str]) -> Any:
+    """The transformers model in a folder that `Workbench.save_pytorch` or `save_pruned` wrote."""
+    from workbench.models import pruned
+
+    if not pruned.is_pruned(Path(folder).expanduser()):
+        raise WorkbenchError(f"{folder} holds no {pruned.LAYOUT}. Give a folder written by bench.save_pytorch().")
+    return pruned.load(Path(folder).expanduser())
+
+
+def save_pruned(model: Any, folder: str | PathLike[str]) -> None:
+    """Save a model from `load_pruned`. Its own save_pretrained() would not record the layers' sizes."""
+    from workbench.models import pruned
+
+    pruned.save(model, Path(folder).expanduser(), {})

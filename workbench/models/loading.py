@@ -1,0 +1,123 @@
+"""Loads a checkpoint or a live module, and gives it the one shape that every stage sees."""
+
+import pickle
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+import transformers
+
+from workbench.core import Fault, Source
+from workbench.models import live, pruned, repairs
+from workbench.models.hub import QUANTIZATION_STATE
+from workbench.tasks import Batch, Task
+from workbench.tasks.config import padding_id, sparse_from
+
+
+class TaskModule(torch.nn.Module):
+    """Takes named inputs and gives the task's output. Inputs by position are bound to `names` first."""
+
+    def __init__(self, model: Any, task: Task, mended: Sequence[str] = ()) -> None:
+        super().__init__()
+        self.model, self.task, self.output, self.mended = model, task, task.output, mended
+        self.names: list[str] = []
+        self.given: dict[str, Any] = {}
+        """A live module's example inputs."""
+        self.by_position: list[str] = []
+        for name in set(mended) & set(repairs.ONCE):
+            repairs.ONCE[name](self)
+        self.sparse = repairs.sparse_encoders(model)
+        self.eval().requires_grad_(False)
+
+    def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
+        named = dict(zip(self.names, inputs, strict=False)) | named
+        for encoder in self.sparse:  # one short input would leave it in full attention for good
+            length = next(iter(named.values())).shape[1]
+            if encoder.attention_type != "block_sparse" and length >= (sparse_from(encoder.config) or 0):
+                encoder.set_attention_type("block_sparse")
+        values = {name: value for name, value in self.given.items() if isinstance(value, live.PLAIN)} | named
+        with ExitStack() as contexts:
+            for name in set(self.mended) & set(repairs.AROUND_CALLS):
+                contexts.enter_context(repairs.AROUND_CALLS[name]())
+            result = self.model(*[values.pop(name) for name in self.by_position], **values)
+        return self.task.result(self.model, result, named)
+
+    def run(self, batch: Batch) -> np.ndarray:
+        with torch.no_grad():
+            return self(**tensors(batch)).numpy()
+
+    def example(self) -> Batch:
+        given = {
+            name: torch.as_tensor(x).detach().cpu() for name, x in self.given.items() if not isinstance(x, live.PLAIN)
+        }
+        return {name: (x.float() if x.is_floating_point() else x).numpy() for name, x in given.items()}
+
+
+def tensors(batch: Batch) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(array) for name, array in batch.items()}
+
+
+def load(source: Source, task: Task, attention: str | None = "eager") -> TaskModule:
+    """Float32 weights. Eager attention exports as plain products that can be fused again."""
+    torch.backends.mha.set_fastpath_enabled(attention is None)  # no exporter knows nn.Transformer's fused kernel
+    given, by_position = {}, []
+    if not source.on_disk:
+        with (source.folder / live.FILE).open("rb") as file:
+            model, given, by_position = pickle.load(file)  # the user's own object, which this process's parent wrote
+        model = model.cpu().float()
+        if attention and isinstance(model, transformers.PreTrainedModel):
+            with suppress(ValueError):
+                model.set_attn_implementation(attention)
+    elif pruned.is_pruned(source.folder):
+        model = pruned.load(source.folder, attention)
+    else:
+        model = _pretrained(source.folder, task, attention)
+    task.adapt(model, source.folder)
+    if isinstance(model, transformers.PreTrainedModel):
+        if getattr(model.config, "pad_token_id", 0) is None:  # GPT-2 finds each row's last token by it
+            model.config.pad_token_id = padding_id(model.config)
+        model.config.use_cache, model.config.return_dict = False, True
+    module = TaskModule(model, task, source.repairs)
+    module.given, module.by_position = given, by_position
+    return module
+
+
+def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
+    options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
+    model, report = getattr(transformers, task.auto_class).from_pretrained(
+        folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    if task.auto_class == "AutoModel" and getattr(model, "pooler", None) is not None:
+        model.pooler = None  # the hidden states do not pass through it, and many checkpoints lack it
+        random = [key for key in random if not key.startswith("pooler.")]
+    model.ignored_scales = sorted(filter(QUANTIZATION_STATE.search, report["unexpected_keys"]))
+    if random and model.ignored_scales:
+        raise Fault(
+            "already-quantized",
+            f"The weights are stored quantized, as in {', '.join(model.ignored_scales[:4])}. A float loader would "
+            f"ignore those and leave {len(random)} tensors random.",
+            "Give the float checkpoint that training saved, and quantize that here.",
+            str(folder),
+        )
+    if random:
+        raise Fault(
+            "config-mismatch",
+            f"{len(random)} tensors that the config asks for are absent from the weights or have another shape, "
+            f"and would be left random: {', '.join(random[:5])}.",
+            f"Use the config.json that was saved with these weights, and a model fine-tuned for {task.name}.",
+            str(folder),
+        )
+    return model
+
+
+def save(module: TaskModule, folder: Path, kept: pruned.Kept) -> None:
+    """A pruned model, in the form that it was loaded from."""
+    if module.given:
+        (folder / live.FILE).write_bytes(cloudpickle.dumps((module.model, module.given, module.by_position)))
+    else:
+        pruned.save(module.model, folder, kept)

@@ -1,0 +1,64 @@
+"""A recipe goes in and a run comes out. `stages` is the whole way, and each call in it leads to one stage."""
+
+import time
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from workbench.core import Job, Recipe, StageFailed, Trial
+from workbench.core.errors import WorkbenchError as WorkbenchError
+from workbench.doctor import messages, outcomes
+from workbench.engine import digest, machine
+from workbench.pipeline.exporting import after_repair, export, quantize, verify
+from workbench.pipeline.loading import load
+from workbench.pipeline.measuring import explain_shortfalls, measure_latency, measure_quality, measure_size
+from workbench.pipeline.transforms import prune
+from workbench.workspace import Run, Session
+
+
+def stages(session: Session, run: Run) -> Iterator[Run]:
+    """Load, prune, export, verify, quantize and measure. Yield the run each time that more of it is known."""
+    model = load(session, run.job, run.recipe)
+    model = prune(session, model)
+    while True:
+        yield model.noted_on(run)
+        try:
+            exported = export(session, model)
+            verified = verify(session, model, exported)
+            break
+        except StageFailed as failure:
+            model = after_repair(model, failure)  # which raises the failure again if no repair cures it
+    yield (run := verified.noted_on(model.noted_on(run, verified=True)))
+
+    built = quantize(session, model, exported)
+    yield (run := measure_size(session, model, built, run))
+    yield (run := measure_quality(session, model, built, run))
+    yield (run := measure_latency(session, model, built, run))
+    yield explain_shortfalls(session, model, built, run)
+
+
+def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
+    """Return the stored run of this job and recipe, or else make one. A stage that fails gives a run too."""
+    run = new_run(job, recipe, trials)
+    if (stored := session.store.get(run.id)) and stored.ok and not stored.untrusted:
+        return stored
+    start = time.perf_counter()
+    try:
+        for known in stages(session, run):
+            run = known
+    except StageFailed as failure:
+        run = run.with_findings(messages.explain(failure)).replace(stage=failure.stage, traceback=failure.trace)
+    session.listener("Saving the run", None)
+    return session.store.add(run.replace(seconds=time.perf_counter() - start), run.sources if run.ok else ())
+
+
+def new_run(job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
+    """Return a run with nothing measured yet. Its id is made of all that its results depend on."""
+    return Run(
+        id=digest(job, recipe.resolved(), machine.software(), machine.hardware())[:12],
+        created=datetime.now(UTC),
+        job=job,
+        recipe=recipe.resolved(),
+        findings=(*job.notes, *outcomes.unused_options(recipe)),
+        trials=trials,
+        environment=machine.software() | machine.hardware(),
+    )

@@ -1,0 +1,156 @@
+"""Export, verify and quantize, for any target. A failure goes to the doctor, who may know a repair."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from workbench.core import Finding, Recipe, Source, StageFailed, Verification
+from workbench.engine import Output, stage
+from workbench.measure import verification
+from workbench.measure.verification import CASES, load_cases, save_cases
+from workbench.pipeline.loading import Model
+from workbench.targets import ExportRequest, Target, Written
+from workbench.tasks import Encoded, FixedShape, Task
+from workbench.workspace import Run, Session
+
+
+class Verified(Output):
+    verification: Verification
+
+    def noted_on(self, run: Run) -> Run:
+        return run.replace(verification=self.verification).with_findings(*self.findings)
+
+
+def export(session: Session, model: Model) -> Written:
+    """Export the model with float32 weights."""
+    target, request, recipe = model.target, request_for(session, model), model.recipe
+
+    def find_cause(error: str) -> Finding | None:
+        from workbench.doctor.exports import explain
+
+        return explain(target, request, recipe, error)
+
+    from_torch = not request.weights.is_graph
+    title = "Compiling" if target.compiles else f"Exporting to {target.title}" if from_torch else "Reading the graph"
+    try:
+        return write_export.using(title, torch=from_torch, per_cpu=target.compiles)(session, target, request)
+    except StageFailed as failure:
+        if failure.finding is None and from_torch:
+            _consult_doctor(session, failure, find_cause)
+        raise
+
+
+def verify(session: Session, model: Model, exported: Written) -> Verified:
+    """Compare the float export with the PyTorch model, at shapes that it was not exported with."""
+    target, request, recipe, job = model.target, request_for(session, model), model.recipe, model.job
+    cases = cases_for(session, model)
+
+    def find_cause(_: str) -> Finding:
+        from workbench.doctor.mismatches import explain
+
+        return explain(target, request, exported.folder, cases.folder, recipe, (job.batch_size, job.length))
+
+    try:
+        return compare.using(torch=target.needs_torch)(session, target, exported, recipe.fuse, cases, job.threads)
+    except StageFailed as failure:
+        if failure.finding is None or failure.finding.code != "out-of-memory":
+            _consult_doctor(session, failure, find_cause)
+        raise
+
+
+def after_repair(model: Model, failure: StageFailed) -> Model:
+    """Return the model with a repair that keeps its outputs in the recipe, or raise the failure if none is left."""
+    tried = [repair for _, repair in model.cured]
+    for repair in failure.finding.repairs if failure.finding else ():
+        recipe = model.recipe.replace(**repair.changes).resolved()
+        if failure.finding and repair.automatic and recipe != model.recipe and repair not in tried:
+            return replace(model, recipe=recipe, cured=(*model.cured, (failure.finding, repair)))
+    raise failure
+
+
+def quantize(session: Session, model: Model, exported: Written) -> Written:
+    """Write the file to ship, with its weights in as few bits as the recipe says."""
+    target, recipe = model.target, model.recipe
+    if target.ships_export and not recipe.quantizes:
+        return exported
+    calibration, title = calibrate(session, model, exported), "Quantizing" if recipe.quantizes else "Writing the file"
+    write = write_quantized.using(title, torch=target.needs_torch, per_cpu=target.compiles)
+    return write(session, target, request_for(session, model), exported, recipe.without_pruning(), calibration)
+
+
+def calibrate(session: Session, model: Model, exported: Written) -> Output | None:
+    """Return what the target needs to know of the calibration data for this recipe, if anything."""
+    if not (amount := model.target.calibration_length(model.recipe)):
+        return None
+    data = fitted_to_shape(session, model, model.calibration)
+    return watch(session, model.target, model.task, exported, model.recipe.fuse, data, amount, model.job.threads)
+
+
+def request_for(session: Session, model: Model) -> ExportRequest:
+    weights = model.weights.model_copy(update={"repairs": model.recipe.repairs})
+    return ExportRequest(weights, model.task, fitted_to_shape(session, model, model.original), model.recipe.lengths)
+
+
+def cases_for(session: Session, model: Model) -> Output:
+    """Return the batches that an export is verified on, with the outputs that it must give."""
+    return probe(session, model.weights, model.task, fitted_to_shape(session, model, model.original))
+
+
+def fitted_to_shape(session: Session, model: Model, inputs: Encoded) -> Encoded:
+    shape = model.target.fixed_shape(model.recipe)
+    return pin(session, model.task, inputs, shape) if any(shape) else inputs
+
+
+@stage("Fixing the shape")
+def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
+    """Fit inputs to an export of fixed shape. The original is then given the very same batches."""
+    inputs, length = task.inputs.load(encoded.folder), max(shape.buckets, default=shape.length)
+    cut = sum(each > (length or each) for each in inputs.lengths)
+    notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) * bool(cut)
+    return inputs.pinned(shape).saved_in(out).model_copy(update={"findings": notes})
+
+
+@stage("Probing other shapes", torch=True)
+def probe(out: Path, source: Source, task: Task, example: Encoded) -> Output:
+    from workbench.measure import original
+
+    cases, findings = original.probe(source, task, task.inputs.load(example.folder))
+    save_cases(out / CASES, cases)
+    return Output(findings=tuple(findings))
+
+
+@stage("Exporting")
+def write_export(out: Path, target: Target, request: ExportRequest) -> Written:
+    return target.export(out, request)
+
+
+@stage("Verifying")
+def compare(out: Path, target: Target, exported: Written, fuse: bool, cases: Output, threads: int) -> Verified:
+    run, findings = target.load_export(exported, fuse, threads)
+    result = verification.verify(run, load_cases(cases.folder / CASES))
+    return Verified(verification=result, findings=(*cases.findings, *findings))
+
+
+@stage("Calibrating")
+def watch(
+    out: Path, target: Target, task: Task, exported: Written, fuse: bool, data: Encoded, amount: int, threads: int
+) -> Output:
+    target.calibrate(out, exported, fuse, task.inputs.load(data.folder).head(amount), threads)
+    return Output()
+
+
+@stage("Quantizing")
+def write_quantized(
+    out: Path, target: Target, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Output | None
+) -> Written:
+    return target.quantize(out, request, exported, recipe, calibration.folder if calibration else None)
+
+
+def _consult_doctor(session: Session, failure: StageFailed, find_cause: Callable[[str], Finding | None]) -> None:
+    """Give the failure the doctor's finding, if the doctor finds the cause."""
+    try:
+        found = session.call("Finding the cause", partial(find_cause, str(failure)), torch=True)
+        failure.finding = found or failure.finding
+    except StageFailed as second:
+        failure.trace += f"\nThe search for its cause failed too:\n{second.trace}"

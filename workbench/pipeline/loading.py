@@ -1,0 +1,171 @@
+"""The first stage: look at the model, turn the data into its inputs, and check that the recipe suits it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+from workbench.core import ExamplesFile, Finding, Job, Recipe, Repair, Rows, Source, StageFailed, WorkbenchError
+from workbench.core.recipe import CHANGE_OUTPUTS
+from workbench.doctor import memory, quantized
+from workbench.engine import stage
+from workbench.measure.size import part_of
+from workbench.targets import TARGETS, Target
+from workbench.tasks import TASKS, Encoded, Task
+from workbench.workspace import Run, Session
+
+
+class Description(Encoded):
+    """The original model. Its folder holds inputs to build any batch from, and the `files` that go with an export."""
+
+    parts: dict[str, int]
+    """The bytes of its float32 weights, by part."""
+    modules: list[str]
+    quantized: list[str] = []
+    """The layers that PyTorch has already quantized."""
+    scales: list[str] = []
+    """The checkpoint's tensors that come from training with quantization."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on its way through the pipeline. A stage that changes it returns a copy."""
+
+    job: Job
+    recipe: Recipe
+    """With every choice that has been made so far filled in."""
+    original: Description
+    data: Encoded
+    calibration: Encoded
+    weights: Source
+    """The model as pruning left it. It has only those repairs that change the outputs."""
+    findings: tuple[Finding, ...] = ()
+    cured: tuple[tuple[Finding, Repair], ...] = ()
+    """Each fault that was repaired on the way, and how."""
+    unpruned: dict[str, tuple[int, ...]] | None = None
+
+    @property
+    def task(self) -> Task:
+        return TASKS[self.job.task]
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.recipe.target]
+
+    @property
+    def timed_length(self) -> int:
+        return self.job.length or self.data.typical_length
+
+    def noted_on(self, run: Run, verified: bool = False) -> Run:
+        """Return the run with the recipe as it now stands, and the findings so far."""
+        cured = (_repaired(*pair) if verified else _tried(pair[0]) for pair in self.cured)
+        return run.replace(recipe=self.recipe, unpruned=self.unpruned).with_findings(*self.findings, *cured)
+
+
+def load(session: Session, job: Job, recipe: Recipe) -> Model:
+    """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
+    target, cured = TARGETS[recipe.target], list[tuple[Finding, Repair]]()
+    if job.model.is_graph and (target.name != "onnx" or recipe.prune != "none" or recipe.repairs):
+        raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
+    if reason := target.unavailable():
+        raise WorkbenchError(reason)
+    original = _describe(session, job)
+    if original.scales and "float-weights" not in recipe.repairs:
+        raise StageFailed("", finding=quantized.trained_with_scales(original.scales, recipe), stage=describe.title)
+    if original.quantized and "unpack-quantized" not in recipe.repairs:
+        finding = quantized.packed_by_pytorch(original.quantized, recipe)
+        recipe, cured = recipe.replace(**finding.repairs[0].changes).resolved(), [(finding, finding.repairs[0])]
+    _require_layers(recipe.keep_float, original.modules)
+
+    def encoded(rows: Rows) -> Encoded:
+        task = TASKS[job.task]
+        return encode(session, job.model, task, session.file_of(rows)) if task.reads_data else original
+
+    data, calibration = encoded(job.data), encoded(job.calibration)
+    if (longest := max((job.length or 0, *recipe.lengths))) > data.max_length:
+        raise WorkbenchError(f"length={longest} is more than the model takes. Use at most {data.max_length}.")
+    if target.max_lengths > 1 and not recipe.lengths:
+        recipe = recipe.replace(lengths=TASKS[job.task].inputs.load(data.folder).compile_lengths(job.length)).resolved()
+    # A repair that keeps the outputs is left out of all that the export is held against.
+    weights = job.model.model_copy(update={"repairs": tuple(name for name in recipe.repairs if name in CHANGE_OUTPUTS)})
+    findings = (*original.findings, *data.findings, *calibration.findings)
+    return Model(job, recipe, original, data, calibration, weights, findings, tuple(cured))
+
+
+@stage("Loading the model", torch=True)
+def describe(out: Path, source: Source, task: Task) -> Description:
+    """Load the model once, to learn its layers and which inputs it takes."""
+    from workbench.doctor.examples import check_example
+    from workbench.measure.original import Original
+    from workbench.models.repairs import quantized_layers
+
+    (out / "files").mkdir()
+    original = Original(source, task, "eager")
+    warnings = [] if source.on_disk else check_example(original.module)
+    inputs, notes = task.template(source, original, out / "files")
+    layers, parts = original.bytes_by_layer(), Counter[str]()
+    for layer, size in layers.items():
+        parts[part_of(layer)] += size
+    model = None if source.is_graph else original.module.model
+    return Description(
+        **inputs.saved_in(out).model_dump(exclude={"findings"}),
+        parts=+parts,
+        modules=list(layers),
+        quantized=[] if model is None else list(quantized_layers(model)),
+        scales=getattr(model, "ignored_scales", []),
+        findings=(*warnings, *notes),
+    )
+
+
+@stage("Encoding the data", torch=True)
+def encode(out: Path, source: Source, task: Task, rows: ExamplesFile) -> Encoded:
+    """Turn examples into the model's inputs."""
+    inputs, notes = task.encode(source, rows.load())
+    return inputs.saved_in(out).model_copy(update={"findings": tuple(notes)})
+
+
+def _describe(session: Session, job: Job) -> Description:
+    """Refuse a model that cannot fit in memory, and have the doctor look at the files of one that does not load."""
+    if finding := memory.too_large(job.model):
+        raise StageFailed(finding.message, finding=finding, stage=describe.title)
+    try:
+        return describe(session, job.model, TASKS[job.task])
+    except StageFailed as failure:
+        if failure.finding is None and job.model.on_disk:  # a loader's error seldom names the cause
+            findings = examine_files(session, describe.title, job.model.folder / job.model.file)
+            failure.finding = next((finding for finding in findings if finding.severity == "error"), None)
+        raise
+
+
+def examine_files(session: Session, title: str, path: Path) -> list[Finding]:
+    """Return the doctor's findings on a file or a folder."""
+
+    def examine() -> list[Finding]:
+        from workbench.doctor import files
+
+        return files.examine(path)
+
+    return session.call(title, examine)
+
+
+def _require_layers(paths: tuple[str, ...], modules: list[str]) -> None:
+    for path in paths:
+        if not any(f"{module}.".startswith(f"{path}.") or path.startswith(f"{module}.product") for module in modules):
+            nearest = ", ".join(get_close_matches(path, modules, cutoff=0))
+            raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
+
+
+def _tried(finding: Finding) -> Finding:
+    return finding.model_copy(update={"severity": "info", "repairs": ()})
+
+
+def _repaired(finding: Finding, repair: Repair) -> Finding:
+    """Return a cured fault's finding. It stays a warning if the export now takes fewer shapes than the model."""
+    limited = "lengths" in repair.changes or "fixed_batch" in repair.changes
+    outcome = "The export refuses any other, and shorter text is padded to it." if limited else "It was verified."
+    update = {
+        "severity": "warning" if limited else "info",
+        "fix": f"Repair made: {repair.label[0].lower()}{repair.label[1:]}. {outcome}",
+        "repairs": tuple(other for other in finding.repairs if not other.automatic),
+    }
+    return finding.model_copy(update=update)

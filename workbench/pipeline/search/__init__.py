@@ -1,0 +1,1 @@
+"""The search for the fastest, or smallest, model within a budget of quality."""

@@ -1,0 +1,40 @@
+"""Judges trials without rewarding luck.
+
+A trial's own drop rests on the few answers that changed, so among several like trials the best score is mostly
+the luckiest. Its divergence rests on every example and is steady. So all trials together give one exchange rate
+from divergence to points, and each is judged by its divergence at that rate.
+"""
+
+import math
+from collections.abc import Sequence
+
+from workbench.core import Quality
+
+SPARSITY_STEP = 0.02
+MAX_SPARSITY = 0.94
+DOUBLING = 0.11
+"""Until two trials have measured it, the loss is taken to double with this much more sparsity."""
+
+
+def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:
+    if not qualities:
+        return []
+    # One lost answer is added, so that seeing none in few rows does not pass for losing none.
+    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 / (qualities[0].rows * answers_per_row)
+    rate = points / max(sum(quality.divergence for quality in qualities), 1e-3)
+    return [round(max(rate * quality.divergence, quality.interval[0]), 2) for quality in qualities]
+
+
+def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
+    """Where the loss should just meet the budget, going by the trials so far. None when no step is left to try."""
+    low = max((sparsity for sparsity, drop in drops.items() if drop <= max_drop), default=0.0)
+    high = min((sparsity for sparsity in drops if sparsity > low), default=MAX_SPARSITY + SPARSITY_STEP)
+    logs = {sparsity: math.log2(max(drop, 0.01)) for sparsity, drop in drops.items()}
+    goal = math.log2(max(max_drop, 0.01))
+    if low in logs and high in logs and logs[high] > logs[low]:
+        guess = low + (high - low) * (goal - logs[low]) / (logs[high] - logs[low])
+    else:
+        known = low if low in logs else high
+        guess = known + DOUBLING * (goal - logs[known])
+    guess = min(max(math.floor(guess / SPARSITY_STEP) * SPARSITY_STEP, low + SPARSITY_STEP), high - SPARSITY_STEP)
+    return round(guess, 2) if round(high - low, 2) > SPARSITY_STEP else None

@@ -1,0 +1,100 @@
+"""A search fits on one set of rows, chooses on a second, and reports on a third."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench import data
+from workbench.core import Examples, Finding, Job, WorkbenchError
+from workbench.data import sources
+from workbench.pipeline.settings import Settings
+from workbench.tasks import TASKS
+from workbench.workspace import Session
+
+MAX_CHOOSING = 2400
+"""Enough to resolve half a point; every trial is scored on all of them."""
+MAX_CHARACTERS = 300_000
+"""And no more text than this, or long rows would leave no time for a second trial."""
+MIN_ROWS = 12
+MANY = {"max_rows": 100_000}
+
+
+def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
+    """Parts of these sizes and then the rest, each with the labels in like proportion. Seeded."""
+    by_label = defaultdict(list)
+    for index in range(len(examples.texts)):
+        by_label[examples.labels[index] if examples.labels and isinstance(examples.labels[0], int) else 0].append(index)
+    rng = random.Random(0)
+    place: dict[int, float] = {}
+    for indices in by_label.values():
+        rng.shuffle(indices)
+        place |= {index: (rank + 0.5) / len(indices) for rank, index in enumerate(indices)}
+    order, parts = sorted(place, key=place.__getitem__), []
+    for count in counts:
+        parts.append(examples.take(order[:count]))
+        order = order[count:]
+    return [*parts, examples.take(order)]
+
+
+def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
+    """Each text once, and none of those to avoid, so that no row is in two sets."""
+
+    def keys(rows: Examples) -> list[tuple[str, str]]:
+        pairs = rows.pairs or [""] * len(rows.texts)
+        return [(text.casefold(), pair.casefold()) for text, pair in zip(rows.texts, pairs, strict=True)]
+
+    first = {key: index for index, key in reversed(list(enumerate(keys(examples))))}
+    return examples.take(sorted(first[key] for key in first.keys() - set(keys(avoid) if avoid else ())))
+
+
+def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, Job]:
+    """The job that trials are judged on, and the job that the winner is reported on."""
+    job = settings.job(session)
+    if not (task := TASKS[job.task]).reads_data:
+        message = "A module has only its example inputs, so the search fits, chooses and reports on the same rows."
+        note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
+        return job, job.model_copy(update={"notes": (*job.notes, note)})
+    options, notes = settings.read_options(job.model, task), list(job.notes)
+    given = [each for each in (settings.data, settings.calibration) if each is not None]
+    if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
+        name, pool = data.name_of(given[0]), sources.examples(session, given[0], options.model_copy(update=MANY))[0]
+        pool = distinct(pool)
+        report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
+        reported = session.store.keep(name, report, "reporting")
+    else:
+        name, reported, options = job.calibration.name, job.data, settings.read_options(job.model, task, "calibration")
+        try:
+            pool = sources.examples(session, settings.calibration, options.model_copy(update={"labelled": True}))[0]
+        except WorkbenchError as error:  # the file itself was read above, so its labels are at fault
+            pool = sources.examples(session, settings.calibration, options)[0]
+            notes.append(Finding.warning("data", f"Labels were ignored. {error}"))
+        pool = distinct(pool, avoid=Examples.load(session.store.path_of(job.data)))
+        if task.needs_pair and not pool.pairs:
+            raise WorkbenchError(f"A search scores its trials on {name}, so that needs the same columns as the data.")
+    if len(pool.texts) < MIN_ROWS:
+        raise WorkbenchError(
+            f"{name} leaves {len(pool.texts)} distinct rows to fit and choose on, apart from those reported on. "
+            f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
+        )
+    characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
+    most = min(MAX_CHOOSING, settings.max_rows or MAX_CHOOSING, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
+    choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
+    fitted, chosen = session.store.keep(name, fit, "fitting"), session.store.keep(name, choose, "choosing")
+
+    counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
+    if not (chosen.labelled or task.answers_per_row > 1):
+        counts += " With no labels to choose by, every changed answer counts against the budget."
+    notes.append(Finding.info("search", counts))
+    # About two answers change for each one lost, and the standard error should be within half the budget.
+    needed = round(800 / max(max_drop, 0.1) / task.answers_per_row)
+    if chosen.count < min(needed, MAX_CHOOSING) or needed > 2 * MAX_CHOOSING:
+        notes.append(
+            Finding.warning(
+                "too-few-rows",
+                f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}.",
+                "Give more calibration rows or a wider budget, and heed the interval.",
+            )
+        )
+    trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
+    return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})

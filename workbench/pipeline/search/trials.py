@@ -1,0 +1,236 @@
+"""Which recipes a search tries, in what order, and which one wins. Every trial is an ordinary stored run."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from workbench.core import Cancelled, Finding, Job, Recipe, StageFailed, Trial, WorkbenchError
+from workbench.engine import Output, stage
+from workbench.measure import timing
+from workbench.pipeline import new_run, run_recipe
+from workbench.pipeline.layers import Setting, analyse_layers
+from workbench.pipeline.loading import load
+from workbench.pipeline.search import judge, rows
+from workbench.pipeline.settings import Settings
+from workbench.targets import TARGETS, Target
+from workbench.tasks import TASKS, saved_config
+from workbench.workspace import Run, Session
+
+DEFAULT_SECONDS = 720.0
+FIRST_SPARSITY = 0.6
+PRUNING_TRIALS = 5
+RACE_SECONDS = 5.0
+TIE = 1.03
+"""Latencies within this ratio count as equal."""
+FIT_TOKENS = (24_000, 12_000, 6_000, 3_000)
+WEIGHT_TOKENS_PER_SECOND = 1.6e9
+"""Block weights times calibration tokens, for each second of the budget. Ranking then takes about a sixth of it on
+two cores. It is not measured, so that a resumed search makes the same choice."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    max_drop: float
+    objective: str
+    seconds: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_drop, int | float) or not math.isfinite(self.max_drop):
+            raise WorkbenchError(
+                f"max_drop={self.max_drop!r} cannot work. Give the points that may be lost, such as 1."
+            )
+        if self.objective not in ("latency", "size"):
+            raise WorkbenchError(f'objective={self.objective!r} cannot work. Give "latency" or "size".')
+        if not isinstance(self.seconds, int | float) or not 0 < self.seconds <= 10**6:
+            raise WorkbenchError(f"time_budget={self.seconds!r} cannot work. Give seconds, from above 0 to a million.")
+
+
+class Search:
+    def __init__(self, session: Session, settings: Settings, goal: Goal, on_run: Callable[[Run], Any] | None) -> None:
+        self.session, self.goal, self.on_run = session, goal, on_run
+        self.deadline = time.monotonic() + 0.93 * goal.seconds  # the rest is for reporting on the winner
+        self.job, self.report = rows.split(session, settings, goal.max_drop)
+        self.trials: list[Any] = []
+        self.failures: list[Run] = []
+
+    def run(self) -> Run:
+        finished = self._in_time(self._explore)
+        drops = self.drops()
+        trials = tuple(
+            Trial(run_id=run.id, label=run.recipe.label, estimated_drop=drops[run.id]) for run in self.trials
+        )
+        passing = [run for run in self.trials if self.passes(run)]
+        notes = [] if finished else [_OUT_OF_TIME]
+        notes += [_failure_note(run) for run in self.failures]
+        if not passing:
+            if self.failures and not self.trials:
+                return self.failures[0]
+            run = new_run(self._noted(*notes, self._fruitless(trials)), Recipe(), trials)
+            return self.session.store.add(run.replace(stage="Searching"), [])
+        winner = self._winner(passing)
+        message = (
+            f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
+            f"On the rows that chose it, its estimated drop is {drops[winner.id]:.2f}."
+        )
+        job = self._noted(Finding.info("search", message), *notes)
+        return run_recipe(self.session, job, winner.recipe, trials)
+
+    def drops(self) -> dict[str, float]:
+        estimates = judge.estimates([run.quality for run in self.trials], TASKS[self.job.task].answers_per_row)
+        return {run.id: drop for run, drop in zip(self.trials, estimates, strict=True)}
+
+    def passes(self, run: Run | None, share: float = 1) -> bool:
+        return run is not None and self.drops()[run.id] <= share * self.goal.max_drop
+
+    def attempt(self, recipe: Recipe) -> Run | None:
+        outer, number = self.session.listener, len(self.trials) + len(self.failures) + 1
+        self.session.listener = lambda title, share: outer(f"Trial {number}, {recipe.label}. {title}", share)
+        try:
+            run = run_recipe(self.session, self.job, recipe)
+        finally:
+            self.session.listener = outer
+        (self.trials if run.ok else self.failures).append(run)
+        if self.on_run:
+            self.on_run(run)
+        return run if run.ok else None
+
+    def _explore(self) -> None:
+        try:
+            length = load(self.session, self.report, Recipe().resolved()).timed_length
+        except StageFailed:
+            self.attempt(Recipe())  # fails in the same way, as a run with findings
+            return
+        self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
+        base = self._quantization()
+        if base is None:
+            return
+        best = self._pruning(base) or base
+        if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
+            self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
+
+    def _quantization(self) -> Recipe | None:
+        """The most aggressive quantization that leaves half the budget for pruning; or else any that passes."""
+        int8 = Recipe(quantize="int8-dynamic")
+        tied = TASKS[self.job.task].has_tied_head(saved_config(self.job.model.folder))
+        ladder = [int8] if tied else [int8.replace(embeddings="int4"), int8]
+        if self.goal.objective == "size":
+            ladder.insert(0, Recipe(quantize="int4-weights"))
+        for recipe in ladder:
+            run = self.attempt(recipe)
+            if self.passes(run, 0.5) or (recipe == int8 and self.passes(run)):
+                return recipe
+            if not self.trials and self.failures[-1].stage != "Quantizing":
+                return None  # the model itself fails, whatever the recipe
+        try:
+            worst = [layer.name for layer in analyse_layers(self.session, self.job, int8.resolved())]
+        except StageFailed:
+            worst = []
+        ladder = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
+        if self.goal.objective == "latency":
+            ladder.append(Recipe(quantize="int4-weights", embeddings="int8"))
+        for recipe in [*ladder, Recipe(quantize="fp16")]:
+            if self.passes(self.attempt(recipe)):
+                break
+        # Each trial sharpens the estimates, so an earlier and faster one may pass by now.
+        return next((run.recipe for share in (0.5, 1) for run in self.trials if self.passes(run, share)), None)
+
+    def _pruning(self, base: Recipe) -> Recipe | None:
+        """Closes in on the highest sparsity that passes."""
+        parts = self.trials[0].size.original_parts
+        tokens = affordable_tokens(self.goal.seconds, (parts.get("attention", 0) + parts.get("feed-forward", 0)) / 4)
+        earlier = [run.recipe for run in self.session.store.runs() if run.job == self.job and run.recipe.neurons]
+        tokens = earlier[-1].calibration_tokens if earlier else tokens  # resuming with another budget redoes nothing
+        tried: dict[float, Run] = {}
+        sparsity: float | None = FIRST_SPARSITY
+        while sparsity and len(tried) < PRUNING_TRIALS:
+            run = self.attempt(base.replace(prune="structured", sparsity=sparsity, calibration_tokens=tokens))
+            if run is None:
+                break
+            tried[sparsity], drops = run, self.drops()
+            sparsity = judge.next_sparsity({key: drops[run.id] for key, run in tried.items()}, self.goal.max_drop)
+        return next((tried[key].recipe for key in sorted(tried, reverse=True) if self.passes(tried[key])), None)
+
+    def _winner(self, passing: list[Any]) -> Run:
+        if self.goal.objective == "size":
+            return min(passing, key=lambda run: run.size_bytes)
+        # Timings taken minutes apart cannot tell 3%, so the likely winners race each other.
+        finalists = sorted(passing, key=lambda run: -run.latency.speedup)[:4]
+        entrants = [(TARGETS[run.recipe.target], str(run.folder)) for run in finalists]
+        try:
+            setting = Setting.of(self.session, load(self.session, self.job, Recipe().resolved()))
+            race = race_runs(self.session, entrants, setting, RACE_SECONDS)
+        except StageFailed:
+            return finalists[0]
+        return smallest_of_the_fastest(finalists, race.slowdowns, self.drops())
+
+    def _in_time(self, work: Callable[[], None]) -> bool:
+        expired = threading.Event()
+
+        def stop() -> None:
+            expired.set()
+            self.session.cancel.set()
+
+        timer = threading.Timer(self.deadline - time.monotonic(), stop)
+        timer.start()
+        try:
+            work()
+        except Cancelled:
+            if not expired.is_set():
+                raise
+            return False
+        finally:
+            timer.cancel()
+            timer.join()
+            if expired.is_set():
+                self.session.cancel.clear()
+        return True
+
+    def _noted(self, *notes: Finding) -> Job:
+        return self.report.model_copy(update={"notes": (*notes, *self.report.notes)})
+
+    def _fruitless(self, trials: tuple[Trial, ...]) -> Finding:
+        message = f"No trial met the budget of {self.goal.max_drop:g} points."
+        if closest := min(trials, key=lambda trial: trial.estimated_drop, default=None):
+            message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:.2f}."
+        return Finding.error("over-budget", message, "Allow a larger drop, or more time.")
+
+
+def affordable_tokens(seconds: float, weights: float) -> int:
+    """Return how much calibration data a search of this length can fit pruning on, for blocks of so many weights."""
+    affordable = seconds * WEIGHT_TOKENS_PER_SECOND / max(1, weights)
+    return next((count for count in FIT_TOKENS if count <= affordable), FIT_TOKENS[-1])
+
+
+class Race(Output):
+    slowdowns: list[float]
+    """Each entrant's time, as a multiple of the first one's."""
+
+
+@stage("Racing", per_cpu=True)
+def race_runs(out: Path, entrants: list[tuple[Target, str]], setting: Setting, seconds: float) -> Race:
+    """Time stored runs against each other. An entrant is a target and a run's folder."""
+    calls = [partial(target.load(Path(folder), setting.threads), setting.batch()) for target, folder in entrants]
+    times = timing.race(calls, seconds)
+    return Race(slowdowns=[timing.speedup(times[0], each) for each in times])
+
+
+def smallest_of_the_fastest(runs: list[Any], latencies: list[float], drops: dict[str, float]) -> Run:
+    """Among runs as fast as the fastest, the smallest; among those within 1% of its size, the most faithful."""
+    fast = [run for run, latency in zip(runs, latencies, strict=True) if latency <= TIE * min(latencies)]
+    small = [run for run in fast if run.size_bytes <= 1.01 * min(run.size_bytes for run in fast)]
+    return min(small, key=lambda run: drops[run.id])
+
+
+def _failure_note(run: Run) -> Finding:
+    cause = next(finding.message for finding in run.findings if finding.severity == "error")
+    return Finding.warning("search", f"The trial {run.recipe.label} failed. {cause}")
+
+
+_OUT_OF_TIME = Finding.info(
+    "search", "The time ran out before every trial was made.", "Search again: finished trials and stages are kept."
+)

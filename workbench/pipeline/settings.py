@@ -1,0 +1,166 @@
+"""Settles what a run is made from: finds the model, reads the data, and checks the settings."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from workbench import data
+from workbench.core import Job, Source, StageFailed, WorkbenchError
+from workbench.data import Data, Preview, ReadOptions, sources
+from workbench.engine import machine
+from workbench.models import hub, live
+from workbench.tasks import ANY_MODEL, Task, find_task, read_config, saved_config, task_name
+from workbench.workspace import Session
+
+DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+LIMITS = {"batch_size": 512, "length": 4096, "threads": 256, "max_rows": 100_000}
+
+
+@dataclass
+class Settings:
+    model: Any = DEFAULT_MODEL
+    """A Hub name, a path, a live module, or a function that gives a module and its example inputs."""
+    data: Data = None
+    calibration: Data = None
+    task: str | None = None
+    batch_size: int = 1
+    length: int | None = None
+    """None is the data's median."""
+    threads: int | None = None
+    """None is every core."""
+    example_inputs: Any = None
+    tokenizer: Any = None
+    columns: Mapping[str, Any] | None = None
+    labels: Mapping[Any, Any] | None = None
+    max_rows: int | None = None
+    _snapshots: set[str] = field(default_factory=set, repr=False)
+    _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
+
+    def check(self) -> None:
+        for name, limit in LIMITS.items():
+            value = getattr(self, name)
+            if (value is not None or name == "batch_size") and not (isinstance(value, int) and 1 <= value <= limit):
+                raise WorkbenchError(f"{name}={value!r} cannot work. Give a whole number from 1 to {limit}.")
+        if self.task is not None:
+            task_name(self.task)
+        if not isinstance(self.columns or {}, Mapping) or not set(self.columns or ()) <= set(data.ROLES):
+            raise WorkbenchError("columns names the column for text, pair or label, as in {'text': 'Review'}.")
+        if not isinstance(self.labels or {}, Mapping):
+            raise WorkbenchError("labels maps each of your labels to the model's name or id, as in {'refund': 0}.")
+        if not isinstance(self.tokenizer or "", str | os.PathLike):
+            raise WorkbenchError("tokenizer is a Hub name or a folder. Save yours with save_pretrained().")
+        if live.is_module(self.model):
+            live.bind(self.model, self.example_inputs)
+        elif inspect.isfunction(self.model):
+            if self.example_inputs is not None:
+                raise WorkbenchError("A function returns its example inputs beside its module. Leave these out.")
+        elif not isinstance(self.model, str):
+            kind = type(self.model).__name__
+            raise WorkbenchError(f"The model is a Hub name, a folder, an .onnx file or a torch module, not a {kind}.")
+        elif self.example_inputs is not None:
+            raise WorkbenchError("example_inputs go with a torch module. A named model is given its data as text.")
+        elif not self.model.strip():
+            raise WorkbenchError("No model is named. Give a Hub name such as owner/model, or a folder.")
+        data.check(self.data)
+        data.check(self.calibration)
+
+    def source(self, session: Session, name: str, weights: bool = True) -> Source:
+        """A folder is looked at afresh each time; the Hub is asked once."""
+        if local := hub.local_source(name):
+            return local
+        if (key := (name, weights)) not in self._downloaded or not self._downloaded[key].folder.exists():
+            check = partial(find_task, model=name, name=self.task) if weights else None
+            try:
+                self._downloaded[key] = session.call("Finding the model", partial(hub.download, name, check))
+            except StageFailed as failure:
+                raise WorkbenchError(f"Downloading {name} failed. {failure} Try again.") from None
+        return self._downloaded[key]
+
+    def _model(self, session: Session, weights: bool = True) -> tuple[Source, Task]:
+        self.check()
+        if isinstance(self.model, str):
+            model = self.source(session, self.model.strip(), weights)
+        else:
+            model = (
+                live.snapshot(self.model, self.example_inputs, session.store.cache)
+                if live.is_module(self.model)
+                else session.call("Building the model", partial(live.build, self.model, session.cache), torch=True)
+            )
+            self._snapshots.add(model.fingerprint)
+        if self.tokenizer:
+            model = model.model_copy(update={"tokenizer": self.source(session, os.fspath(self.tokenizer), False)})
+        task = self._task(session, model)
+        if not task.reads_data and (self.data is not None or self.calibration is not None):
+            raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
+        return model, task
+
+    def read_options(self, model: Source, task: Task, role: str = "evaluation") -> ReadOptions:
+        return ReadOptions(
+            task=task,
+            names=task.label_names(saved_config(model.folder)),
+            role=role,
+            labelled=role == "evaluation",
+            columns={key: None if name is None else str(name) for key, name in (self.columns or {}).items()},
+            labels={str(theirs): str(ours) for theirs, ours in (self.labels or {}).items()},
+            max_rows=(role == "evaluation" and self.max_rows) or task.most_rows,
+        )
+
+    def preview(self, session: Session) -> Preview:
+        model, task = self._model(session, weights=False)
+        if not task.reads_data:
+            raise WorkbenchError(f"{model.name} is scored on its example inputs, so there is no data to show.")
+        return sources.preview(session, self.data, self.read_options(model, task))
+
+    def job(self, session: Session) -> Job:
+        """Return what a run is made from, with the model found and the data read."""
+        model, task = self._model(session)
+        rows, notes = sources.rows(session, self.data, options := self.read_options(model, task))
+        calibration, more = sources.rows(session, self.calibration, self.read_options(model, task, "calibration"))
+        chosen = {name for name in ("columns", "labels", "max_rows") if getattr(self, name)}
+        return Job(
+            model=model,
+            task=task.name,
+            data=rows.model_copy(update={"options": options.model_dump(include=chosen)}),
+            calibration=calibration,
+            batch_size=self.batch_size,
+            length=self.length,
+            threads=self.threads or machine.cpu_count(),
+            notes=(*notes, *more),
+        )
+
+    def _task(self, session: Session, model: Source) -> Task:
+        if model.kind == "checkpoint":
+            return find_task(read_config(model.folder), model.name, self.task)
+
+        def fits(task: Task) -> bool:
+            from workbench.graph.foreign import signature
+
+            return task.fits_graph(model, *signature(model.folder / model.file))
+
+        if model.is_graph and (config := saved_config(model.folder)):
+            with suppress(WorkbenchError, StageFailed):  # a file that cannot be read is left for the run to explain
+                task = find_task(config, model.name, self.task)
+                if session.call("Reading the graph", partial(fits, task)):
+                    return task
+        return ANY_MODEL
+
+    def job_of(self, session: Session, job: Job) -> Job:
+        """An earlier run's job, if its model is still what it was."""
+        if not job.model.on_disk:  # only a pickle that was made here is ever loaded
+            if job.model.fingerprint in self._snapshots and job.model.folder.exists():
+                return job
+            raise WorkbenchError(f"This run's {job.model.name} is no longer at hand. Run the recipe on it again.")
+        if (tokenizer := job.model.tokenizer) and not tokenizer.folder.exists():  # the run was made elsewhere
+            model = job.model.model_copy(update={"tokenizer": self.source(session, tokenizer.name, weights=False)})
+            job = job.model_copy(update={"model": model})
+        path = job.model.folder / job.model.file
+        if job.model.folder.name == job.model.fingerprint and job.model.folder.exists():
+            return job  # a Hub snapshot, named for its commit
+        model = self.source(session, str(path) if path.exists() else job.model.name)
+        if model.fingerprint != job.model.fingerprint:
+            raise WorkbenchError(f"{job.model.name} has changed since this run was made. Run the recipe again.")
+        return job.model_copy(update={"model": model.model_copy(update={"tokenizer": job.model.tokenizer})})

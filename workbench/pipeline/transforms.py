@@ -1,0 +1,169 @@
+"""The transforms of a model's weights. `prune` walks `TRANSFORMS`, and applies those that the recipe asks for."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from workbench.core import Recipe, Source, track
+from workbench.core.recipe import RULES
+from workbench.engine import Output, stage
+from workbench.pipeline.loading import Model
+from workbench.prune import budget, zero_smallest
+from workbench.prune.budget import Ranking
+from workbench.tasks import Encoded, Inputs, Task
+from workbench.workspace import Session
+
+
+class Transform(ABC):
+    """A change to the PyTorch model, made before it is exported."""
+
+    name: str
+    """The value of `Recipe.prune` that asks for it."""
+    about: str
+    """One line for the panel."""
+    leaves_zeros = False
+    """Whether the weights that it removes stay in the file, as zeros."""
+
+    def wanted(self, recipe: Recipe) -> bool:
+        return recipe.prune == self.name
+
+    @abstractmethod
+    def apply(self, session: Session, model: Model) -> Model:
+        """Return the model with new weights, which a stage has saved with `models.loading.save`."""
+
+
+def prune(session: Session, model: Model) -> Model:
+    """Return the model after every transform that its recipe asks for."""
+    for transform in TRANSFORMS:
+        if transform.wanted(model.recipe):
+            model = transform.apply(session, model)
+    return model
+
+
+def with_weights(model: Model, saved: Output) -> Model:
+    """Return the model with the weights that a stage has saved."""
+    weights = model.weights.model_copy(update={"folder": saved.folder, "fingerprint": saved.cache_key})
+    return replace(model, weights=weights, findings=(*model.findings, *saved.findings))
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """A model, and as much of the calibration data as a transform of it is fitted on."""
+
+    source: Source
+    task: Task
+    calibration: Encoded
+    amount: int
+
+    @classmethod
+    def of(cls, model: Model) -> "Fitting":
+        amount = min(model.recipe.calibration_tokens, model.calibration.total_length)
+        return cls(model.weights, model.task, model.calibration, amount)
+
+    def inputs(self) -> Inputs:
+        return self.task.inputs.load(self.calibration.folder).for_fitting(self.amount)
+
+
+class Magnitude(Transform):
+    name, about, leaves_zeros = "magnitude", "Zeroes single weights. Only TVM skips them.", True
+
+    def apply(self, session: Session, model: Model) -> Model:
+        return with_weights(model, prune_smallest(session, model.weights, model.task, model.recipe.sparsity))
+
+
+@stage("Pruning", torch=True)
+def prune_smallest(out: Path, source: Source, task: Task, sparsity: float) -> Output:
+    """Set the smallest weights of each linear layer to zero."""
+    from workbench.models.loading import load, save
+    from workbench.models.structure import prunable
+
+    module = load(source, task)
+    for layer in track(list(prunable(module.model).values())):
+        zero_smallest(layer.weight.data.numpy(), sparsity)
+    save(module, out, {})
+    return Output()
+
+
+class Blocks(Transform):
+    name, about, leaves_zeros = "block", "Zeroes small tiles, then refits. For TVM.", True
+
+    def apply(self, session: Session, model: Model) -> Model:
+        return with_weights(model, prune_blocks(session, Fitting.of(model), model.recipe.block, model.recipe.sparsity))
+
+
+@stage("Pruning", torch=True)
+def prune_blocks(out: Path, fitting: Fitting, block: tuple[int, int], sparsity: float) -> Output:
+    """Set the weakest tiles of each linear layer to zero, and refit the rest."""
+    from workbench.models.loading import load, save
+    from workbench.prune import blocks
+
+    module = load(fitting.source, fitting.task)
+    blocks.prune(module, fitting.inputs(), block, sparsity, out)
+    save(module, out, {})
+    return Output()
+
+
+class Structured(Transform):
+    name, about = "structured", "Removes heads and neurons, then refits."
+
+    def apply(self, session: Session, model: Model) -> Model:
+        recipe, ranking = model.recipe, rank_units(session, Fitting.of(model))
+        if recipe.heads is None or recipe.neurons is None:
+            costs = time_units(session, ranking, model.timed_length, model.job.threads)
+            units = budget.allocate(ranking.sublayers, costs.times, recipe.sparsity * ranking.weights)
+        else:
+            units = budget.from_recipe(ranking.sublayers, {"heads": recipe.heads, "neurons": recipe.neurons})
+        recipe = recipe.model_copy(update=budget.by_kind(ranking.sublayers, units))
+        share = budget.removed(ranking.sublayers, units) / ranking.weights
+        if abs(share - recipe.sparsity) > 0.02:  # given counts, coarse units, or a part that could not be pruned
+            recipe = recipe.model_copy(update={"sparsity": min(round(share, 2), 0.99)})
+        model = with_weights(model, prune_units(session, Fitting.of(model), ranking, units))
+        findings = (*model.findings, *ranking.findings)
+        return replace(model, recipe=recipe, unpruned=budget.whole(ranking.sublayers), findings=findings)
+
+
+@stage("Ranking heads and neurons", torch=True)
+def rank_units(out: Path, fitting: Fitting) -> Ranking:
+    """Rank every head and neuron. This serves every sparsity."""
+    from workbench.models.loading import load
+    from workbench.prune.statistics import gather
+
+    return gather(load(fitting.source, fitting.task), fitting.inputs(), out)
+
+
+class UnitCosts(Output):
+    times: list[tuple[float, float]]
+
+
+@stage("Timing heads and neurons", per_cpu=True)
+def time_units(out: Path, ranking: Ranking, length: int, threads: int) -> UnitCosts:
+    from workbench.measure.unit_costs import unit_costs
+
+    return UnitCosts(times=unit_costs(ranking.sublayers, length, threads))
+
+
+@stage("Pruning", torch=True)
+def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int]) -> Output:
+    """Keep so many of each sub-layer's best units, and refit what reads them."""
+    from workbench.models.loading import load, save
+    from workbench.prune.structured import cut_and_refit
+
+    module, shared = load(fitting.source, fitting.task), any(sublayer.calls > 1 for sublayer in ranking.sublayers)
+    kept = {s.name: sorted(s.order[:count]) for s, count in zip(ranking.sublayers, units, strict=True)}
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        cut_and_refit(module, fitting.inputs(), kept, ranking.folder, Path(scratch), shared)
+    save(module, out, kept)
+    return Output()
+
+
+TRANSFORMS: list[Transform] = [Structured(), Magnitude(), Blocks()]
+
+
+def _refusal(recipe: Recipe) -> str | None:
+    names = ["none", *(transform.name for transform in TRANSFORMS)]
+    choices = " or ".join(map(repr, names))
+    return None if recipe.prune in names else f"prune={recipe.prune!r} cannot work. It should be {choices}."
+
+
+RULES.append(_refusal)

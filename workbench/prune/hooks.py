@@ -1,0 +1,70 @@
+"""Looks at what goes into and comes out of sub-layers while a model runs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.models.structure import Sublayer
+from workbench.tasks import MASK
+
+
+@dataclass
+class Call:
+    """One pass through a sub-layer. A shared layer has several for each batch."""
+
+    units: torch.Tensor
+    output: torch.Tensor
+    stream: torch.Tensor | float
+
+
+class _Seen(Exception):
+    """All that was wanted has been computed."""
+
+
+@contextmanager
+def watching(sublayers: Sequence[Sublayer], stop: bool = False) -> Iterator[dict[str, list[Call]]]:
+    """With `stop`, the model runs no further than the first mixer."""
+    calls: dict[str, list[Call]] = defaultdict(list)
+    streams: dict[str, torch.Tensor] = {}
+
+    with ExitStack() as hooks, suppress(_Seen):
+        for sublayer in sublayers:
+
+            def on_stream(_: Any, args: Any, named: Any, name: str = sublayer.name) -> None:
+                streams[name] = args[0] if args else named["hidden_states"]
+
+            def on_mixer(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> None:
+                calls[name].append(Call(args[0], output, streams.get(name, 0.0)))
+                if stop:
+                    raise _Seen
+
+            if sublayer.part.stream:
+                entry = sublayer.block.get_submodule(sublayer.part.stream)
+                hooks.enter_context(entry.register_forward_pre_hook(on_stream, with_kwargs=True))
+            hooks.enter_context(sublayer.mixer.register_forward_hook(on_mixer))
+        yield calls
+
+
+@contextmanager
+def skipping(blocks: Sequence[Any], output: Any) -> Iterator[None]:
+    """Make these blocks return what the last of them gave before, so that a pass starts after them."""
+    for block in blocks:
+        block.forward = lambda *args, **named: output
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return batch.get(MASK, torch.ones(next(iter(batch.values())).shape[:2]))
+
+
+def real(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """One row for each token that is not padding. BigBird adds padding of its own at the end."""
+    return values[:, : mask.shape[1]][mask.bool()]

@@ -1,0 +1,72 @@
+"""Narrow embedding tables. Only the rows that are looked up are ever turned back into floats."""
+
+from math import gcd
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.graph.edit import Builder, is_constant, layer_of, read, replace
+from workbench.quantize import four_bits, pack, symmetric
+from workbench.quantize.fp16 import halve
+
+GROUP = 64
+MIN_ROWS = 16
+"""A table of token types has two rows: nothing to gain, and its error would reach every token."""
+ROWS_AT_ONCE = 4096
+FLOAT = ir.DataType.FLOAT
+
+
+def lookups(graph: ir.Graph) -> list[ir.Node]:
+    return [
+        node
+        for node in graph
+        if node.op_type == "Gather"
+        and node.attributes.get_int("axis", 0) == 0
+        and is_constant(node.inputs[0], 2)
+        and node.inputs[0].const_value.dtype == FLOAT
+        and node.inputs[0].const_value.shape[0] >= MIN_ROWS
+    ]
+
+
+def narrow(nodes: list[ir.Node], width: str) -> None:
+    """Only the largest table goes to 4 bits. Every text shares the same few positions, so those keep 8."""
+    largest = max((node.inputs[0].const_value.size for node in lookups(nodes[0].graph)), default=0) if nodes else 0
+    stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
+    for node in nodes:
+        add, (table, ids), layer = Builder(node), node.inputs, layer_of(node)
+        columns = table.const_value.shape[1]
+        kind = "int8" if width == "int4" and (table.const_value.size < largest or columns % 2) else width
+        if table not in stored:
+            parts = _encode(read(table), kind, layer)
+            stored[table] = [add.constant(part, f"{layer}.weight.{suffix}") for suffix, part in parts.items()]
+        rows, *scales = (_look_up(add, part, ids) for part in stored[table])
+        if kind == "int4":
+            rows = add("Mul", _unpack(add, rows), *scales)
+            rows = add("Reshape", rows, add("Concat", add("Shape", ids), [columns], axis=0))
+        elif kind == "int8":
+            rows = add("Mul", rows, *scales)
+        replace(node.outputs[0], rows)
+
+
+def _encode(table: np.ndarray, kind: str, layer: str) -> dict[str, np.ndarray]:
+    if kind == "fp16":
+        return {kind: halve(table, layer)}
+    if kind == "int8":
+        return dict(zip((kind, "scale"), symmetric(table, 127, axis=1), strict=True))
+    group = gcd(GROUP, table.shape[1])
+    groups = table.reshape(len(table), -1, group)
+    parts = [four_bits(groups[start : start + ROWS_AT_ONCE]) for start in range(0, len(table), ROWS_AT_ONCE)]
+    levels, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    return {kind: pack(levels[..., : group // 2], levels[..., group // 2 :]), "scale": halve(scales, layer)}
+
+
+def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
+    rows = add("Gather", table, ids)
+    return rows if table.dtype == FLOAT else add("Cast", rows, to=FLOAT)
+
+
+def _unpack(add: Builder, packed: ir.Value) -> ir.Value:
+    """By ordinary operators, which take far less time than the runtime's GatherBlockQuantized."""
+    high = add("Floor", add("Mul", packed, np.float32(1 / 16)))
+    low = add("Sub", packed, add("Mul", high, np.float32(16)))
+    return add("Sub", add("Concat", low, high, axis=-1), np.float32(8))

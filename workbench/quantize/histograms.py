@@ -1,0 +1,58 @@
+"""Each layer's weights and activations as the quantizer meets them, with the grid that they are rounded to."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.core import Histogram, Recipe, track
+from workbench.graph.edit import layer_of, read
+from workbench.graph.runtime import open_session
+from workbench.quantize import asymmetric_grid, four_bits, int4, int8, symmetric
+from workbench.quantize.calibrate import Ranges, activations, tap
+from workbench.quantize.recipes import candidates
+from workbench.tasks import Batch
+
+BINS = 96
+NO_GRID = np.zeros(0)
+
+
+def histogram(values: np.ndarray, grid: np.ndarray) -> Histogram:
+    low, high = grid.min(initial=values.min()), grid.max(initial=values.max())
+    counts, edges = np.histogram(values, BINS, (float(low), float(high)))
+    return Histogram(counts=counts.tolist(), low=edges[0], high=edges[-1], grid=grid.tolist())
+
+
+def histograms(
+    model: ir.Model, folder: Path, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int
+) -> dict[str, dict[str, Histogram]]:
+    """Weights are shown in steps of their own scale, since each channel or group has another."""
+    taps = tap(model)
+    session = open_session(model, threads, folder)
+    passes = [activations(session, taps, batch) for batch in batches]
+    del session
+    found = {}
+    for group in track(int8.sharing_inputs(candidates(model.graph)), "histograms"):
+        seen = ranges.get(layer_of(group[0]))
+        factors = int8.factors_for(group, recipe, seen)
+        for layer, product in {layer_of(product): product for product in group}.items():
+            weight, x = read(product.inputs[1]), np.concatenate([each[layer] for each in passes])
+            if factors is not None:
+                weight, x = weight / factors[:, None], x * factors
+            bounds = float(x.min()), float(x.max())
+            if recipe.quantize == "int8-static" and seen:
+                bounds = seen.bounds(1.0 if factors is None else factors, recipe.calibration_method)
+            scale, zero = asymmetric_grid(*bounds)
+            grid = (np.arange(256) - int(zero)) * scale if recipe.quantize.startswith("int8") else NO_GRID
+            found[layer] = {"weights": histogram(*_in_steps(weight, recipe)), "activations": histogram(x, grid)}
+    return found
+
+
+def _in_steps(weight: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    if recipe.quantize == "fp16":
+        return weight, NO_GRID
+    if recipe.quantize == "int4-weights":
+        groups = int4.grouped(weight)
+        return groups / four_bits(groups)[1], np.arange(-8.0, 8)
+    limit, axis = int8.weight_grid(recipe)
+    return weight / symmetric(weight, limit, axis)[1], np.arange(-limit, limit + 1.0)

@@ -1,0 +1,132 @@
+"""Dynamic INT8 for a PyTorch model: its linear layers and tables are swapped for integer ones."""
+
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from torch.ao.nn.quantized.modules.linear import LinearPackedParams
+
+from workbench.core import Recipe, track
+from workbench.models.loading import TaskModule
+from workbench.models.repairs import swap
+from workbench.models.structure import LINEAR, matrix
+from workbench.quantize import TINY, embeddings, int8, symmetric
+from workbench.quantize.calibrate import Ranges, summary
+from workbench.quantize.recipes import MIN_OUTPUTS, within
+from workbench.quantize.smooth import choose_factors
+from workbench.tasks import Inputs
+
+
+class Int8Linear(torch.nn.Module):
+    """Each token has a scale of its own, so its output does not depend on the rest of the batch."""
+
+    def __init__(self, integers: np.ndarray, scale: np.ndarray, bias: np.ndarray, factors: np.ndarray | None) -> None:
+        super().__init__()
+        for name, array in {"integers": integers, "scale": scale, "bias": bias, "factors": factors}.items():
+            self.register_buffer(name, None if array is None else torch.tensor(array).contiguous())
+
+    @property
+    def weight(self) -> Any:
+        """Some models ask a layer's weight for its type or device."""
+        return self.bias
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        rows = (x if self.factors is None else x * self.factors).reshape(-1, x.shape[-1])
+        step = rows.abs().amax(1, keepdim=True).clamp_min(TINY) / 127
+        sums = torch._int_mm((rows / step).round().to(torch.int8), self.integers)
+        return torch.addcmul(self.bias, sums * step, self.scale).reshape(*x.shape[:-1], len(self.bias))
+
+
+class PackedLinear(Int8Linear):
+    """PyTorch's own dynamic kernel, which is fast on every CPU, but which only TorchScript can save."""
+
+    def __init__(self, integers: np.ndarray, scale: np.ndarray, bias: np.ndarray, factors: np.ndarray | None) -> None:
+        super().__init__(integers[:0], scale[:0], bias[:1], factors)
+        choose_engine()
+        scales, zeros = torch.tensor(scale).double(), torch.zeros(len(scale), dtype=torch.long)
+        self.packed = LinearPackedParams()
+        weight = torch._make_per_channel_quantized_tensor(torch.tensor(integers).T.contiguous(), scales, zeros, 0)
+        self.packed.set_weight_bias(weight, torch.tensor(bias))
+        self.packed_bytes = integers.nbytes + scales.nbytes + zeros.nbytes + bias.nbytes
+        # Without VNNI, one of the two sides must give up a bit.
+        self.narrow_inputs = bool(integers.min() < -64 or integers.max() > 64)
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        x = x if self.factors is None else x * self.factors
+        return torch.ops.quantized.linear_dynamic(x, self.packed._packed_params, self.narrow_inputs)
+
+
+class Int8Embedding(torch.nn.Module):
+    def __init__(self, table: np.ndarray) -> None:
+        super().__init__()
+        for name, array in zip(("integers", "weight"), symmetric(table, 127, axis=1), strict=True):
+            self.register_buffer(name, torch.tensor(array))  # the scales stand in as `weight`, for their type
+
+    def forward(self: Any, ids: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.embedding(ids, self.integers) * torch.nn.functional.embedding(ids, self.weight)
+
+
+def choose_engine() -> None:
+    """On Apple Silicon none is chosen by default."""
+    if torch.backends.quantized.engine == "none":
+        torch.backends.quantized.engine = "qnnpack"
+
+
+def quantize(module: TaskModule, recipe: Recipe, calibration: Inputs, linear: type[Int8Linear]) -> None:
+    """Only layers that are seen to be called are swapped: the others' weights are read directly."""
+    kinds = (LINEAR if recipe.quantize != "none" else ()) + (torch.nn.Embedding,) * (recipe.embeddings != "fp32")
+    layers = [x for name, x in module.model.named_modules() if type(x) in kinds and not within(name, recipe.keep_float)]
+    seen = _watch(module, layers, calibration) if layers else {}
+    replacements: dict[Any, Any] = {}
+    for layer, summaries in track(list(seen.items())):
+        if isinstance(layer, torch.nn.Embedding):
+            if layer.num_embeddings >= embeddings.MIN_ROWS:
+                replacements[layer] = Int8Embedding(layer.weight.numpy())
+        elif len(matrix(layer)) >= MIN_OUTPUTS:
+            bias = np.zeros(len(matrix(layer)), np.float32) if layer.bias is None else layer.bias.numpy()
+            calls = Ranges.of(np.stack(summaries, axis=1))
+            replacements[layer] = linear(*rounded(matrix(layer).T.numpy(), bias, calls, recipe))
+    swap(module, replacements)
+
+
+def _watch(module: TaskModule, layers: list[Any], inputs: Inputs) -> dict[Any, list[Any]]:
+    seen: dict[Any, list[Any]] = defaultdict(list)
+
+    def note(layer: Any, args: Any) -> None:
+        seen[layer].append(
+            summary(args[0].reshape(-1, args[0].shape[-1]).numpy()) if isinstance(layer, LINEAR) else None
+        )
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        for group in track(inputs.in_order(1), "calibrating"):
+            module.run(inputs.batch(group))
+    return seen
+
+
+def ranges(module: TaskModule, calibration: Inputs) -> dict[str, Ranges]:
+    names = {layer: name for name, layer in module.model.named_modules() if type(layer) in LINEAR}
+    seen = _watch(module, list(names), calibration)
+    return {names[layer]: Ranges.of(np.stack(summaries, axis=1)) for layer, summaries in seen.items()}
+
+
+def rounded(
+    weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """Of inputs by outputs: the integers, each output's scale, the corrected bias, and any smoothing factors."""
+    factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if seen and recipe.smooth else None
+    gain = np.ones(len(weight), np.float32) if factors is None else factors
+    integers, scale = int8.rounded(scaled := weight / gain[:, None], recipe)
+    if seen and recipe.smooth:
+        bias = bias + (seen.mean * gain) @ (scaled - integers * scale)
+    return integers, np.broadcast_to(scale.ravel(), bias.shape).copy(), bias, factors
+
+
+def bytes_by_layer(model: torch.nn.Module) -> dict[str, int]:
+    sizes = Counter({name: x.packed_bytes for name, x in model.named_modules() if isinstance(x, PackedLinear)})
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        sizes[name.rpartition(".")[0]] += tensor.nbytes
+    return dict(sizes)

@@ -1,0 +1,41 @@
+"""Turns a float graph into the file to ship. Nothing here needs PyTorch."""
+
+from collections import Counter
+from pathlib import Path
+
+import onnx_ir as ir
+
+from workbench.core import Fault, Finding, Recipe, Source
+from workbench.graph import files, foreign
+from workbench.graph.clean import clean
+from workbench.graph.tune import tune
+from workbench.quantize.calibrate import load_ranges
+from workbench.quantize.recipes import quantize
+from workbench.targets.base import Written
+
+OLDEST_OPSET = 11
+
+
+def adopt(model: Source) -> ir.Model:
+    """Return a file from another tool in the form that our own exports have."""
+    graph = foreign.load(model.folder / model.file)
+    if (opset := graph.opset_imports.get("", 0)) < OLDEST_OPSET:
+        message = f"The file has opset {opset}, and quantized operators need {OLDEST_OPSET}."
+        raise Fault("version-unsupported", message, "Export it again, or use onnx.version_converter.", model.name)
+    clean(graph)
+    return graph
+
+
+def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]:
+    """Tuning touches no weights and takes a moment, so each stage repeats it in place of storing a second copy."""
+    model = ir.load(exported.folder / files.MODEL)
+    return model, tune(model) if fuse else []
+
+
+def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None) -> Written:
+    """Quantize the float graph as the recipe says, and write the file to ship."""
+    model, _ = float_graph(exported, recipe.fuse)
+    files.part_spans(model.graph)
+    findings = tuple(quantize(model, recipe, load_ranges(calibration) if calibration else {}))
+    operators, layers = Counter(node.op_type for node in model.graph), files.bytes_by_layer(model.graph)
+    return Written(operators=operators, layers=layers, files=tuple(files.save(model, out)), findings=findings)

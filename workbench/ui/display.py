@@ -1,0 +1,28 @@
+"""`Workbench`: the state in `bench.py`, with the two things that draw. It imports widgets only when it is shown."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.bench import Bench
+from workbench.workspace import Run
+
+
+class Workbench(Bench):
+    """A model, its data and its runs. It shows as the panels when it is the last line of a cell."""
+
+    _panels: Any = None
+
+    def report(self, path: str | os.PathLike[str] = "report.html", runs: Sequence[Run] | None = None) -> Path:
+        """Write these runs, or else all, as one HTML file that opens offline, and their table as CSV beside it."""
+        from workbench.ui.report import write_report
+
+        return write_report(self.runs, runs, Path(path).expanduser())
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from workbench.ui.app import App
+
+        self._panels = self._panels or App(self)
+        self._panels.refresh()
+        return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}

@@ -1,0 +1,24 @@
+"""The notebooks that come with the package, and the user's own copy of them."""
+
+import shutil
+from pathlib import Path
+
+from workbench.core import WorkbenchError
+
+FIRST = "00-workbench.ipynb"
+PACKED, CHECKOUT = Path(__file__).parents[1] / "notebooks", Path(__file__).parents[2] / "notebooks"
+
+
+def provide(folder: Path | None) -> Path:
+    """Copies those that the folder lacks, and never replaces one. A checkout works in its own."""
+    if folder is None and not PACKED.exists():
+        return CHECKOUT
+    source, folder = PACKED if PACKED.exists() else CHECKOUT, (folder or Path("workbench-notebooks")).expanduser()
+    try:
+        for path in (*source.glob("*.ipynb"), *source.glob("solutions/*")):
+            if not (copy := folder / path.relative_to(source)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, copy)
+    except OSError as error:
+        raise WorkbenchError(f"Cannot copy the notebooks to {folder}: {error.strerror}. Use --folder.") from None
+    return folder

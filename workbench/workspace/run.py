@@ -1,0 +1,44 @@
+"""The run that users hold: the stored record, and what can be done with it."""
+
+from os import PathLike
+from pathlib import Path
+
+from workbench.core import RunRecord, card
+from workbench.workspace import saved_folder
+
+
+class Run(RunRecord):
+    """One recipe carried out on one model. What was not measured is None."""
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Write a folder that runs without this package, and return its path."""
+        return saved_folder.write(saved_folder.contents(self), Path(folder).expanduser())
+
+    def to_python(self) -> str:
+        """Return the Python that makes this run again."""
+        job = self.job
+        data, calibration = (rows.file(self.folder.parent.parent) for rows in (job.data, job.calibration))
+        options = {
+            "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
+            "data": data,
+            "calibration": calibration,
+            "tokenizer": job.model.tokenizer and job.model.tokenizer.name,
+            **job.data.options,
+            "batch_size": job.batch_size if job.batch_size != 1 else None,
+            "length": job.length,
+            "threads": job.threads,
+        }
+        model = repr(job.model.name) if job.model.on_disk else "model, example_inputs=example_inputs"
+        arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])
+        return (
+            f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
+            f"run = bench.run(wb.{self.recipe!r})\nrun.save('out')\n"
+        )
+
+    def __repr__(self) -> str:
+        return card.as_text(self)
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return card.as_html(self)

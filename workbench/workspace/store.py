@@ -1,0 +1,154 @@
+"""The workspace: runs as versioned JSON beside their files, and the examples that they were made with."""
+
+import hashlib
+import json
+import os
+import shutil
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from workbench.core import Cancelled, Examples, ExamplesFile, Finding, Listener, Rows, WorkbenchError
+from workbench.engine import WORKERS
+from workbench.engine.cache import Cache, disk_use
+from workbench.engine.stages import StageRunner
+from workbench.workspace.run import Run
+
+FORMAT = 1
+MEASURED = ".measured.json"
+"""In a run's folder, what was measured on its layers."""
+IDLE_SECONDS = 0.0
+"""How long the workers outlive a job."""
+FOLDERS = {"runs": ("runs",), "cache": ("stage-cache", "stage-downloads"), "data": ("examples", "uploads")}
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.expanduser().resolve()
+        if self.folder.is_file():
+            raise WorkbenchError(f"The workspace {folder} is a file. Give a folder, or a name that is still free.")
+        # Named so that trimming cannot meet a user's own "cache" folder.
+        self.cache = Cache(self.folder / "stage-cache")
+        self.downloads = self.folder / "stage-downloads"
+        self._runs = self.folder / "runs"
+
+    @contextmanager
+    def session(
+        self, threads: int, cancel: threading.Event, listener: Listener, idle_seconds: float = 0
+    ) -> Iterator["Session"]:
+        """Hold the workspace and the workers. Two jobs at once would race for the cache and spoil their timings."""
+
+        def wait() -> None:
+            listener("Waiting for another job", None)
+            if cancel.is_set():
+                raise Cancelled("Cancelled.")
+
+        with WORKERS.held(threads, max(idle_seconds, IDLE_SECONDS), wait):
+            lock = FileLock(self.folder / ".lock", is_singleton=True)
+            while True:
+                with suppress(Timeout):
+                    lock.acquire(timeout=0.2)
+                    break
+                wait()
+            try:
+                yield Session(self.cache, cancel, listener, self)
+            finally:
+                try:
+                    self.cache.trim()
+                finally:
+                    lock.release()
+
+    def runs(self) -> list[Run]:
+        """Every run that can be read, oldest first. The others are left on disk."""
+        runs = [self.get(path.parent.name) for path in self._runs.glob("[!.]*/run.json")]
+        return sorted(filter(None, runs), key=lambda run: run.created)
+
+    def get(self, run_id: str) -> Run | None:
+        folder = self._runs / run_id
+        try:
+            stored = json.loads((folder / "run.json").read_bytes())
+            run = Run(**stored["run"], folder=folder) if stored["format"] == FORMAT else None
+            return _checked(run) if run and run.id == run_id else None
+        except (OSError, ValueError, KeyError, TypeError, WorkbenchError):
+            return None
+
+    def add(self, run: Run, files: Sequence[Path]) -> Run:
+        """Copy the files in, then rename the folder into place, so that no half-written run shows as done."""
+        partial, folder = self._runs / ".partial", self._runs / run.id
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            for path in files:
+                shutil.copyfile(path, partial / path.name)
+            run = run.model_copy(update={"files": {x.name: x.stat().st_size for x in files if x.name[0] != "."}})
+            write_atomically(partial / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
+            shutil.rmtree(folder, ignore_errors=True)
+            partial.rename(folder)
+        except OSError as error:
+            raise WorkbenchError(f"The run could not be stored: {error}. Free some space in {self.folder}.") from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        return run.replace(folder=folder, sources=())
+
+    def delete(self, run: Run) -> None:
+        (self._runs / run.id / "run.json").unlink(missing_ok=True)
+        shutil.rmtree(self._runs / run.id, ignore_errors=True)
+
+    def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
+        content = examples.model_dump_json().encode()
+        digest = hashlib.sha256(content).hexdigest()[:20]
+        rows = Rows(
+            name=name, digest=digest, count=len(examples.texts), labelled=examples.labels is not None, part=part
+        )
+        if not self.path_of(rows).exists() or self.path_of(rows).read_bytes() != content:
+            write_atomically(self.path_of(rows), content)
+        return rows
+
+    def path_of(self, rows: Rows) -> Path:
+        return rows.path(self.folder)
+
+    def disk_use(self) -> dict[str, int]:
+        return {kind: sum(disk_use(self.folder / name) for name in names) for kind, names in FOLDERS.items()}
+
+    def clear_cache(self) -> None:
+        self.cache.trim(-1)
+        shutil.rmtree(self._runs / ".partial", ignore_errors=True)
+        shutil.rmtree(self.downloads, ignore_errors=True)
+
+
+@dataclass
+class Session(StageRunner):
+    """A stage runner that holds a workspace."""
+
+    store: Store
+
+    def file_of(self, rows: Rows) -> ExamplesFile:
+        return ExamplesFile(path=self.store.path_of(rows))
+
+
+def _checked(run: Run) -> Run:
+    """A run whose files are not all there counts as failed, so that its recipe is carried out again."""
+    for name, size in run.files.items():
+        if not (path := run.folder / name).is_file() or path.stat().st_size != size:
+            message, fix = "A file of this stored run is missing or has changed in size.", "Run its recipe again."
+            damage = Finding.error("truncated-file", message, fix, str(path))
+            return run.model_copy(update={"findings": (damage, *run.findings), "stage": "Opening the run"})
+    return run
