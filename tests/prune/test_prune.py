@@ -78,7 +78,7 @@ def test_cutting_a_unit_equals_silencing_it(family, name):
     cut, silenced = (load(local_source(str(family(name))), tiny.TASK) for _ in range(2))
     for ours, theirs in zip(find_sublayers(cut.model), find_sublayers(silenced.model), strict=True):
         kept = [unit for unit in range(ours.units) if unit % 3]
-        matrix(theirs.mixer)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0
+        matrix(theirs.out_proj)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0
         ours.cut(kept)
     batch = {"input_ids": np.arange(5, 25).reshape(2, 10), "attention_mask": np.ones((2, 10), np.int64)}
     np.testing.assert_allclose(cut.run(batch), silenced.run(batch), atol=1e-4)
@@ -122,7 +122,7 @@ def test_a_dropped_sublayer_leaves_the_graph(open_bench, family, name):
 def test_the_refit_beats_the_cut_alone(bench, monkeypatch, stages):
     recipe = wb.Recipe(prune="structured", heads=[1, 1], neurons=[16, 16])
     refitted = bench.run(recipe)
-    monkeypatch.setattr("workbench.prune.structured.Fit.apply", lambda self, mixer: None)
+    monkeypatch.setattr("workbench.prune.structured.Fit.apply", lambda self, out_proj: None)
     monkeypatch.setattr(WORKERS.torch, "call", lambda work, *_: work())  # in this process, where there is no refit
     assert refitted.quality.divergence < bench.run(recipe.replace(calibration_tokens=6100)).quality.divergence * 0.7
 

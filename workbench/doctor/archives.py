@@ -29,32 +29,24 @@ def check(path: Path, kind: str) -> list[Finding]:
         raise Fault("version-unsupported", message, "Upgrade torch, or export with an older one.", str(path))
 
     findings = []
-
     operators = set(re.findall(r"\bops\.(\w+)\.(\w+)", code))
     if custom := sorted(f"{space}::{name}" for space, name in operators if space not in BUILT_IN):
         fix = "Import the library that defines them before loading the file."
-        findings.append(
-            Finding.warning(
-                "unsupported-op", f"It calls operators that PyTorch lacks: {', '.join(custom[:5])}.", fix, str(path)
-            )
-        )
+        message = f"It calls operators that PyTorch lacks: {', '.join(custom[:5])}."
+        findings.append(Finding.warning("unsupported-op", message, fix, str(path)))
     if any(space == "quantized" for space, _ in operators) or "_int_mm" in code:
         fix = "For another target, give the workbench the module itself."
-        findings.append(
-            Finding.info(
-                "already-quantized", "It holds PyTorch's integer operators, which only PyTorch runs.", fix, str(path)
-            )
-        )
+        message = "It holds PyTorch's integer operators, which only PyTorch runs."
+        findings.append(Finding.info("already-quantized", message, fix, str(path)))
     if re.search(r'"range_constraints": *\{\}', code):
         fix = "For other shapes, export with dynamic_shapes."
-        findings.append(
-            Finding.info("shape-frozen", "It takes its example's shapes only, and refuses any other.", fix, str(path))
-        )
+        message = "It takes its example's shapes only, and refuses any other."
+        findings.append(Finding.info("shape-frozen", message, fix, str(path)))
     return findings
 
 
 def _contents(archive: zipfile.ZipFile, kind: str) -> tuple[int, str]:
-    """The format's version, and the text that describes the graph."""
+    """Return the format's version, and the text that describes the graph."""
 
     def texts(pattern: str) -> list[str]:
         entries = [entry for entry in archive.infolist() if re.fullmatch(rf"[^/]+/{pattern}", entry.filename)]

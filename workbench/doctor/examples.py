@@ -30,9 +30,6 @@ def check_example(module: TaskModule) -> list[Finding]:
         message = f"The module itself fails on its example: {error}"
         raise Fault("input-mismatch", message, f"Check the shapes and types. {BY_NAME}") from error
     if (count := sum(map(torch.is_tensor, tree_leaves(results)))) > 1:
-        findings.append(
-            Finding.info(
-                "data", f"The module returns {count} tensors. The first is the one that is exported and checked."
-            )
-        )
+        message = f"The module returns {count} tensors. The first is the one that is exported and checked."
+        findings.append(Finding.info("data", message))
     return findings

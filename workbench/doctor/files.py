@@ -19,22 +19,13 @@ def _file(path: Path) -> list[Finding]:
     if kind == "onnx":
         return onnx_file.check(path)
     if kind == "safetensors":
-        return _quantization_state(path, list(formats.safetensors_shapes(path)))
+        scales = [name for name in formats.safetensors_shapes(path) if QUANTIZATION_STATE.search(name)]
+        message = f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}."
+        fix = "Load it with the code that quantized it, or run it here, which offers its float weights."
+        return [Finding.warning("already-quantized", message, fix, str(path))] if scales else []
     message = f"This is {formats.KINDS[kind]}. It was not loaded, because loading one can run code that it holds."
     fix = "If you trust it, say so: trust=True, or --trust." if kind != "checkpoint" else ""
     return [*archives.check(path, kind), Finding.info("not-loaded", message, fix, str(path))]
-
-
-def _quantization_state(path: Path, names: list[str]) -> list[Finding]:
-    scales = [name for name in names if QUANTIZATION_STATE.search(name)]
-    return [
-        Finding.warning(
-            "already-quantized",
-            f"{len(scales)} tensors hold quantization state that float code ignores: {', '.join(scales[:4])}.",
-            "Load it with the code that quantized it, or run it here, which offers its float weights.",
-            str(path),
-        )
-    ] * bool(scales)
 
 
 def _folder(path: Path) -> list[Finding]:

@@ -31,11 +31,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def missing_shards(folder: Path) -> list[Finding]:
     names = {name for index in folder.glob("*.index.json") for name in read_json(index).get("weight_map", {}).values()}
-    return [
-        Finding.error("truncated-file", f"The shard {name} is missing.", AGAIN, str(folder))
-        for name in sorted(names)
-        if not (folder / name).exists()
-    ]
+    missing = [name for name in sorted(names) if not (folder / name).exists()]
+    return [Finding.error("truncated-file", f"The shard {name} is missing.", AGAIN, str(folder)) for name in missing]
 
 
 def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
@@ -48,22 +45,20 @@ def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
             problems.append(f"{field} is {config[field]}, but {name} has the shape {shapes[name]}")
 
     classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    heads = [
-        name for name in shapes if re.search(r"(classifier(\.out_proj)?|score)\.weight$", name.replace("pre_cl", ""))
-    ]
+    head = re.compile(r"(classifier(\.out_proj)?|score)\.weight$")
+    heads = [name for name in shapes if head.search(name.replace("pre_cl", ""))]
     if classifier and not any(re.search("classif|score", name) for name in shapes):
         problems.append("architectures names a classifier, but the weights hold no head, so it would be left random")
     elif classifier and heads and "id2label" in config and shapes[heads[0]][0] != len(config["id2label"]):
-        problems.append(
-            f"id2label has {len(config['id2label'])} labels, but {heads[0]} has the shape {shapes[heads[0]]}"
-        )
+        labels = len(config["id2label"])
+        problems.append(f"id2label has {labels} labels, but {heads[0]} has the shape {shapes[heads[0]]}")
     if any("albert_layer_groups" in name for name in shapes) != (config.get("model_type") == "albert"):
         problems.append(f"model_type is {config.get('model_type')!r}, which the tensors' names are not")
 
     if (tokens := _vocabulary(folder)) > config.get("vocab_size", tokens):
         problems.append(f"the tokenizer has {tokens:,} tokens, but vocab_size is {config['vocab_size']:,}")
     message = f"The folder's files are of different models: {'; '.join(problems)}."
-    return [Finding.error("config-mismatch", message, FIX, str(folder))] * bool(problems)
+    return [Finding.error("config-mismatch", message, FIX, str(folder))] if problems else []
 
 
 def _vocabulary(folder: Path) -> int:

@@ -1,4 +1,4 @@
-"""Holds a file from another tool against its original. Called in a worker, and only on a file that is trusted."""
+"""Compares a file from another tool with its original. Called in a worker, and only on a file that is trusted."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from workbench.models.loading import load
 from workbench.targets import Target
 from workbench.tasks import Batch, Task
 
-ROUNDED = 0.25
+MAX_QUANTIZATION_ERROR = 0.25
 """How far quantization alone may move an output, as a share of the largest."""
 
 
@@ -44,16 +44,14 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
 
     problems = problems_of(run, cases)
     if quantized and problems and all(finding.code == "output-mismatch" for _, finding in problems):
-        return [_rounding(max(error_of(run(case[0]), case) for case, _ in problems))]
+        return [_quantization_error(max(error_of(run(case[0]), case) for case, _ in problems))]
     return [cause(load(model, task), run, cases, problems, target, path, feed)] if problems else []
 
 
-def _rounding(error: float) -> Finding:
+def _quantization_error(error: float) -> Finding:
     message = f"The file is quantized, and up to {error:.1%} of the largest output away from the original."
-    if error < ROUNDED:
+    if error < MAX_QUANTIZATION_ERROR:
         return Finding.info("quality-drop", message, "Score it on your own data.")
-    fix = (
-        "Quantize with a reduced range, as the full one overflows on x86 without VNNI, and with per-channel scales. "
-        "A run of the original here names the layers at fault. If it has none, the file is of other weights."
-    )
+    fix = "Quantize with a reduced range, as the full one overflows on x86 without VNNI, and with per-channel scales. "
+    fix += "A run of the original here names the layers at fault. If it has none, the file is of other weights."
     return Finding.warning("quality-drop", message, fix)

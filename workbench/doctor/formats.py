@@ -34,19 +34,15 @@ EXPECTED = {".onnx": "onnx", ".safetensors": "safetensors", ".pt2": "torch-expor
 
 
 def identify(path: Path) -> str:
-    """One of KINDS. Raises a Fault for what is none of them, or not what its name says."""
+    """Return the file's key in KINDS. Raise a Fault if it is none of them, or not what its suffix says."""
     with path.open("rb") as file:
         head = file.read(HEAD)
     if not head:
         raise Fault("truncated-file", "The file is empty.", AGAIN, str(path))
     if head.startswith(b"version https://git-lfs") and (size := re.search(rb"^size (\d+)", head, re.MULTILINE)):
-        raise Fault(
-            "lfs-pointer",
-            f"This is a Git LFS pointer of {len(head)} bytes, in place of {int(size[1]) / 1e6:,.1f} MB. "
-            "The repository was cloned without Git LFS.",
-            "In the clone, run: git lfs install && git lfs pull",
-            str(path),
-        )
+        message = f"This is a Git LFS pointer of {len(head)} bytes, in place of {int(size[1]) / 1e6:,.1f} MB. "
+        message += "The repository was cloned without Git LFS."
+        raise Fault("lfs-pointer", message, "In the clone, run: git lfs install && git lfs pull", str(path))
     kind = _kind(path, head)
     if kind not in KINDS:
         raise _not_a_model(path, kind, "Fetch the model's own file, or unpack it if this is an archive.")
@@ -109,7 +105,7 @@ def safetensors_shapes(path: Path) -> dict[str, tuple[int, ...]]:
 
 
 def require_whole_protobuf(path: Path) -> None:
-    """Each field of the message says how long it is, so skipping over them finds how much should be there."""
+    """Raise a Fault if the file is cut short, which is found by skipping over each field's stated length."""
     with path.open("rb") as file:
         while file.peek(1):
             wire_type = _varint(file) & 7

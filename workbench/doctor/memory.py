@@ -14,9 +14,8 @@ def needed(weights: float) -> float:
 
 
 def float_bytes(model: Source) -> int:
-    patterns = {"module": ["*.pkl"], "onnx": [f"{model.file}*"]}.get(
-        model.kind, ["*.safetensors", "pytorch_model*.bin"]
-    )
+    by_kind = {"module": ["*.pkl"], "onnx": [f"{model.file}*"]}
+    patterns = by_kind.get(model.kind, ["*.safetensors", "pytorch_model*.bin"])
     stored = next(filter(None, (sum(x.stat().st_size for x in model.folder.glob(p)) for p in patterns)), 0)
     config = saved_config(model.folder) if model.kind == "checkpoint" else {}
     return stored * (2 if str(config.get("dtype") or config.get("torch_dtype")).endswith("16") else 1)
@@ -26,9 +25,7 @@ def too_large(model: Source) -> Finding | None:
     weights, limit = float_bytes(model), machine.memory()
     if needed(weights) <= limit:
         return None
-    return Finding.error(
-        "out-of-memory",
-        f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "
-        f"and this machine allows {limit / 1e9:.1f} GB.",
-        f"A model of up to {max(0, limit - LIBRARIES) / COPIES / 1e6:,.0f} MB would fit. Or use a larger machine.",
-    )
+    message = f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "
+    message += f"and this machine allows {limit / 1e9:.1f} GB."
+    fix = f"A model of up to {max(0, limit - LIBRARIES) / COPIES / 1e6:,.0f} MB would fit. Or use a larger machine."
+    return Finding.error("out-of-memory", message, fix)

@@ -27,8 +27,5 @@ def explain(failure: StageFailed) -> Finding:
         return Finding.error("disk-full", error, "Free some disk space and run again.")
     if (likely := recognise(error)) and likely.code in ("out-of-memory", "invalid-graph"):
         return likely.model_copy(update={"severity": "error", "message": f"{failure.stage} failed. {error}"})
-    return Finding.error(
-        "stage-failed",
-        f"{failure.stage} failed. {error}",
-        "Try the recipe without pruning or quantization to narrow it down. run.traceback has the details.",
-    )
+    fix = "Try the recipe without pruning or quantization to narrow it down. run.traceback has the details."
+    return Finding.error("stage-failed", f"{failure.stage} failed. {error}", fix)

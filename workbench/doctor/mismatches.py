@@ -11,7 +11,7 @@ import torch
 
 from workbench.core import Fault, Finding, Recipe, Repair
 from workbench.doctor import tracing
-from workbench.doctor.exports import mend
+from workbench.doctor.exports import add_repair
 from workbench.measure.verification import CASES, TOLERANCE, Case, check_case, error_of, load_cases
 from workbench.models.loading import TaskModule, load
 from workbench.targets import ExportRequest, Target
@@ -29,11 +29,9 @@ def explain(
     run = target.load(exported, 1)
     problems = problems_of(run, cases)
     if not problems:  # the stored graph is the one before tuning
-        return Finding.error(
-            "output-mismatch",
-            "The graph is right as it was exported, and wrong once it is fused.",
-            repairs=(Repair(label="Leave it unfused", changes={"fuse": False}, automatic=True),),
-        )
+        message = "The graph is right as it was exported, and wrong once it is fused."
+        unfused = Repair(label="Leave it unfused", changes={"fuse": False}, automatic=True)
+        return Finding.error("output-mismatch", message, repairs=(unfused,))
     if model.is_graph:
         return problems[0][1]
     module = load(model, task)
@@ -50,7 +48,7 @@ def explain(
         full = load(model.model_copy(update={"repairs": ("full-attention",)}), task)
         change = max(error_of(full.run(case[0]), case) for case in cases)
         label = f"Use full attention, at any length; outputs move by up to {change:.1%}"
-        repairs.append(mend(recipe, "full-attention", label, automatic=False, lengths=(), fixed_batch=None))
+        repairs.append(add_repair(recipe, "full-attention", label, automatic=False, lengths=(), fixed_batch=None))
     return finding.model_copy(update={"repairs": tuple(repairs)})
 
 
@@ -67,8 +65,8 @@ def problems_of(run: Runner, cases: list[Case]) -> Problems:
 def cause(
     module: TaskModule, run: Runner, cases: list[Case], problems: Problems, target: Target, path: Path, feed: Any = dict
 ) -> Finding:
-    """`feed` turns a batch into what the file takes."""
-    if mixup := _mixup(module, run, cases):
+    """Return the finding that best explains these problems. `feed` turns a batch into what the file takes."""
+    if mixup := _input_mixup(module, run, cases):
         return mixup
     right = [batch for batch, _ in cases if all(batch is not case[0] for case, _ in problems)]
     same_shape = [pair for pair in problems if shape_of(pair[0][0]) in map(shape_of, right)]
@@ -80,7 +78,7 @@ def cause(
         return Finding.error("shape-frozen", finding.message + why, fix, line)
     layer = None
     with suppress(Exception):  # an export that does not run has no layers to look at
-        layer = first_departure(module, batch, target.intermediates(path, feed(batch)))
+        layer = first_mismatched_layer(module, batch, target.intermediates(path, feed(batch)))
     message = finding.message + (f" The first layer that departs is {layer}." if layer else "")
     fix = "Export again from these very weights, in eval mode, and look at the code that leads to that layer."
     if line:
@@ -90,8 +88,8 @@ def cause(
     return Finding.error(code, message, fix, layer or line)
 
 
-def _mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:
-    """A mistake with the inputs that accounts for every output of the export."""
+def _input_mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:
+    """Return a finding if swapped or ignored inputs account for every output of the export."""
     names, mistakes = list(cases[0][0]), dict[str, Any]()
     for a, b in combinations(names, 2):
         mistakes[f"takes {a} for {b}, and {b} for {a}"] = lambda x, a=a, b=b: x | {a: x[b], b: x[a]}
@@ -106,8 +104,8 @@ def _mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None
     return None
 
 
-def first_departure(module: TaskModule, batch: Batch, computed: Any) -> str | None:
-    """The first layer with weights whose output the export computes nowhere. That needs no names in the export."""
+def first_mismatched_layer(module: TaskModule, batch: Batch, computed: Any) -> str | None:
+    """Return the first layer with weights whose output the export computes nowhere. It needs no names in the export."""
     by_size = defaultdict(list)
     for array in computed:
         by_size[array.size].append(array.ravel())
@@ -117,7 +115,8 @@ def first_departure(module: TaskModule, batch: Batch, computed: Any) -> str | No
         if isinstance(output, torch.Tensor):
             expected = output.numpy().ravel()
             close = (np.abs(x - expected).max() <= TOLERANCE * np.abs(expected).max() for x in by_size[expected.size])
-            departed.extend([name] * (not departed and not any(close)))
+            if not departed and not any(close):
+                departed.append(name)
 
     with ExitStack() as hooks:
         for name, layer in module.model.named_modules():

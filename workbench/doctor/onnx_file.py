@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from google.protobuf.message import DecodeError
 
 from workbench.core import Fault, Finding
@@ -56,9 +57,7 @@ def _require_external_data(model: ir.Model, path: Path) -> None:
 
 
 def _require_loading(model: ir.Model, path: Path) -> None:
-    """The runtime itself is the judge: onnx.checker passes files that it refuses."""
-    import onnxruntime
-
+    """Raise a Fault if the runtime does not load the file. onnx.checker passes files that the runtime refuses."""
     try:
         open_session(path, threads=1)
     except Exception as error:
@@ -74,19 +73,13 @@ def _require_loading(model: ir.Model, path: Path) -> None:
         reason = re.sub(r".*(failed:|: \w+ : )", "", text, flags=re.DOTALL).strip()[:500]
         if re.search(r"(?i)external.data", text):
             fix = "Copy the weights file itself into the model's folder, in place of a link."
-            raise Fault(
-                "missing-external-data", f"{runtime} refuses the weights file: {reason}", fix, str(path)
-            ) from error
-        named = [
-            node for node in model.graph if node.name and re.search(rf"""[('"]{re.escape(node.name)}[)'"]""", text)
-        ]
-        raise Fault(
-            "invalid-graph",
-            f"{runtime} {_despite_checker(path)}: {reason}",
-            "Give the node's inputs one type with a Cast, or clear shapes stored before the graph was edited. "
-            "An operator with no kernel needs another opset, type or export.",
-            _place(named[0]) if named else str(path),
-        ) from error
+            message = f"{runtime} refuses the weights file: {reason}"
+            raise Fault("missing-external-data", message, fix, str(path)) from error
+        named = [x for x in model.graph if x.name and re.search(rf"""[('"]{re.escape(x.name)}[)'"]""", text)]
+        message = f"{runtime} {_despite_checker(path)}: {reason}"
+        fix = "Give the node's inputs one type with a Cast, or clear shapes stored before the graph was edited. "
+        fix += "An operator with no kernel needs another opset, type or export."
+        raise Fault("invalid-graph", message, fix, _place(named[0]) if named else str(path)) from error
 
 
 def _place(node: ir.Node) -> str:
@@ -102,20 +95,15 @@ def _despite_checker(path: Path) -> str:
 
 
 def _non_finite(model: ir.Model) -> list[Finding]:
-    """Infinity is a fair value for a mask, but not among a layer's weights."""
+    """Report the first constant that holds NaN, or infinity among a layer's weights. A mask may hold infinity."""
     for node in model.graph:
         for value in node.inputs:
             if is_constant(value) and value.const_value.dtype in FLOATS:
                 values = read(value)
                 if np.isnan(values).any() or (values.ndim == 2 and np.isinf(values).any() and node.op_type != "Add"):
-                    return [
-                        Finding.error(
-                            "non-finite",
-                            f"The {values.dtype} tensor {value.name} holds NaN or infinity.",
-                            "Float16 ends at 65504: keep this layer in float32, and check the checkpoint.",
-                            _place(node),
-                        )
-                    ]
+                    message = f"The {values.dtype} tensor {value.name} holds NaN or infinity."
+                    fix = "Float16 ends at 65504: keep this layer in float32, and check the checkpoint."
+                    return [Finding.error("non-finite", message, fix, _place(node))]
     return []
 
 
@@ -129,25 +117,20 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
     plain = sum(is_constant(node.inputs[1], 2) for node in products)
     if not behind:
         return []
-    return [
-        Finding.warning(
-            "hidden-weights",
-            f"Transposes hide {len(behind)} of the weights, so a quantizing or sparse pass finds {plain} "
-            f"of the {plain + len(behind)}.",
-            "Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize.",
-            _place(behind[0]),
-        )
-    ]
+    message = f"Transposes hide {len(behind)} of the weights, "
+    message += f"so a quantizing or sparse pass finds {plain} of the {plain + len(behind)}."
+    fix = "Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize."
+    return [Finding.warning("hidden-weights", message, fix, _place(behind[0]))]
 
 
 def _quantized(model: ir.Model) -> list[Finding]:
     count = sum(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in model.graph)
     message = f"{count} of its nodes work on integers, so it is not expected to match its original exactly."
-    return [Finding.info("already-quantized", message)] * bool(count)
+    return [Finding.info("already-quantized", message)] if count else []
 
 
 def _stored_twice(model: ir.Model) -> list[Finding]:
-    """Copies of a shared or tied weight, where they take over a tenth of the file. A copy may be transposed."""
+    """Report copies of a shared or tied weight, transposed or not, if they take over a tenth of the file."""
     copies = defaultdict(list)
     for value in model.graph.initializers.values():
         if is_constant(value, 2) and (array := read(value)).size and array.min() < array.max():
@@ -156,19 +139,14 @@ def _stored_twice(model: ir.Model) -> list[Finding]:
     size, total = (sum(x.const_value.nbytes for x in values) for values in (spare, model.graph.initializers.values()))
     if size <= total / 10:
         return []
-    return [
-        Finding.warning(
-            "not-smaller",
-            f"{len(spare)} weights are copies of others, as of a shared layer or a tied head: "
-            f"{size:,} of the {total:,} bytes of weights.",
-            "Export with do_constant_folding=False, or export the checkpoint here, which stores each once.",
-            spare[0].name,
-        )
-    ]
+    message = f"{len(spare)} weights are copies of others, as of a shared layer or a tied head: "
+    message += f"{size:,} of the {total:,} bytes of weights."
+    fix = "Export with do_constant_folding=False, or export the checkpoint here, which stores each once."
+    return [Finding.warning("not-smaller", message, fix, spare[0].name)]
 
 
 def _left_in_float(model: ir.Model) -> list[Finding]:
-    """In a file that was quantized, the float weights that take over a fifth of it."""
+    """Report the float weights that take over a fifth of a quantized file."""
     if not any(node.op_type in INTEGER_PRODUCTS for node in model.graph):
         return []
     clean(model)
@@ -178,13 +156,8 @@ def _left_in_float(model: ir.Model) -> list[Finding]:
     for kind, nodes in groups.items():
         weights = {value for node in nodes for value in node.inputs if is_constant(value, 2)}
         if (size := sum(value.const_value.nbytes for value in weights)) > total / 5:
-            findings.append(
-                Finding.warning(
-                    "not-smaller",
-                    f"The model is quantized, but {len(weights)} {kind} are still float32: "
-                    f"{size:,} of its {total:,} bytes of weights.",
-                    "Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here.",
-                    _place(nodes[0]),
-                )
-            )
+            message = f"The model is quantized, but {len(weights)} {kind} are still float32: "
+            message += f"{size:,} of its {total:,} bytes of weights."
+            fix = "Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here."
+            findings.append(Finding.warning("not-smaller", message, fix, _place(nodes[0])))
     return findings

@@ -25,28 +25,22 @@ def review_size(run: RunRecord) -> list[Finding]:
     """Return findings on how the weights are stored, and on a file that is larger than one would hope."""
     size, findings = run.size, _weights(run.weights) if run.weights else []
     if size and size.compressed_bytes:
-        findings.append(
-            Finding.info(
-                "not-smaller",
-                f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
-                f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
-                f"{size.compressed_bytes / 1e6:.1f} MB.",
-                "Structured pruning removes the weights, and the TVM target skips zeros.",
-            )
+        message = (
+            f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
+            f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
+            f"{size.compressed_bytes / 1e6:.1f} MB."
         )
+        fix = "Structured pruning removes the weights, and the TVM target skips zeros."
+        findings.append(Finding.info("not-smaller", message, fix))
     elif size and run.recipe.quantize.startswith("int") and size.total > size.original / 2 > 1e6:
         parts = ", ".join(f"{part} {count / 1e6:.1f}" for part, count in size.parts.items())
-        chosen = run.recipe.keep_float or run.recipe.embeddings == "fp32"
-        findings.append(
-            Finding(
-                code="not-smaller",
-                severity="info" if chosen else "warning",
-                message=f"The file is still {size.total / size.original:.0%} of the original. In MB: {parts}.",
-                fix="Quantize the embeddings, and keep fewer layers in float."
-                if chosen
-                else "Only float linear layers and tables are quantized; these weights are of another kind.",
-            )
-        )
+        message = f"The file is still {size.total / size.original:.0%} of the original. In MB: {parts}."
+        if run.recipe.keep_float or run.recipe.embeddings == "fp32":
+            fix = "Quantize the embeddings, and keep fewer layers in float."
+            findings.append(Finding.info("not-smaller", message, fix))
+        else:
+            fix = "Only float linear layers and tables are quantized; these weights are of another kind."
+            findings.append(Finding.warning("not-smaller", message, fix))
     return findings
 
 
@@ -68,12 +62,10 @@ def loses_quality(run: RunRecord) -> bool:
 
 
 def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
-    """`layers` are sorted by their error, and empty where pruning is the likely cause."""
+    """Return the finding for lost quality. `layers` are sorted by error, and empty if pruning is the likely cause."""
     assert run.quality
-    recipe = run.recipe
-    message = (
-        f"This run loses {run.quality.drop:.1f} {run.quality.unit} of {run.quality.metric}, more than chance explains."
-    )
+    recipe, quality = run.recipe, run.quality
+    message = f"This run loses {quality.drop:.1f} {quality.unit} of {quality.metric}, more than chance explains."
     if recipe.prune != "none":
         fix = "Lower the sparsity, or calibrate on text like your own."
         return Finding.info("quality-drop", message, fix)
@@ -89,13 +81,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     off = {name: True for name in ("per_channel", "reduce_range", "smooth") if not getattr(recipe, name)}
     if off and recipe.quantize.startswith("int8"):
         repairs.append(Repair(label=f"Turn on {', '.join(off)}", changes=off))
-    return Finding.warning(
-        "quality-drop",
-        message,
-        "Keep the most sensitive layers in float.",
-        worst[0].name if worst else None,
-        repairs=tuple(repairs),
-    )
+    fix = "Keep the most sensitive layers in float."
+    return Finding.warning("quality-drop", message, fix, worst[0].name if worst else None, repairs=tuple(repairs))
 
 
 def _outliers(inputs: Histogram | None) -> str:
@@ -110,15 +97,11 @@ def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
     if not change or change < 1e-3:
         return []
     static = Repair(label="Use static scales", changes={"quantize": "int8-static"})
-    return [
-        Finding(
-            code="batch-dependent",
-            severity="warning" if run.job.batch_size > 1 and change > 0.25 else "info",
-            message=f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch.",
-            fix="Dynamic INT8 shares one scale across a batch; static scales and weight-only do not.",
-            repairs=(static,) if (run.recipe.target, run.recipe.quantize) == ("onnx", "int8-dynamic") else (),
-        )
-    ]
+    repairs = (static,) if (run.recipe.target, run.recipe.quantize) == ("onnx", "int8-dynamic") else ()
+    message = f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch."
+    fix = "Dynamic INT8 shares one scale across a batch; static scales and weight-only do not."
+    finding = Finding.warning if run.job.batch_size > 1 and change > 0.25 else Finding.info
+    return [finding("batch-dependent", message, fix, repairs=repairs)]
 
 
 def is_slow(run: RunRecord) -> bool:
@@ -127,7 +110,7 @@ def is_slow(run: RunRecord) -> bool:
 
 
 def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions: bool) -> Finding:
-    """Accounts for the time, from the runtime's profile."""
+    """Return the finding for a slow run, which says from the runtime's profile where the time goes."""
     assert run.latency
     total, recipe = sum(operators.values()) or 1, run.recipe
     top = ", ".join(f"{name} {time / total:.0%}" for name, time in Counter(operators).most_common(4))
@@ -146,9 +129,6 @@ def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions
         fix = "This CPU has no INT8 dot-product instructions. Time the file on the machine that will serve it."
     else:
         fix = "Try another target, or time it at the batch size and length that you serve."
-    return Finding(
-        code="not-faster",
-        severity="warning" if int8 and run.latency.baseline_ms > STEADY_MS else "info",
-        message=f"It runs at {run.latency.speedup:.2f} times the original's speed. The time goes to {top}.",
-        fix=fix,
-    )
+    message = f"It runs at {run.latency.speedup:.2f} times the original's speed. The time goes to {top}."
+    finding = Finding.warning if int8 and run.latency.baseline_ms > STEADY_MS else Finding.info
+    return finding("not-faster", message, fix)

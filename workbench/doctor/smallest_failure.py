@@ -27,10 +27,11 @@ inputs = ({inputs})
 with torch.no_grad():
     {attempt}
 """
+Failure = tuple[str, str, Exception]
 
 
-def narrow(module: TaskModule, batch: Batch, attempt: str) -> tuple[str, str, Exception] | None:
-    """The submodule's path, the script and its error. None if the model exports when it is asked plainly."""
+def find(module: TaskModule, batch: Batch, attempt: str) -> Failure | None:
+    """Return the smallest failing submodule's path, its script and its error, or None if a plain export works."""
     scripts: dict[str, str | None] = {}
     with ExitStack() as hooks:
         for path, part in module.model.named_modules():
@@ -42,11 +43,11 @@ def narrow(module: TaskModule, batch: Batch, attempt: str) -> tuple[str, str, Ex
         module.run(batch)
 
     def parent(path: str) -> str:
-        """The nearest that is called: a list of layers is not."""
+        """Return the nearest ancestor that is called, which a list of layers is not."""
         above = path.rpartition(".")[0]
         return above if not above or scripts.get(above) else parent(above)
 
-    def failure(path: str) -> tuple[str, str, Exception] | None:
+    def failure(path: str) -> Failure | None:
         report(path or "the whole model")
         try:
             exec(scripts[path] or "", {"model": module.model, "__name__": "report"})
@@ -54,7 +55,7 @@ def narrow(module: TaskModule, batch: Batch, attempt: str) -> tuple[str, str, Ex
             return path, scripts[path] or "", error
         return None
 
-    def smallest(path: str, found: tuple[str, str, Exception] | None) -> tuple[str, str, Exception] | None:
+    def smallest(path: str, found: Failure | None) -> Failure | None:
         for child in [other for other in scripts if other and scripts[other] and parent(other) == path]:
             if (inner := failure(child)) and (found is None or type(inner[2]) is type(found[2])):
                 return smallest(child, inner)
@@ -64,7 +65,7 @@ def narrow(module: TaskModule, batch: Batch, attempt: str) -> tuple[str, str, Ex
 
 
 def _script(path: str, args: Any, named: dict[str, Any], attempt: str) -> str | None:
-    """With made-up tensors of the shapes that the submodule was given. None if an argument cannot be written down."""
+    """Return a script that exports the submodule on made-up tensors, or None if an argument cannot be written down."""
     inputs: list[str] = []
 
     def write(value: Any) -> str:
@@ -85,8 +86,8 @@ def _script(path: str, args: Any, named: dict[str, Any], attempt: str) -> str | 
     return SCRIPT.format(path=path, arguments=", ".join(arguments), inputs=" ".join(inputs), attempt=attempt)
 
 
-def loading(model: Source, task: Task) -> str:
-    """The lines that give the script its `model`."""
+def loading_code(model: Source, task: Task) -> str:
+    """Return the lines that give the script its `model`."""
     if not model.on_disk:
         return f"# Define `model` first: your {model.name!r}.\n"
     loader = f"transformers.{task.auto_class}.from_pretrained({model.name!r}, attn_implementation='eager')"

@@ -17,7 +17,7 @@ TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__len__", "item",
 
 
 def source_line() -> str:
-    """The innermost line of the model's own code that is running now."""
+    """Return the innermost line of the model's own code that is running now."""
     for frame, number in traceback.walk_stack(None):
         name = frame.f_code.co_filename
         if not any(map(Path(name).is_relative_to, NOT_THE_MODEL)):
@@ -26,8 +26,8 @@ def source_line() -> str:
     return ""
 
 
-class Trail:
-    """Knows which submodule is running."""
+class ModuleTracker:
+    """Tracks which submodule is running, through forward hooks."""
 
     def __init__(self, module: TaskModule) -> None:
         self.paths = [""]
@@ -43,11 +43,11 @@ class Trail:
 
 
 def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
-    """Each autograd.Function that is called, and the first place where."""
-    trail, found = Trail(module), dict[str, str]()
+    """Return each autograd.Function that is called, with the place of its first call."""
+    tracker, found = ModuleTracker(module), dict[str, str]()
 
     def note(function: Any, *args: Any, **named: Any) -> Any:
-        found.setdefault(function.__name__, trail.place())
+        found.setdefault(function.__name__, tracker.place())
         return call_forward(function, *args, **named)
 
     with intercept_functions(note):
@@ -56,16 +56,16 @@ def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
 
 
 def bool_fills(module: TaskModule, batch: Batch) -> dict[str, str]:
-    """Each operator that is given a bool to fill with, and the first place where."""
-    trail, found = Trail(module), dict[str, str]()
-    with CastBools(lambda name: found.setdefault(name, trail.place())):
+    """Return each operator that is given a bool to fill with, with the place of its first call."""
+    tracker, found = ModuleTracker(module), dict[str, str]()
+    with CastBools(lambda name: found.setdefault(name, tracker.place())):
         module.run(batch)
     return found
 
 
 def frozen_line(module: TaskModule, right: Batch, wrong: Batch) -> str | None:
-    """A trace keeps whatever a tensor gave to Python. The first such value that differs between two inputs froze it."""
-    trail = Trail(module)
+    """Return the first line where a tensor gives Python different values on the two inputs, which a trace freezes."""
+    tracker = ModuleTracker(module)
 
     def conversions(batch: Batch) -> list[tuple[str, Any]]:
         seen = []
@@ -74,7 +74,7 @@ def frozen_line(module: TaskModule, right: Batch, wrong: Batch) -> str | None:
             def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 result = func(*args, **kwargs or {})
                 if (name := getattr(func, "__name__", "")) in TO_PYTHON:
-                    seen.append((trail.place(), len(result) if name == "unbind" else repr(result)))
+                    seen.append((tracker.place(), len(result) if name == "unbind" else repr(result)))
                 return result
 
         def run(*inputs: torch.Tensor) -> torch.Tensor:

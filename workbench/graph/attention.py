@@ -10,32 +10,32 @@ HEADS_FIRST, HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
 class Unfused(Exception):
-    """Why a block is left as it is."""
+    """Raised with the reason why an attention block cannot be fused."""
 
 
 def fuse_attention(graph: ir.Graph) -> tuple[int, list[str]]:
-    """How many blocks were fused, and the reason for each that was not."""
+    """Fuse the attention blocks. Return how many were fused, and the reason for each that was not."""
     fused, reasons = 0, []
     biases: dict[tuple[ir.Value, ...], ir.Value] = {}
     for softmax in [node for node in graph if node.op_type == "Softmax"]:
         probabilities = softmax.outputs[0]
         while step := sole_user(probabilities, "Cast", "Reshape"):
             probabilities = step.outputs[0]
-        if mix := sole_user(probabilities, "MatMul"):
+        if value_product := sole_user(probabilities, "MatMul"):
             try:
-                _fuse(softmax, mix, biases)
+                _fuse(softmax, value_product, biases)
                 fused += 1
             except Unfused as reason:
                 reasons.append(str(reason))
     return fused, reasons
 
 
-def _fuse(softmax: ir.Node, mix: ir.Node, biases: dict[tuple[ir.Value, ...], ir.Value]) -> None:
-    product, scale, addends = _scores(softmax.inputs[0])
-    query, heads = _projection(product.inputs[0], HEADS_FIRST)
-    key, key_heads = _projection(product.inputs[1], HEADS_FIRST_TRANSPOSED)
-    value, value_heads = _projection(mix.inputs[1], HEADS_FIRST)
-    back = sole_user(mix.outputs[0], "Transpose")
+def _fuse(softmax: ir.Node, value_product: ir.Node, biases: dict[tuple[ir.Value, ...], ir.Value]) -> None:
+    product, scale, addends = _match_scores(softmax.inputs[0])
+    query, heads = _match_projection(product.inputs[0], HEADS_FIRST)
+    key, key_heads = _match_projection(product.inputs[1], HEADS_FIRST_TRANSPOSED)
+    value, value_heads = _match_projection(value_product.inputs[1], HEADS_FIRST)
+    back = sole_user(value_product.outputs[0], "Transpose")
     merge = back and sole_user(back.outputs[0], "Reshape")
     if not merge or _perm(back) != HEADS_FIRST or not heads == key_heads == value_heads:
         raise Unfused("its heads are not split and merged in the usual way")
@@ -50,8 +50,8 @@ def _fuse(softmax: ir.Node, mix: ir.Node, biases: dict[tuple[ir.Value, ...], ir.
     replace(merge.outputs[0], add("MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale))
 
 
-def _scores(value: ir.Value) -> tuple[ir.Node, float, tuple[ir.Value, ...]]:
-    """Walks back from the softmax to Q K^T, collecting what is added and the scale."""
+def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[ir.Value, ...]]:
+    """Walk back from the softmax, and return the Q K^T product, its scale and the values that are added to it."""
     addends, scale = [], 1.0
     while node := source(value, "Add"):
         value = node.inputs[0]
@@ -68,8 +68,8 @@ def _perm(node: ir.Node) -> tuple[int, ...]:
     return tuple(node.attributes.get_ints("perm", ()))
 
 
-def _projection(value: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, int]:
-    """The batch-by-length-by-width tensor behind a view with heads, and the number of heads."""
+def _match_projection(value: ir.Value, axes: tuple[int, ...]) -> tuple[ir.Value, int]:
+    """Return the batch-by-length-by-width tensor that was split into heads, and the number of heads."""
     transpose = source(value, "Transpose")
     reshape = transpose and source(transpose.inputs[0], "Reshape")
     shape = reshape and source(reshape.inputs[1], "Concat")

@@ -4,19 +4,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from workbench.graph import LAYER
-from workbench.graph.edit import (
-    Builder,
-    bias_of,
-    is_constant,
-    layer_of,
-    other_input,
-    read,
-    replace,
-    sole_user,
-    tidy,
-    weight_products,
-)
+from workbench.graph import LAYER, edit
+from workbench.graph.edit import Builder, bias_of, is_constant, layer_of, read, replace, sole_user, weight_products
 
 
 def clean(model: ir.Model) -> None:
@@ -24,7 +13,7 @@ def clean(model: ir.Model) -> None:
     split_gemms(model.graph)
     fold_transposes(model.graph)
     drop_empty_sublayers(model.graph)
-    tidy(model)
+    edit.tidy(model)
     name_products(model.graph)
 
 
@@ -39,7 +28,7 @@ def split_gemms(graph: ir.Graph) -> None:
 
 
 def fold_transposes(graph: ir.Graph) -> None:
-    """Weights behind any chain of transposes become plain weights. One that several calls share is stored once."""
+    """Replace weights behind any chain of transposes with plain weights. A shared weight is stored once."""
     origins: dict[ir.Value, tuple[ir.Value, tuple[int, ...]]] = {}
     folded: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
     for node in list(graph):
@@ -61,7 +50,7 @@ def fold_transposes(graph: ir.Graph) -> None:
 
 
 def drop_empty_sublayers(graph: ir.Graph) -> None:
-    """A mixer of zeros adds only its bias to the residual stream, so all that feeds it can go."""
+    """Remove each sub-layer whose output projection is all zeros, since it adds only its bias to the stream."""
     for product in weight_products(graph):
         weight, found = product.inputs[1], bias_of(product)
         # What pruning leaves of a dropped sub-layer is one unit, narrower than the stream.
@@ -70,12 +59,12 @@ def drop_empty_sublayers(graph: ir.Graph) -> None:
         value = found[0].outputs[0]
         while reshape := sole_user(value, "Reshape"):  # GPT-2 flattens the tokens around each product
             value = reshape.outputs[0]
-        if (residual := sole_user(value, "Add")) and not is_constant(other_input(residual, value)):
+        if (residual := sole_user(value, "Add")) and not is_constant(edit.other_input(residual, value)):
             value.replace_all_uses_with(found[1])
 
 
 def name_products(graph: ir.Graph) -> None:
-    """Calibration goes by layer, so a module that multiplies by several weights of its own gets a name for each."""
+    """Give each of a module's weight products a layer name of its own, because calibration goes by layer."""
     weights: dict[str, list[ir.Value]] = {}
     for product in weight_products(graph):
         known = weights.setdefault(layer := layer_of(product), [])

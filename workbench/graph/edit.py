@@ -1,4 +1,4 @@
-"""The few moves that every rewrite is made of."""
+"""Helpers for matching and editing ONNX nodes, which every rewrite uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +17,13 @@ def layer_of(node: ir.Node) -> str:
 
 
 def source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    """The node that makes a value, if it is of one of these types."""
+    """Return the node that produces a value, if it is of one of these types."""
     node = value.producer() if value is not None else None
     return node if node is not None and node.op_type in op_types else None
 
 
 def sole_user(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The one node that reads a value's contents, if it is of one of these types."""
+    """Return the only node that reads a value's contents, if it is of one of these types."""
     users = [node for node in value.consumers() if node.op_type != "Shape"]
     return users[0] if len(users) == 1 and users[0].op_type in op_types and not value.is_graph_output() else None
 
@@ -36,8 +36,12 @@ def is_constant(value: ir.Value | None, rank: int | None = None) -> bool:
     return value is not None and value.const_value is not None and rank in (None, len(value.const_value.shape))
 
 
+def is_float_matrix(value: ir.Value) -> bool:
+    return is_constant(value, 2) and value.const_value.dtype == ir.DataType.FLOAT
+
+
 def read(value: ir.Value) -> np.ndarray:
-    """A copy of a constant. Its file is unmapped again, so that memory holds one weight at a time."""
+    """Return a copy of a constant. Its file is unmapped again, so that memory holds one weight at a time."""
     tensor = value.const_value
     array = np.array(tensor.numpy())
     if isinstance(tensor, ir.ExternalTensor):
@@ -46,18 +50,12 @@ def read(value: ir.Value) -> np.ndarray:
 
 
 def weight_products(graph: ir.Graph) -> list[ir.Node]:
-    """The linear layers: every MatMul of activations with a stored float matrix."""
-    return [
-        node
-        for node in graph
-        if node.op_type == "MatMul"
-        and is_constant(node.inputs[1], 2)
-        and node.inputs[1].const_value.dtype == ir.DataType.FLOAT
-    ]
+    """Return the linear layers: every MatMul of activations with a stored float matrix."""
+    return [node for node in graph if node.op_type == "MatMul" and is_float_matrix(node.inputs[1])]
 
 
 def bias_of(product: ir.Node) -> tuple[ir.Node, ir.Value] | None:
-    """The Add that follows a product, and the vector that it adds."""
+    """Return the Add that follows a product and the bias vector that it adds, or None."""
     add = sole_user(product.outputs[0], "Add")
     if add is None or not is_constant(bias := other_input(add, product.outputs[0]), 1):
         return None

@@ -21,12 +21,12 @@ SMALL = 256
 
 
 def save_apart(model: ir.Model, folder: Path) -> None:
-    """The graph, and its weights in a file that can be memory-mapped."""
+    """Write the graph, and its weights to a separate file that can be memory-mapped."""
     ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=SMALL, max_workers=1)
 
 
 def save(model: ir.Model, folder: Path) -> list[str]:
-    """One file where the format allows it, and beside it an outline without weights for Netron to draw."""
+    """Write the model, as one file if it fits, and a weightless outline for Netron. Return the model's file names."""
     save_apart(model, folder)
     shutil.copyfile(folder / MODEL, folder / OUTLINE)
     if (folder / WEIGHTS).stat().st_size > SINGLE_FILE_LIMIT:
@@ -37,8 +37,8 @@ def save(model: ir.Model, folder: Path) -> list[str]:
 
 
 def _join(folder: Path) -> None:
-    """onnx.save would hold three copies of all weights. Serialised messages merge when put end to end,
-    so the graph can be written one tensor at a time, and its length put in front afterwards."""
+    """Write graph and weights as one file. onnx.save would hold three copies of all weights, but serialised
+    messages merge end to end, so the graph is written one tensor at a time and its length put in front afterwards."""
     proto = onnx.load(folder / OUTLINE, load_external_data=False)
     tensors = list(proto.graph.initializer)
     proto.graph.ClearField("initializer")
@@ -76,8 +76,6 @@ def part_spans(graph: ir.Graph) -> None:
     graph.outputs.pop()
     for index, name in enumerate(SPAN_PARTS):
         position = ir.node("Constant", [], {"value": ir.tensor(np.int64(index))})
-        part = ir.node(
-            "Gather", [both, position.outputs[0]], {"axis": 2}, outputs=[ir.val(name, both.dtype, both.shape[:2])]
-        )
-        graph.extend([position, part])
-        graph.outputs.append(part.outputs[0])
+        output = ir.val(name, both.dtype, both.shape[:2])
+        graph.extend([position, ir.node("Gather", [both, position.outputs[0]], {"axis": 2}, outputs=[output])])
+        graph.outputs.append(output)

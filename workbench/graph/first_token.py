@@ -10,7 +10,7 @@ TOKENS = -2
 
 
 def keep_first_token(graph: ir.Graph) -> int:
-    """Returns the number of nodes that now work on one token."""
+    """Slice the last layer down to the first token, and return the number of nodes that now work on one token."""
     wanted: set[tuple[ir.Node, int]] = set()
     narrowed: set[ir.Node] = set()
     for node in reversed(graph):
@@ -35,7 +35,7 @@ def keep_first_token(graph: ir.Graph) -> int:
 
 
 def _reads_first_token(node: ir.Node) -> bool:
-    """hidden[:, 0], straight after a normalisation, which tells that axis 1 counts tokens."""
+    """Return whether the node is hidden[:, 0] straight after a normalisation, which shows that axis 1 is tokens."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 1 or not is_constant(node.inputs[1], 0):
         return False
     producer = node.inputs[0].producer()
@@ -43,7 +43,7 @@ def _reads_first_token(node: ir.Node) -> bool:
 
 
 def _tokenwise_inputs(node: ir.Node) -> list[int]:
-    """The inputs in which each token affects only its own output. Empty for a node that mixes tokens."""
+    """Return the input slots in which each token affects only its own output: none for a node that mixes tokens."""
     if node.op_type == "MultiHeadAttention":
         return [slot for slot in (0, 5) if slot < len(node.inputs) and node.inputs[slot] is not None]
     if node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) == -1:

@@ -23,7 +23,7 @@ def load(path: Path) -> ir.Model:
 
 
 def _module_path(node: ir.Node) -> str:
-    """PyTorch's newer exporter lists a node's modules; its older one names it "/encoder/layer.0/query/MatMul"."""
+    """Return a node's module path, from the newer exporter's scopes or an older name like "/encoder/query/MatMul"."""
     if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
         return str(["", *ast.literal_eval(scopes)][-2])
     return ".".join((node.name or "").split("/")[:-1]).strip(".")
@@ -36,15 +36,13 @@ def inputs_of(graph: ir.Graph) -> list[ir.Value]:
 def signature(path: Path) -> tuple[dict[str, tuple[str, bool]], str]:
     """Return each input's type and whether all its axes are open, and the name of the first output."""
     graph = ir.load(path, format="protobuf").graph
-    inputs = {
-        x.name: (x.dtype.numpy().name, not any(isinstance(size, int) for size in x.shape or ()))
-        for x in inputs_of(graph)
-    }
+    fixed = {x for x in graph.inputs if any(isinstance(size, int) for size in x.shape or ())}
+    inputs = {x.name: (x.dtype.numpy().name, x not in fixed) for x in inputs_of(graph)}
     return inputs, SPANS if graph.outputs[0].name == SPAN_PARTS[0] else graph.outputs[0].name
 
 
 def example(graph: ir.Graph, rows: int, length: int) -> Batch:
-    """Seeded random inputs, with these sizes wherever the graph leaves one open."""
+    """Return seeded random inputs, with these sizes wherever the graph leaves one open."""
     rng, batch = np.random.default_rng(0), {}
     for value in inputs_of(graph):
         sizes = value.shape if value.shape is not None else (None, None)
@@ -60,7 +58,7 @@ def example(graph: ir.Graph, rows: int, length: int) -> Batch:
 
 
 def _table_rows(ids: ir.Value) -> int:
-    """Of the smallest table that these ids are looked up in, or 0."""
+    """Return the number of rows in the smallest table that these ids are looked up in, or 0."""
     sizes = []
     for node, slot in ids.uses():
         if node.op_type.startswith("Gather") and slot == 1 and is_constant(node.inputs[0]):

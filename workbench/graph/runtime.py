@@ -15,11 +15,13 @@ from workbench.graph import SPAN_PARTS, files
 from workbench.graph.edit import layer_of
 from workbench.tasks import Batch, Runner
 
+PROFILED_CALLS = 15
+
 
 def open_session(
     model: Path | ir.Model, threads: int, weights: Path | None = None, profile: Path | None = None
 ) -> ort.InferenceSession:
-    """`weights` is the folder with the external data of a model that is given in memory."""
+    """Return a CPU session. `weights` is the folder with the external data of a model that is given in memory."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # An idle session's spinning threads would slow whatever is timed next.
@@ -33,7 +35,7 @@ def open_session(
 
 
 def runner(session: ort.InferenceSession) -> Runner:
-    """Binds inputs by name, and gives the first output."""
+    """Return a function that feeds a batch to the session by name, and gives the first output."""
     names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
     if first == SPAN_PARTS[0]:
         return lambda batch: np.stack(session.run(SPAN_PARTS, {name: batch[name] for name in names}), -1)
@@ -41,7 +43,7 @@ def runner(session: ort.InferenceSession) -> Runner:
 
 
 def intermediates(path: Path, batch: Batch) -> Iterator[tuple[ir.Node, np.ndarray]]:
-    """What each node of a saved graph computes, in order."""
+    """Return each node of a saved graph with what it computes on this batch, in order."""
     model = ir.load(path, format="protobuf")
     values = [value for node in model.graph for value in node.outputs if value.name]
     model.graph.outputs.extend([value for value in values if not value.is_graph_output()])
@@ -50,13 +52,10 @@ def intermediates(path: Path, batch: Batch) -> Iterator[tuple[ir.Node, np.ndarra
     return ((value.producer(), x) for value, x in zip(values, results, strict=True) if isinstance(x, np.ndarray))
 
 
-CALLS = 15
-
-
 def time_nodes(folder: Path, batch: Batch, threads: int, scratch: Path) -> dict[str, Any]:
-    """Median milliseconds for one call, summed by node, by layer and by operator."""
+    """Return the median milliseconds of one call, summed by node, by layer and by operator."""
     session = open_session(folder / files.MODEL, threads, profile=scratch / "profile")
-    for _ in range(CALLS):
+    for _ in range(PROFILED_CALLS):
         runner(session)(batch)
     trace = Path(session.end_profiling())
     times = defaultdict(list)

@@ -25,8 +25,8 @@ def tune(model: ir.Model) -> list[Finding]:
 
 
 def keep_normalisation_apart(graph: ir.Graph) -> None:
-    """The runtime would fuse Add and LayerNormalization into SkipLayerNormalization, which takes twice as long
-    as the two. A Reshape between them changes nothing and copies nothing, but prevents it."""
+    """Put a Reshape, which changes and copies nothing, between Add and LayerNormalization. The runtime would
+    otherwise fuse them into SkipLayerNormalization, which takes twice as long as the two."""
     for node in [node for node in graph if node.op_type == "LayerNormalization"]:
         if source(stream := node.inputs[0], "Add"):
             add = Builder(node)

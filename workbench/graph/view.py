@@ -14,7 +14,7 @@ def _layer(node: onnx.NodeProto) -> str:
 
 
 def sections(outline: Path) -> list[str]:
-    """What a graph can be cut down to: each numbered block, and each part beside the blocks."""
+    """Return the sections that a graph can be cut down to: each numbered block, and each part beside the blocks."""
     layers = map(_layer, onnx.load(outline, load_external_data=False).graph.node)
     found = (re.match(r".*\.\d+(?=\.|$)|.*embeddings(?=\.)|.*pooler|.*classifier|.*head", layer) for layer in layers)
     return list(dict.fromkeys(match[0] for match in found if match))

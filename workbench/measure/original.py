@@ -1,4 +1,4 @@
-"""Asks the user's own model, which every export is held against. Importing this brings in PyTorch."""
+"""Runs the user's own model, which every export is compared with. Importing this brings in PyTorch."""
 
 from functools import cached_property
 

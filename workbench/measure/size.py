@@ -23,7 +23,7 @@ def part_of(layer: str) -> str:
 
 
 def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
-    """What is not a layer's weights, such as the graph itself, counts as "other"."""
+    """Return the bytes in each part of the model. What is not a layer's weights, like the graph, counts as "other"."""
     parts: Counter[str] = Counter()
     for layer, size in layers.items():
         parts[part_of(layer)] += size
@@ -32,7 +32,7 @@ def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
 
 
 def zipped_bytes(files: list[Path]) -> int:
-    """The size after deflate, which zip and gzip use, at its fastest level."""
+    """Return the files' size after deflate, which zip and gzip use, at its fastest level."""
     packer, size = zlib.compressobj(1), 0
     for path in files:
         with path.open("rb") as file:

@@ -18,7 +18,7 @@ PAUSE = 0.02
 
 
 def race(calls: Sequence[Callable[[], Any]], seconds: float, pause: float = PAUSE) -> np.ndarray:
-    """Milliseconds, as runners by rounds by repeats. The first round, and each turn's first call, only warm up."""
+    """Return milliseconds as calls by rounds by repeats. The first round and each turn's first call only warm up."""
     rounds: list[list[list[float]]] = []
     start = time.perf_counter()
     # No progress is reported: a browser that redraws would take a core from whoever is being timed.

@@ -1,4 +1,4 @@
-"""Holds an export against the model that it came from."""
+"""Compares an export with the model that it came from."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -16,11 +16,9 @@ Case = tuple[Batch, np.ndarray]
 
 
 def save_cases(path: Path, cases: list[Case]) -> None:
-    arrays: dict[str, Any] = {
-        f"{index}/{name}": array
-        for index, (batch, expected) in enumerate(cases)
-        for name, array in (batch | {"expected": expected}).items()
-    }
+    arrays: dict[str, Any] = {}
+    for index, (batch, expected) in enumerate(cases):
+        arrays |= {f"{index}/{name}": array for name, array in (batch | {"expected": expected}).items()}
     np.savez(path, **arrays)
 
 
@@ -38,7 +36,7 @@ def place_of(batch: Batch) -> str:
 
 
 def run_case(run: Runner, case: Case) -> np.ndarray:
-    """The output, which must at least be finite and of the right shape."""
+    """Return the output for a case, or raise a Fault if the run fails, has the wrong shape or is not finite."""
     batch, expected = case
     place = place_of(batch)
     frozen = "The model's code turns a size into a constant when traced. Use tensor operations there."
@@ -55,11 +53,11 @@ def run_case(run: Runner, case: Case) -> np.ndarray:
 
 
 def error_of(output: np.ndarray, case: Case) -> float:
-    """The largest difference, relative to the largest expected value if that is above 1. Padding does not count."""
+    """Return the largest difference outside padding, relative to the largest expected value if that is above 1."""
     batch, expected = case
     if expected.ndim >= 3 and MASK in batch and batch[MASK].shape == expected.shape[:2]:
-        real = batch[MASK].astype(bool)
-        output, expected = output[real], expected[real]
+        unpadded = batch[MASK].astype(bool)
+        output, expected = output[unpadded], expected[unpadded]
     difference = np.abs(np.subtract(output, expected, dtype=np.float32))
     return float(difference.max(initial=0) / np.abs(expected.astype(np.float32)).max(initial=1))
 
@@ -67,11 +65,8 @@ def error_of(output: np.ndarray, case: Case) -> float:
 def check_case(run: Runner, case: Case) -> float:
     error = error_of(run_case(run, case), case)
     if not error <= TOLERANCE:
-        raise Fault(
-            "output-mismatch",
-            f"On {place_of(case[0])} the export is {error:.2g} away from the original; {TOLERANCE:g} is rounding.",
-            "Do not use this export.",
-        )
+        message = f"On {place_of(case[0])} the export is {error:.2g} away from the original; {TOLERANCE:g} is rounding."
+        raise Fault("output-mismatch", message, "Do not use this export.")
     return error
 
 
@@ -81,7 +76,7 @@ def verify(run: Runner, cases: list[Case]) -> Verification:
 
 
 def batch_dependence(run: Runner, case: Case) -> float | None:
-    """The largest change when each row of a batch is run alone. None for a model that takes no single rows."""
+    """Return the largest change when each row of a batch is run alone, or None if the model takes no single rows."""
     batch, together = case
     with suppress(Exception):
         rows = [{name: array[row : row + 1] for name, array in batch.items()} for row in range(shape_of(batch)[0])]

@@ -8,7 +8,7 @@ from workbench.core import WorkbenchError
 
 
 def load_pruned(folder: str | PathLike[str]) -> Any:
-    """The transformers model in a folder that `Workbench.save_pytorch` or `save_pruned` wrote."""
+    """Load the transformers model from a folder that `Workbench.save_pytorch` or `save_pruned` wrote."""
     from workbench.models import pruned
 
     if not pruned.is_pruned(Path(folder).expanduser()):

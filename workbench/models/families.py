@@ -9,15 +9,15 @@ import torch
 
 @dataclass(frozen=True)
 class Part:
-    """A sub-layer: projections that make units, and one that mixes the units into the residual stream."""
+    """The paths of a sub-layer: input projections that compute its units, and the output projection that mixes them."""
 
-    makers: tuple[str, ...]
-    """Layers and biases with one slice for each unit. Those that a model lacks are passed over."""
-    mixer: str
+    in_projs: tuple[str, ...]
+    """The input projections and biases, with one slice for each unit. Those that a model lacks are skipped."""
+    out_proj: str
     stream: str | None
-    """The module whose input the mixer's output is added to."""
+    """The module whose input the output projection's result is added to."""
     stacked: int = 1
-    """Query, key and value in one layer, one whole after the other."""
+    """How many projections one layer holds end to end: 3 where query, key and value share a layer."""
     resize: Callable[[Any, list[int], int], None] | None = None
     """Tells the block which heads are left, and their size."""
 
@@ -28,7 +28,7 @@ class Family:
     feed_forward: Part
 
 
-def _counts(path: str) -> Callable[[Any, list[int], int], None]:
+def _head_count_setter(path: str) -> Callable[[Any, list[int], int], None]:
     def resize(block: Any, kept: list[int], size: int) -> None:
         module, heads = block.get_submodule(path), len(kept)
         sizes = {"all_head_size": heads * size, "split_size": heads * size}
@@ -40,22 +40,30 @@ def _counts(path: str) -> Callable[[Any, list[int], int], None]:
 
 
 def _resize_mpnet(block: Any, kept: list[int], size: int) -> None:
-    """All layers share one position bias, with a slice for each original head."""
-    _counts("attention.attn")(block, kept, size)
+    """Set MPNet's head count and slice its position bias, which all layers share, to the heads that are kept."""
+    _head_count_setter("attention.attn")(block, kept, size)
     block.attention.attn.register_forward_pre_hook(lambda _, args: (*args[:2], args[2][:, kept]))
 
 
 def _resize_bigbird(block: Any, kept: list[int], size: int) -> None:
-    """On a short input BigBird swaps in a new attention module, with the config's number of heads."""
-    block.register_forward_pre_hook(lambda module, _: _counts("attention.self")(module, kept, size))
+    """Set the head count before each call: on a short input BigBird swaps in an attention with the config's count."""
+    block.register_forward_pre_hook(lambda module, _: _head_count_setter("attention.self")(module, kept, size))
 
 
-def _bert_attention(*names: str) -> Part:
-    makers = tuple(f"attention.self.{name}" for name in names)
-    return Part(makers, "attention.output.dense", "attention", resize=_counts("attention.self"))
+def _attention(path: str, in_projs: tuple[str, ...], out_proj: str) -> Part:
+    """Describe an attention whose input projections and head count are in the module at `path`."""
+    return Part(tuple(f"{path}.{name}" for name in in_projs), out_proj, "attention", resize=_head_count_setter(path))
+
+
+def _bert_attention(*in_projs: str) -> Part:
+    return _attention("attention.self", in_projs, "attention.output.dense")
 
 
 _BERT_ATTENTION = _bert_attention("query", "key", "value")
+_DEBERTA_V2_ATTENTION = _bert_attention("query_proj", "key_proj", "value_proj", "pos_key_proj", "pos_query_proj")
+_DISTILBERT_ATTENTION = _attention("attention", ("q_lin", "k_lin", "v_lin"), "attention.out_lin")
+_MPNET_ATTENTION = _attention("attention.attn", ("q", "k", "v"), "attention.attn.o")
+_ALBERT_ATTENTION = _attention("attention", ("query", "key", "value"), "attention.dense")
 _BERT_FFN = Part(("intermediate.dense",), "output.dense", "intermediate")
 _BERT = Family(_BERT_ATTENTION, _BERT_FFN)
 
@@ -64,49 +72,23 @@ FAMILIES = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "camembert", "electra"), _BERT),
     "big_bird": Family(replace(_BERT_ATTENTION, resize=_resize_bigbird), _BERT_FFN),
     "deberta": Family(_bert_attention("in_proj", "q_bias", "v_bias", "pos_proj", "pos_q_proj"), _BERT_FFN),
-    "deberta-v2": Family(
-        _bert_attention("query_proj", "key_proj", "value_proj", "pos_key_proj", "pos_query_proj"), _BERT_FFN
-    ),
-    "distilbert": Family(
-        Part(
-            ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
-            "attention.out_lin",
-            "attention",
-            resize=_counts("attention"),
-        ),
-        Part(("ffn.lin1",), "ffn.lin2", "ffn"),
-    ),
-    "mpnet": Family(
-        Part(
-            ("attention.attn.q", "attention.attn.k", "attention.attn.v"),
-            "attention.attn.o",
-            "attention",
-            resize=_resize_mpnet,
-        ),
-        _BERT_FFN,
-    ),
-    "albert": Family(
-        Part(
-            ("attention.query", "attention.key", "attention.value"),
-            "attention.dense",
-            "attention",
-            resize=_counts("attention"),
-        ),
-        Part(("ffn",), "ffn_output", "ffn"),
-    ),
+    "deberta-v2": Family(_DEBERTA_V2_ATTENTION, _BERT_FFN),
+    "distilbert": Family(_DISTILBERT_ATTENTION, Part(("ffn.lin1",), "ffn.lin2", "ffn")),
+    "mpnet": Family(replace(_MPNET_ATTENTION, resize=_resize_mpnet), _BERT_FFN),
+    "albert": Family(_ALBERT_ATTENTION, Part(("ffn",), "ffn_output", "ffn")),
     "gpt2": Family(
-        Part(("attn.c_attn",), "attn.c_proj", "ln_1", stacked=3, resize=_counts("attn")),
+        Part(("attn.c_attn",), "attn.c_proj", "ln_1", stacked=3, resize=_head_count_setter("attn")),
         Part(("mlp.c_fc",), "mlp.c_proj", "ln_2"),
     ),
 }
 
 
 def guess(block: torch.nn.Module, width: int) -> Family | None:
-    """For an unknown family: a feed-forward is the one layer that narrows to `width` and those that widen to it."""
+    """Guess an unknown family's feed-forward: the one layer that narrows to `width`, and those that feed it."""
     linears = {name: module for name, module in block.named_modules() if isinstance(module, torch.nn.Linear)}
-    mixers = [name for name, layer in linears.items() if layer.out_features == width < layer.in_features]
-    if len(mixers) != 1:
+    out_projs = [name for name, layer in linears.items() if layer.out_features == width < layer.in_features]
+    if len(out_projs) != 1:
         return None
-    shape = (linears[mixers[0]].in_features, width)
-    makers = tuple(name for name, layer in linears.items() if layer.weight.shape == shape)
-    return Family(None, Part(makers, mixers[0], None)) if makers else None
+    shape = (linears[out_projs[0]].in_features, width)
+    in_projs = tuple(name for name, layer in linears.items() if layer.weight.shape == shape)
+    return Family(None, Part(in_projs, out_projs[0], None)) if in_projs else None

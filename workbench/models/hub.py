@@ -25,15 +25,17 @@ QUANTIZATION_STATE = re.compile(
 
 
 def local_source(name: str) -> Source | None:
-    """A folder's fingerprint changes when one of the model's files does. None for what may be a Hub name."""
+    """Return a local model's source, whose fingerprint changes with its files, or None for what may be a Hub name."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         files = [path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*")) if MODEL_FILE.fullmatch(path.name)]
-        return Source(name=name, folder=folder.resolve(), fingerprint=_state(folder, files))
+        return Source(name=name, folder=folder.resolve(), fingerprint=_fingerprint(folder, files))
     if folder.suffix.lower() == ".onnx" and folder.is_file():
         path = folder.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
         beside = [x for x in path.parent.iterdir() if x.name.startswith(path.stem) or MODEL_FILE.fullmatch(x.name)]
-        return Source(name=name, folder=path.parent, fingerprint=_state(path, beside), kind="onnx", file=path.name)
+        return Source(
+            name=name, folder=path.parent, fingerprint=_fingerprint(path, beside), kind="onnx", file=path.name
+        )
     if folder.exists():
         raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights, or an .onnx.")
     if name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
@@ -41,7 +43,7 @@ def local_source(name: str) -> Source | None:
     return None
 
 
-def _state(place: Path, files: list[Path]) -> str:
+def _fingerprint(place: Path, files: list[Path]) -> str:
     stats = [(path.name, path.stat()) for path in sorted(files) if path.is_file()]
     return digest(str(place.resolve()), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
 
@@ -77,9 +79,8 @@ def download(name: str, check: Callable[[Config], object] | None = None) -> Sour
         folder = fetch(SMALL_FILES + STEP_WEIGHTS + patterns)
         if any(next(folder.glob(pattern), None) for pattern in patterns):
             return Source(name=name, folder=folder, fingerprint=folder.name)
-    raise WorkbenchError(
-        f"{name} gave no model.safetensors or pytorch_model.bin. Choose a PyTorch model, or go online."
-    )
+    message = f"{name} gave no model.safetensors or pytorch_model.bin. Choose a PyTorch model, or go online."
+    raise WorkbenchError(message)
 
 
 def _cached(name: str) -> Path | None:

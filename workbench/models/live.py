@@ -17,12 +17,12 @@ PLAIN = (type(None), bool, int, float, str)
 
 
 def is_module(value: object) -> bool:
-    """Without importing torch."""
+    """Return whether the value is a torch.nn.Module, without importing torch."""
     return any(kind.__module__ == "torch.nn.modules.module" for kind in type(value).__mro__)
 
 
 def bind(module: Any, example: Any) -> tuple[dict[str, Any], list[str]]:
-    """The example by the names in forward(), and those of them that are passed by position."""
+    """Return the example inputs by their names in forward(), and the names of those that are passed by position."""
     if example is None:
         raise WorkbenchError("A module needs example_inputs: a tuple of tensors, or a dict of them by name.")
     if isinstance(example, Mapping):
@@ -46,9 +46,8 @@ def snapshot(module: Any, example: Any, cache: Cache) -> Source:
     except WorkbenchError:
         raise
     except Exception as error:
-        raise WorkbenchError(
-            f"The module cannot be copied: {error}. Give a plain torch.nn.Module that holds no lock or open file."
-        ) from None
+        fix = "Give a plain torch.nn.Module that holds no lock or open file."
+        raise WorkbenchError(f"The module cannot be copied: {error}. {fix}") from None
 
     def write(folder: Path) -> Output:
         (folder / FILE).write_bytes(content)
@@ -59,7 +58,7 @@ def snapshot(module: Any, example: Any, cache: Cache) -> Source:
 
 
 def build(make: Callable[[], Any], cache: Cache) -> Source:
-    """In a worker, so that the notebook's own process never holds torch or the weights."""
+    """Call `make` and snapshot its module. This runs in a worker, so the notebook never holds torch or the weights."""
     made = make()
     if not (isinstance(made, tuple) and len(made) == 2 and is_module(made[0])):
         raise WorkbenchError(f"{make.__name__}() must return a torch module and its example inputs, as a pair.")

@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from workbench.core import Fault, Source
-from workbench.models import live, pruned, repairs
+from workbench.models import live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
+from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
 from workbench.tasks import Batch, Task
 from workbench.tasks.config import padding_id, sparse_from
 
@@ -21,16 +22,16 @@ from workbench.tasks.config import padding_id, sparse_from
 class TaskModule(torch.nn.Module):
     """Takes named inputs and gives the task's output. Inputs by position are bound to `names` first."""
 
-    def __init__(self, model: Any, task: Task, mended: Sequence[str] = ()) -> None:
+    def __init__(self, model: Any, task: Task, repairs: Sequence[str] = ()) -> None:
         super().__init__()
-        self.model, self.task, self.output, self.mended = model, task, task.output, mended
+        self.model, self.task, self.output, self.repairs = model, task, task.output, repairs
         self.names: list[str] = []
         self.given: dict[str, Any] = {}
         """A live module's example inputs."""
         self.by_position: list[str] = []
-        for name in set(mended) & set(repairs.ONCE):
-            repairs.ONCE[name](self)
-        self.sparse = repairs.sparse_encoders(model)
+        for name in set(repairs) & set(ONCE):
+            ONCE[name](self)
+        self.sparse = sparse_encoders(model)
         self.eval().requires_grad_(False)
 
     def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
@@ -41,8 +42,8 @@ class TaskModule(torch.nn.Module):
                 encoder.set_attention_type("block_sparse")
         values = {name: value for name, value in self.given.items() if isinstance(value, live.PLAIN)} | named
         with ExitStack() as contexts:
-            for name in set(self.mended) & set(repairs.AROUND_CALLS):
-                contexts.enter_context(repairs.AROUND_CALLS[name]())
+            for name in set(self.repairs) & set(AROUND_CALLS):
+                contexts.enter_context(AROUND_CALLS[name]())
             result = self.model(*[values.pop(name) for name in self.by_position], **values)
         return self.task.result(self.model, result, named)
 
@@ -51,9 +52,7 @@ class TaskModule(torch.nn.Module):
             return self(**tensors(batch)).numpy()
 
     def example(self) -> Batch:
-        given = {
-            name: torch.as_tensor(x).detach().cpu() for name, x in self.given.items() if not isinstance(x, live.PLAIN)
-        }
+        given = {k: torch.as_tensor(x).detach().cpu() for k, x in self.given.items() if not isinstance(x, live.PLAIN)}
         return {name: (x.float() if x.is_floating_point() else x).numpy() for name, x in given.items()}
 
 
@@ -62,7 +61,7 @@ def tensors(batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def load(source: Source, task: Task, attention: str | None = "eager") -> TaskModule:
-    """Float32 weights. Eager attention exports as plain products that can be fused again."""
+    """Load the model with float32 weights. Eager attention exports as plain products that can be fused again."""
     torch.backends.mha.set_fastpath_enabled(attention is None)  # no exporter knows nn.Transformer's fused kernel
     given, by_position = {}, []
     if not source.on_disk:
@@ -116,7 +115,7 @@ def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
 
 
 def save(module: TaskModule, folder: Path, kept: pruned.Kept) -> None:
-    """A pruned model, in the form that it was loaded from."""
+    """Write a pruned model to `folder`, in the form that it was loaded from."""
     if module.given:
         (folder / live.FILE).write_bytes(cloudpickle.dumps((module.model, module.given, module.by_position)))
     else:

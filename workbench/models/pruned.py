@@ -27,7 +27,7 @@ def is_pruned(folder: Path) -> bool:
 
 
 def save(model: Any, folder: Path, kept: Kept) -> None:
-    """`kept` counts the units as the model had them when it was loaded."""
+    """Write the config, weights and layout to `folder`. `kept` numbers the units as they were when it was loaded."""
     earlier: Kept = getattr(model, "kept_units", {})
     layout = earlier | {
         name: [earlier[name][unit] for unit in units if earlier[name]] if name in earlier else units

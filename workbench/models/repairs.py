@@ -10,23 +10,23 @@ from torch.ao.nn.quantized import Embedding as QuantizedEmbedding
 from torch.ao.nn.quantized.dynamic import Linear as QuantizedLinear
 from torch.overrides import TorchFunctionMode
 
-TAKE_A_NUMBER = {"constant_pad_nd", "pad", "full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_"}
+FILL_OPERATORS = {"constant_pad_nd", "pad", "full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_"}
 
 
 def intercept_functions(handler: Callable[..., Any]) -> AbstractContextManager[Any]:
-    """Patched one class above Function, because Function.apply may already be bound to a name of the user's."""
+    """Send Function.apply calls to `handler`. The base class is patched, as users may hold `apply` by another name."""
     return mock.patch.object(torch.autograd.Function.__mro__[1], "apply", classmethod(handler), create=True)
 
 
 def call_forward(function: Any, *args: Any, **named: Any) -> Any:
-    """Inference needs no backward pass, so whatever forward() keeps for one goes nowhere."""
+    """Call an autograd.Function's forward() directly. What it saves for the backward pass is discarded."""
     if function.setup_context is torch.autograd.Function.setup_context:
         args = (mock.MagicMock(needs_input_grad=(False,) * len(args)), *args)
     return function.forward(*args, **named)
 
 
 class CastBools(TorchFunctionMode):
-    """The tracer has no operator for a fill value that is a bool. 0 and 1 mean the same."""
+    """Casts bool fill values to 0 or 1, because the tracer has no operator that fills with a bool."""
 
     def __init__(self, on_cast: Callable[[str], Any] = str) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class CastBools(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         values = [key for key in ("value", "fill_value") if isinstance(kwargs.get(key), bool)]
-        if name in TAKE_A_NUMBER and (values or any(isinstance(value, bool) for value in args)):
+        if name in FILL_OPERATORS and (values or any(isinstance(value, bool) for value in args)):
             self.on_cast(name)
             args = [int(value) if isinstance(value, bool) else value for value in args]
             kwargs |= {key: int(kwargs[key]) for key in values}
@@ -52,13 +52,9 @@ def swap(model: torch.nn.Module, replacements: dict[Any, Any]) -> None:
 
 
 def sparse_encoders(model: torch.nn.Module) -> list[Any]:
-    """The models within this one that are set up for block-sparse attention."""
-    return [
-        module
-        for module in model.modules()
-        if hasattr(module, "set_attention_type") and hasattr(module, "embeddings")
-        if module.attention_type == "block_sparse"
-    ]
+    """Return the models within this one that are set up for block-sparse attention."""
+    encoders = [x for x in model.modules() if hasattr(x, "set_attention_type") and hasattr(x, "embeddings")]
+    return [encoder for encoder in encoders if encoder.attention_type == "block_sparse"]
 
 
 def full_attention(model: torch.nn.Module) -> None:
@@ -72,16 +68,15 @@ def quantized_layers(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def unpack_quantized(model: torch.nn.Module) -> None:
-    """Float layers that hold exactly integer times scale, from which the quantizers get both back."""
+    """Swap quantized layers for float ones holding exactly integer times scale, so the quantizers can recover both."""
     floats: dict[Any, Any] = {}
     for layer in quantized_layers(model).values():
         weight = layer.weight().dequantize()
         if isinstance(layer, QuantizedEmbedding):
             floats[layer] = torch.nn.Embedding.from_pretrained(weight)
             continue
-        floats[layer] = linear = torch.nn.Linear(
-            weight.shape[1], len(weight), bias=layer.bias() is not None, device="meta"
-        )
+        outputs, inputs = weight.shape
+        floats[layer] = linear = torch.nn.Linear(inputs, outputs, bias=layer.bias() is not None, device="meta")
         linear.weight = torch.nn.Parameter(weight, requires_grad=False)
         if layer.bias() is not None:
             linear.bias = torch.nn.Parameter(layer.bias().detach(), requires_grad=False)

@@ -1,7 +1,8 @@
 """Finds a model's sub-layers, and physically removes heads and neurons from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from operator import attrgetter
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ LINEAR = (torch.nn.Linear, Conv1D)
 
 
 def matrix(layer: Any) -> torch.Tensor:
-    """A view of the weight as outputs by inputs. GPT-2's Conv1D stores it the other way round."""
+    """Return a view of the weight as outputs by inputs. GPT-2's Conv1D stores it the other way round."""
     return layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data
 
 
@@ -42,19 +43,19 @@ class Sublayer:
 
     @property
     def name(self) -> str:
-        return f"{self.block_name}.{self.part.mixer}"
+        return f"{self.block_name}.{self.part.out_proj}"
 
     @property
-    def mixer(self) -> Any:
-        return self.block.get_submodule(self.part.mixer)
+    def out_proj(self) -> Any:
+        return self.block.get_submodule(self.part.out_proj)
 
     @property
     def units(self) -> int:
-        return matrix(self.mixer).shape[1] // self.size
+        return matrix(self.out_proj).shape[1] // self.size
 
     @property
     def weights(self) -> int:
-        layers = [self.mixer, *(maker for _, maker in self._makers() if isinstance(maker, LINEAR))]
+        layers = [self.out_proj, *(proj for _, proj in self._in_projs() if isinstance(proj, LINEAR))]
         return sum(layer.weight.numel() for layer in layers)
 
     def columns(self, units: list[int]) -> torch.Tensor:
@@ -63,24 +64,27 @@ class Sublayer:
     def cut(self, kept: list[int]) -> None:
         """Keep these units. With none kept, one stays with zero weights, which the export then folds away."""
         units, left = self.units, kept or [0]
-        for path, maker in self._makers():
-            length = len(maker if isinstance(maker, torch.Tensor) else matrix(maker)) // self.part.stacked
+        for path, proj in self._in_projs():
+            length = len(proj if isinstance(proj, torch.Tensor) else matrix(proj)) // self.part.stacked
             rows = torch.cat([_slices(left, length // units) + i * length for i in range(self.part.stacked)])
-            if isinstance(maker, torch.Tensor):
+            if isinstance(proj, torch.Tensor):
                 owner, _, name = path.rpartition(".")
-                setattr(self.block.get_submodule(owner), name, torch.nn.Parameter(maker[rows], maker.requires_grad))
+                setattr(self.block.get_submodule(owner), name, torch.nn.Parameter(proj[rows], proj.requires_grad))
             else:
-                assign(maker, matrix(maker)[rows], None if maker.bias is None else maker.bias.data[rows])
-        assign(self.mixer, matrix(self.mixer)[:, self.columns(left)] * bool(kept), None)
+                assign(proj, matrix(proj)[rows], None if proj.bias is None else proj.bias.data[rows])
+        assign(self.out_proj, matrix(self.out_proj)[:, self.columns(left)] * bool(kept), None)
         if self.part.resize:
             self.part.resize(self.block, left, self.size)
 
-    def _makers(self) -> list[tuple[str, Any]]:
-        return [(path, maker) for path in self.part.makers if (maker := _lookup(self.block, path)) is not None]
+    def _in_projs(self) -> Iterator[tuple[str, Any]]:
+        for path in self.part.in_projs:
+            proj = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self.block)
+            if proj is not None:
+                yield path, proj
 
 
 def find_blocks(model: Any) -> dict[str, Any]:
-    """The transformer blocks, in order: the members of the innermost module lists that hold linear layers."""
+    """Return the transformer blocks in order: the members of the innermost module lists that hold linear layers."""
     lists = {
         name: module
         for name, module in model.named_modules()
@@ -100,7 +104,7 @@ def block_linears(model: Any) -> list[Any]:
 
 
 def prunable(model: Any) -> dict[str, Any]:
-    """The blocks' linear layers by name, or all of them in a model that has no blocks."""
+    """Return the blocks' linear layers by name, or all linear layers in a model that has no blocks."""
     inside = set(block_linears(model))
     layers = {name: x for name, x in model.named_modules() if isinstance(x, LINEAR) and (x in inside or not inside)}
     if not layers:
@@ -109,7 +113,7 @@ def prunable(model: Any) -> dict[str, Any]:
 
 
 def find_sublayers(model: Any) -> list[Sublayer]:
-    """In the order in which they run."""
+    """Return the model's attention and feed-forward sub-layers, in the order in which they run."""
     config: Any = getattr(model, "config", None)
     found = []
     for name, block in find_blocks(model).items() if hasattr(config, "model_type") else ():
@@ -125,13 +129,6 @@ def find_sublayers(model: Any) -> list[Sublayer]:
 
 def _slices(units: list[int], size: int) -> torch.Tensor:
     return (torch.tensor(units, dtype=torch.long)[:, None] * size + torch.arange(size)).flatten()
-
-
-def _lookup(block: Any, path: str) -> Any:
-    try:
-        return attrgetter(path)(block)
-    except AttributeError:
-        return None
 
 
 def linear_weights(model: Any) -> dict[str, np.ndarray]:

@@ -14,7 +14,7 @@ def zero_smallest(weights: np.ndarray, sparsity: float) -> None:
 
 
 def strongest(scores: np.ndarray, block: tuple[int, int], sparsity: float) -> np.ndarray:
-    """The mask that keeps the blocks of highest total score. Blocks at the edges may be smaller."""
+    """Return the mask that keeps the blocks of highest total score. Blocks at the edges may be smaller."""
     totals = scores
     for axis, size in enumerate(block):
         totals = np.add.reduceat(totals, range(0, scores.shape[axis], size), axis) if size > 1 else totals

@@ -14,15 +14,17 @@ from workbench.core import report
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import assign, find_blocks, find_sublayers, matrix, prunable
 from workbench.prune import ranking, strongest
-from workbench.prune.hooks import mask_of, real, skipping
-from workbench.prune.structured import BATCH_TOKENS, output_of
+from workbench.prune.hooks import mask_of, output_of, skipping, unpadded
+from workbench.prune.structured import BATCH_TOKENS
 from workbench.tasks import Inputs
 
 ROUNDS, ITERATIONS = 3, 8
+InputSums = tuple[torch.Tensor, torch.Tensor, int]
+"""Over a layer's inputs x: sum(x x^T), sum(x), and their number."""
 
 
 def refit(weight: torch.Tensor, goal: torch.Tensor, gram: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Least squares within a mask, by conjugate gradients: each output has its own mask, so no one solve serves."""
+    """Refit the weight within a mask by least squares. It uses conjugate gradients, as each output has its own mask."""
     weight, scaling = weight * mask, mask / gram.diagonal()
     residual = goal - weight @ gram
     direction, size = residual * scaling, (residual.square() * scaling).sum(1, keepdim=True)
@@ -35,15 +37,17 @@ def refit(weight: torch.Tensor, goal: torch.Tensor, gram: torch.Tensor, mask: to
     return weight
 
 
-def thin(layer: Any, gram: torch.Tensor, total: torch.Tensor, count: int, block: tuple[int, int], share: float) -> None:
-    """In a few rounds, so that a weight is judged after the others have made up for what went before."""
+def prune_layer(layer: Any, sums: InputSums, block: tuple[int, int], sparsity: float) -> None:
+    """Zero a layer's weakest blocks in rounds, so a weight is judged after the others made up for earlier losses."""
+    gram, total, count = sums
     whole = weight = matrix(layer)
     mean = total / count * (layer.bias is not None)  # the bias carries it
     gram = ranking.damp((gram / count).addr_(mean, mean, alpha=-1))
     goal = whole @ gram
     for done in range(1, ROUNDS + 1):
         scores = (weight.square() * gram.diagonal()).numpy()
-        weight = refit(weight, goal, gram, torch.tensor(strongest(scores, block, 1 - (1 - share) ** (done / ROUNDS))))
+        mask = strongest(scores, block, 1 - (1 - sparsity) ** (done / ROUNDS))
+        weight = refit(weight, goal, gram, torch.tensor(mask))
     assign(layer, weight + 0.0, None if layer.bias is None else layer.bias.data + (whole - weight) @ mean)
 
 
@@ -60,24 +64,23 @@ def prune(module: TaskModule, tokens: Inputs, block: tuple[int, int], sparsity: 
             done = stack[:depth] if chained else []
             states = [Path(scratch) / f"{index}.pt" for index in range(len(batches))]
             for batch, state in zip(batches, states, strict=True):
-                with ExitStack() as hooks, skipping(done, torch.load(state, weights_only=True) if done else None):
+                with ExitStack() as hooks, skipping(done, state):
                     for layer in layers.intersection(part.modules()):
-                        hooks.enter_context(layer.register_forward_pre_hook(_gatherer(sums, mask_of(batch))))
+                        hooks.enter_context(layer.register_forward_pre_hook(_summing_hook(sums, mask_of(batch))))
                     output_of(part, module, batch) if chained else module(**batch)
             for layer in layers.intersection(part.modules()):
                 width = matrix(layer).shape[1]
-                gram, total, count = sums.pop(layer, (torch.eye(width), torch.zeros(width), 1))
-                thin(layer, gram, total, count, block, sparsity)
+                prune_layer(layer, sums.pop(layer, (torch.eye(width), torch.zeros(width), 1)), block, sparsity)
             for batch, state in zip(batches, states, strict=True) if chained and part is not stack[-1] else ():
-                with skipping(done, torch.load(state, weights_only=True) if done else None):
+                with skipping(done, state):
                     torch.save(output_of(part, module, batch), state)
 
 
-def _gatherer(sums: dict[Any, Any], mask: torch.Tensor) -> Any:
+def _summing_hook(sums: dict[Any, Any], mask: torch.Tensor) -> Any:
     def gather(layer: Any, args: Any) -> None:
         x = args[0]
         with suppress(IndexError):  # not every layer's input has a row for each token
-            x = real(x, mask) if x.ndim == 3 else x
+            x = unpadded(x, mask) if x.ndim == 3 else x
         x = x.reshape(-1, x.shape[-1])
         gram, total, count = sums.get(layer) or (torch.zeros(x.shape[1], x.shape[1]), 0, 0)
         sums[layer] = gram.addmm_(x.T, x), total + x.sum(0), count + len(x)

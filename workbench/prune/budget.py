@@ -30,7 +30,7 @@ class Ranking(Output):
 
 
 def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], remove: float) -> list[int]:
-    """Units kept in each sub-layer once `remove` weights are gone.
+    """Return the number of units to keep in each sub-layer so that `remove` weights are gone.
 
     `times` holds each sub-layer's fixed time and its time for each unit. The step that loses least for what it
     saves is taken, again and again. Time and bytes count alike, each as a share of the whole. Dropping a
@@ -47,7 +47,7 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
         return (fixed * bool(units) + slope * units) / all_time + each[index] * units / all_weights
 
     def rate(index: int, units: int) -> float:
-        """The loss that changes hands for each unit of cost, between a sub-layer's present size and this one."""
+        """Return the change in loss for each unit of cost, between a sub-layer's present size and this one."""
         return (losses[index][units] - losses[index][kept[index]]) / (cost(index, kept[index]) - cost(index, units))
 
     while remove > 0 and any(kept):
@@ -70,11 +70,9 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
 
 
 def by_kind(sublayers: list[RankedSublayer], kept: list[int]) -> dict[str, tuple[int, ...]]:
-    """As a recipe holds them: heads and neurons, one count for each layer."""
-    return {
-        kind: tuple(units for sublayer, units in zip(sublayers, kept, strict=True) if sublayer.kind == kind)
-        for kind in ("heads", "neurons")
-    }
+    """Return the counts as a recipe holds them: heads and neurons, with one count for each layer."""
+    pairs = list(zip(sublayers, kept, strict=True))
+    return {kind: tuple(units for sublayer, units in pairs if sublayer.kind == kind) for kind in ("heads", "neurons")}
 
 
 def whole(sublayers: list[RankedSublayer]) -> dict[str, tuple[int, ...]]:

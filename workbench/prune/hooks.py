@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,37 +22,38 @@ class Call:
     stream: torch.Tensor | float
 
 
-class _Seen(Exception):
-    """All that was wanted has been computed."""
+class _StopForward(Exception):
+    """Raised by a hook to end a forward pass once all that was wanted has been computed."""
 
 
 @contextmanager
 def watching(sublayers: Sequence[Sublayer], stop: bool = False) -> Iterator[dict[str, list[Call]]]:
-    """With `stop`, the model runs no further than the first mixer."""
+    """Record the calls of these sub-layers. With `stop`, the model runs only as far as the first output projection."""
     calls: dict[str, list[Call]] = defaultdict(list)
     streams: dict[str, torch.Tensor] = {}
 
-    with ExitStack() as hooks, suppress(_Seen):
+    with ExitStack() as hooks, suppress(_StopForward):
         for sublayer in sublayers:
 
             def on_stream(_: Any, args: Any, named: Any, name: str = sublayer.name) -> None:
                 streams[name] = args[0] if args else named["hidden_states"]
 
-            def on_mixer(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> None:
+            def on_out_proj(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> None:
                 calls[name].append(Call(args[0], output, streams.get(name, 0.0)))
                 if stop:
-                    raise _Seen
+                    raise _StopForward
 
             if sublayer.part.stream:
                 entry = sublayer.block.get_submodule(sublayer.part.stream)
                 hooks.enter_context(entry.register_forward_pre_hook(on_stream, with_kwargs=True))
-            hooks.enter_context(sublayer.mixer.register_forward_hook(on_mixer))
+            hooks.enter_context(sublayer.out_proj.register_forward_hook(on_out_proj))
         yield calls
 
 
 @contextmanager
-def skipping(blocks: Sequence[Any], output: Any) -> Iterator[None]:
-    """Make these blocks return what the last of them gave before, so that a pass starts after them."""
+def skipping(blocks: Sequence[Any], saved: Path) -> Iterator[None]:
+    """Make these blocks return the saved output of the last of them, so that a pass starts after them."""
+    output = torch.load(saved, weights_only=True) if blocks else None
     for block in blocks:
         block.forward = lambda *args, **named: output
     try:
@@ -61,10 +63,23 @@ def skipping(blocks: Sequence[Any], output: Any) -> Iterator[None]:
             del block.forward
 
 
+def output_of(block: Any, module: torch.nn.Module, batch: dict[str, torch.Tensor]) -> Any:
+    """Run the model as far as `block`, and return the block's output."""
+
+    def stop(_: Any, __: Any, output: Any) -> None:
+        raise _StopForward(output)
+
+    try:
+        with block.register_forward_hook(stop):
+            module(**batch)
+    except _StopForward as stopped:
+        return stopped.args[0]
+
+
 def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return batch.get(MASK, torch.ones(next(iter(batch.values())).shape[:2]))
 
 
-def real(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """One row for each token that is not padding. BigBird adds padding of its own at the end."""
+def unpadded(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Return one row for each token that is not padding. BigBird adds padding of its own at the end."""
     return values[:, : mask.shape[1]][mask.bool()]

@@ -1,6 +1,6 @@
 """The mathematics of choosing units.
 
-A mixer computes W x from its units x. If only some units are kept, W can be refitted to predict the lost ones
+An output projection computes W x from its units x. If only some are kept, W can be refitted to predict the lost ones
 from them, so a unit is worth only what the units before it cannot predict. Picking the most valuable one again
 and again is a pivoted Cholesky factorisation of the Gram matrix H = sum(x x^T).
 """
@@ -20,12 +20,12 @@ def damp(gram: torch.Tensor) -> torch.Tensor:
 
 
 def rank(gram: torch.Tensor, weight: torch.Tensor, size: int) -> list[int]:
-    """All units, the most valuable first. `weight` has the metric of the output error multiplied in."""
-    gram, reach = gram.clone(), weight @ gram
+    """Return all units, the most valuable first. `weight` has the metric of the output error multiplied in."""
+    gram, cross = gram.clone(), weight @ gram
     left = torch.arange(len(gram) // size)
     order: list[int] = []
     while len(left):
-        best = _best_head(gram, reach, size) if size > 1 else _best_neurons(gram, reach)
+        best = _best_head(gram, cross, size) if size > 1 else _best_neurons(gram, cross)
         order += left[best].tolist()
         stays = torch.ones(len(left), dtype=torch.bool).index_fill_(0, best, False)
         taken, rest = (~stays).repeat_interleave(size), stays.repeat_interleave(size).nonzero()[:, 0]
@@ -33,34 +33,34 @@ def rank(gram: torch.Tensor, weight: torch.Tensor, size: int) -> list[int]:
         link = rows[:, rest]
         explained = torch.linalg.solve(rows[:, taken], link)
         gram = gram.index_select(0, rest).index_select(1, rest).addmm_(link.T, explained, alpha=-1)
-        reach = reach.index_select(1, rest).addmm_(reach[:, taken], explained, alpha=-1)
+        cross = cross.index_select(1, rest).addmm_(cross[:, taken], explained, alpha=-1)
         left = left[stays]
     return order
 
 
-def _best_head(gram: torch.Tensor, reach: torch.Tensor, size: int) -> torch.Tensor:
+def _best_head(gram: torch.Tensor, cross: torch.Tensor, size: int) -> torch.Tensor:
     heads = [slice(start, start + size) for start in range(0, len(gram), size)]
-    gains = [(torch.linalg.solve(gram[h, h], reach[:, h].T) * reach[:, h].T).sum() for h in heads]
+    gains = [(torch.linalg.solve(gram[h, h], cross[:, h].T) * cross[:, h].T).sum() for h in heads]
     return torch.stack(gains).argmax()[None]
 
 
-def _best_neurons(gram: torch.Tensor, reach: torch.Tensor) -> torch.Tensor:
-    """The next few, picked one by one from a shortlist so that near-duplicates are not both taken."""
-    shortlist = (reach.square().sum(0) / gram.diagonal()).topk(min(len(gram), 4 * BLOCK)).indices
-    gram, reach = gram[shortlist][:, shortlist], reach[:, shortlist]
+def _best_neurons(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
+    """Return the next best neurons, picked one by one from a shortlist so that near-duplicates are not both taken."""
+    shortlist = (cross.square().sum(0) / gram.diagonal()).topk(min(len(gram), 4 * BLOCK)).indices
+    gram, cross = gram[shortlist][:, shortlist], cross[:, shortlist]
     taken = torch.zeros(len(shortlist), dtype=torch.bool)
     picked = []
     for _ in range(min(BLOCK, len(shortlist))):
-        best = int((reach.square().sum(0) / gram.diagonal()).masked_fill(taken, -1).argmax())
+        best = int((cross.square().sum(0) / gram.diagonal()).masked_fill(taken, -1).argmax())
         share = gram[best] / gram[best, best]
-        reach, gram = reach.addr(reach[:, best], share, alpha=-1), gram.addr(gram[best], share, alpha=-1)
+        cross, gram = cross.addr(cross[:, best], share, alpha=-1), gram.addr(gram[best], share, alpha=-1)
         taken[best] = True
         picked.append(best)
     return shortlist[picked]
 
 
 def losses(gram: torch.Tensor, weight: torch.Tensor, samples: Iterable[torch.Tensor]) -> torch.Tensor:
-    """The squared error left on `samples` if the first k columns are kept and refitted, for every k.
+    """Return the squared error left on `samples` if the first k columns are kept and refitted, for every k.
 
     Columns come in ranked order. With H = L L^T, z = L^-1 x is what each column adds to those before it,
     and W x = (W L) z. A refit loses exactly the terms from k on, which are nearly uncorrelated.
@@ -72,5 +72,5 @@ def losses(gram: torch.Tensor, weight: torch.Tensor, samples: Iterable[torch.Ten
 
 
 def refit(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
-    """The least-squares change to a weight, from sum(x x^T) and sum(x error^T)."""
+    """Return the least-squares change to a weight, from sum(x x^T) and sum(x error^T)."""
     return torch.linalg.solve(damp(gram), cross).T

@@ -1,6 +1,6 @@
-"""Cuts sub-layer by sub-layer, and refits each mixer so that the residual stream matches the original's.
+"""Cuts sub-layer by sub-layer, and refits each output projection so that the residual stream matches the original's.
 
-Matching the original's stream, and not just the sub-layer's own output, lets each mixer also make up for
+Matching the original's stream, and not just the sub-layer's own output, lets each projection also make up for
 what was lost before it. Hidden states wait on disk between blocks, so memory holds one batch at a time.
 """
 
@@ -15,14 +15,14 @@ from workbench.models.loading import TaskModule, tensors
 from workbench.models.pruned import Kept
 from workbench.models.structure import Sublayer, assign, find_blocks, find_sublayers, matrix
 from workbench.prune import ranking
-from workbench.prune.hooks import mask_of, real, skipping, watching
+from workbench.prune.hooks import mask_of, output_of, skipping, unpadded, watching
 from workbench.tasks import Inputs
 
 BATCH_TOKENS = 384
 
 
 class Fit:
-    """The weighted least-squares problem of one mixer. A column of ones stands for the bias."""
+    """The weighted least-squares problem of one output projection. A column of ones stands for the bias."""
 
     def __init__(self, columns: int, width: int) -> None:
         self.gram, self.cross = torch.zeros(columns + 1, columns + 1), torch.zeros(columns + 1, width)
@@ -33,23 +33,19 @@ class Fit:
         self.gram.addmm_(weighted, units)
         self.cross.addmm_(weighted, errors)
 
-    def apply(self, mixer: Any) -> None:
+    def apply(self, out_proj: Any) -> None:
         change = ranking.refit(self.gram, self.cross)
-        weight = matrix(mixer) + change[:, :-1] if change.shape[1] > 1 else matrix(mixer)
-        assign(mixer, weight, None if mixer.bias is None else mixer.bias.data + change[:, -1])
-
-
-class _Done(Exception):
-    pass
+        weight = matrix(out_proj) + change[:, :-1] if change.shape[1] > 1 else matrix(out_proj)
+        assign(out_proj, weight, None if out_proj.bias is None else out_proj.bias.data + change[:, -1])
 
 
 def save_goal(folder: Path, position: int, index: int, stream: torch.Tensor, weights: torch.Tensor) -> None:
-    """The original's stream after one sub-layer for one batch, in half precision, and how much each token counts."""
+    """Write the original's stream after one sub-layer for one batch, in half precision, with each token's weight."""
     peak = stream.abs().max().clamp(min=1e-12)
     torch.save(((stream / peak).half(), peak, weights), folder / f"goal-{position}-{index}.pt")
 
 
-def _goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _load_goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
     stream, peak, weights = torch.load(folder / f"goal-{position}-{index}.pt", weights_only=True)
     return stream.float() * peak, weights
 
@@ -63,55 +59,41 @@ def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, goals: Path, s
 
     blocks = list(find_blocks(module.model).values())
     done: list[Any] = []
-
-    def resume(index: int) -> Any:
-        return skipping(done, torch.load(scratch / f"state-{index}.pt", weights_only=True) if done else None)
-
+    states = [scratch / f"state-{index}.pt" for index in range(len(batches))]
     for block, members in groupby(enumerate(sublayers), lambda member: member[1].block):
         for position, sublayer in members:
             report(f"layer {blocks.index(block) + 1} of {len(blocks)}", position / len(sublayers))
             sublayer.cut(kept[sublayer.name])
-            fit = Fit(len(kept[sublayer.name]) * sublayer.size, len(matrix(sublayer.mixer)))
+            fit = Fit(len(kept[sublayer.name]) * sublayer.size, len(matrix(sublayer.out_proj)))
             for index, batch in enumerate(batches):
-                with resume(index), watching([sublayer], stop=True) as seen:
+                with skipping(done, states[index]), watching([sublayer], stop=True) as seen:
                     module(**batch)
                 (call,), mask = seen[sublayer.name], mask_of(batch)
-                goal, weights = _goal(goals, position, index)
-                units = real(call.units, mask)[:, : len(fit.gram) - 1]
-                fit.add(units, goal - real(call.stream + call.output, mask), weights, sublayer.mixer.bias is not None)
-            fit.apply(sublayer.mixer)
+                goal, weights = _load_goal(goals, position, index)
+                units = unpadded(call.units, mask)[:, : len(fit.gram) - 1]
+                errors = goal - unpadded(call.stream + call.output, mask)
+                fit.add(units, errors, weights, sublayer.out_proj.bias is not None)
+            fit.apply(sublayer.out_proj)
         if block is not blocks[-1]:
             for index, batch in enumerate(batches):
-                with resume(index):
-                    torch.save(output_of(block, module, batch), scratch / f"state-{index}.pt")
+                with skipping(done, states[index]):
+                    torch.save(output_of(block, module, batch), states[index])
             done = blocks[: blocks.index(block) + 1]
 
 
-def output_of(block: Any, module: TaskModule, batch: dict[str, torch.Tensor]) -> Any:
-    def stop(_: Any, __: Any, output: Any) -> None:
-        raise _Done(output)
-
-    try:
-        with block.register_forward_hook(stop):
-            module(**batch)
-    except _Done as done:
-        return done.args[0]
-
-
 def _refit_shared(module: TaskModule, batches: list[Any], sublayers: list[Sublayer], kept: Kept, goals: Path) -> None:
-    """A layer that runs at every depth has no one place in the stream: it is fitted to its own output at them all."""
-    fits = {s.name: Fit(len(kept[s.name]) * s.size, len(matrix(s.mixer))) for s in sublayers}
+    """Cut and refit shared layers. They have no one place in the stream, so each is fitted to its own outputs."""
+    fits = {s.name: Fit(len(kept[s.name]) * s.size, len(matrix(s.out_proj))) for s in sublayers}
     for index, batch in enumerate(batches):
         report("shared layers", index / len(batches))
         with watching(sublayers) as seen:
             module(**batch)
         for position, sublayer in enumerate(sublayers):
-            units = torch.cat([real(call.units, mask_of(batch)) for call in seen[sublayer.name]])
+            units = torch.cat([unpadded(call.units, mask_of(batch)) for call in seen[sublayer.name]])
             columns = sublayer.columns(kept[sublayer.name])
-            errors = units.index_fill(1, columns, 0) @ matrix(sublayer.mixer).T
-            fits[sublayer.name].add(
-                units[:, columns], errors, _goal(goals, position, index)[1], sublayer.mixer.bias is not None
-            )
+            errors = units.index_fill(1, columns, 0) @ matrix(sublayer.out_proj).T
+            _, weights = _load_goal(goals, position, index)
+            fits[sublayer.name].add(units[:, columns], errors, weights, sublayer.out_proj.bias is not None)
     for sublayer in sublayers:
         sublayer.cut(kept[sublayer.name])
-        fits[sublayer.name].apply(sublayer.mixer)
+        fits[sublayer.name].apply(sublayer.out_proj)

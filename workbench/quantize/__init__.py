@@ -11,20 +11,19 @@ TINY = 1e-12
 
 
 def symmetric(values: np.ndarray, limit: int, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Integers from -limit to limit, and one scale for each slice along `axis`, or one for all."""
+    """Round to integers from -limit to limit. Return them, with a scale for each slice along `axis` or one for all."""
     scale = np.maximum(np.abs(values).max(axis=axis, keepdims=True), TINY) / np.float32(limit)
     return np.rint(values / scale).astype(np.int8), scale
 
 
-def unpacked(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The very integers and scales of an inputs-by-outputs matrix that was 8-bit once, or None if it was not."""
+def recover_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the exact integers and scales of an inputs-by-outputs matrix that was 8-bit once, or None otherwise."""
     for axis in (None, 0):
         peak = np.maximum(np.abs(weight).max(axis=axis, keepdims=True), TINY)
-        fits = [
-            np.abs((x := weight[:64] * top / peak) - np.rint(x)).max(axis=axis, keepdims=True) for top in (127, 128)
-        ]
-        if (np.minimum(*fits) < 1e-3).all():
-            scale = (peak / np.where(fits[0] <= fits[1], 127, 128)).astype(np.float32)
+        samples = [weight[:64] * limit / peak for limit in (127, 128)]
+        errors = [np.abs(x - np.rint(x)).max(axis=axis, keepdims=True) for x in samples]
+        if (np.minimum(*errors) < 1e-3).all():
+            scale = (peak / np.where(errors[0] <= errors[1], 127, 128)).astype(np.float32)
             integers = np.rint(weight / scale)
             if integers.max() <= 127 and np.abs(weight / scale - integers).max() < 1e-3:
                 return integers.astype(np.int8), scale
@@ -32,14 +31,14 @@ def unpacked(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def asymmetric_grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
-    """The scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
+    """Return the scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
     low, high = min(low, 0.0), max(high, 0.0)
     scale = max(high - low, TINY) / 255
     return np.float32(scale), np.uint8(round(-low / scale))
 
 
 def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Integers from 0 to 15 that stand for -8 to 7, and one scale for each group along the last axis.
+    """Return integers from 0 to 15 that stand for -8 to 7, and one scale for each group along the last axis.
 
     The value furthest from zero takes -8, the end that has no twin, so no level is wasted; the scale may be
     negative. It is then refitted to the chosen integers by least squares.
@@ -54,5 +53,5 @@ def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def pack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Two 4-bit integers in each byte."""
+    """Pack two 4-bit integers into each byte."""
     return low | (high << 4)

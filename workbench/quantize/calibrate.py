@@ -18,7 +18,7 @@ PERCENTILE = 95
 
 @dataclass
 class Ranges:
-    """For each input channel of a layer. `low` and `high` have a row for each calibration text."""
+    """Statistics of each input channel of a layer. `low` and `high` have a row for each calibration text."""
 
     low: np.ndarray
     high: np.ndarray
@@ -27,15 +27,15 @@ class Ranges:
 
     @classmethod
     def of(cls, summaries: np.ndarray) -> "Ranges":
-        """From each text's `summary`, stacked along axis 1."""
+        """Build the ranges from each text's `summary`, stacked along axis 1."""
         return cls(summaries[0], summaries[1], summaries[2].mean(0), summaries[3].mean(0))
 
     def extremes(self, factors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
-        """Each text's lowest and highest value, with the channels multiplied by `factors`."""
+        """Return each text's lowest and highest value, with the channels multiplied by `factors`."""
         return (self.low * factors).min(axis=1), (self.high * factors).max(axis=1)
 
     def bounds(self, factors: np.ndarray | float, method: str) -> tuple[float, float]:
-        """A fixed range: all that was seen, or what holds the extremes of most texts."""
+        """Return a static range: all that was seen for "minmax", or else what holds the extremes of most texts."""
         low, high = self.extremes(factors)
         share = 100 if method == "minmax" else PERCENTILE
         return float(np.percentile(low, 100 - share)), float(np.percentile(high, share))
@@ -46,7 +46,7 @@ def summary(x: np.ndarray) -> np.ndarray:
 
 
 def tap(model: ir.Model) -> dict[str, list[str]]:
-    """Make the input of every linear layer an output of the graph. Gives their names for each layer."""
+    """Make the input of every linear layer an output of the graph, and return those outputs' names by layer."""
     taps: dict[str, list[str]] = {}
     for product in weight_products(model.graph):
         value = product.inputs[0]
@@ -58,17 +58,15 @@ def tap(model: ir.Model) -> dict[str, list[str]]:
 
 
 def activations(session: Any, taps: dict[str, list[str]], batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """For each layer, a row for each token of each of its calls."""
+    """Run a batch and return each layer's inputs, with a row for each token of each of its calls."""
     names = [value.name for value in session.get_outputs()]
     values = dict(zip(names, session.run(None, {x.name: batch[x.name] for x in session.get_inputs()}), strict=True))
-    return {
-        layer: np.concatenate([values[name].reshape(-1, values[name].shape[-1]) for name in inputs])
-        for layer, inputs in taps.items()
-    }
+    rows = {name: values[name].reshape(-1, values[name].shape[-1]) for inputs in taps.values() for name in inputs}
+    return {layer: np.concatenate([rows[name] for name in inputs]) for layer, inputs in taps.items()}
 
 
 def record(model: ir.Model, weights: Path, inputs: Inputs, threads: int, out: Path) -> None:
-    """One text at a time, so that no padding is counted."""
+    """Write each layer's activation statistics to `out`. Texts run one at a time, so that no padding is counted."""
     taps = tap(model)
     session = open_session(model, threads, weights)
     seen: dict[str, list[np.ndarray]] = {layer: [] for layer in taps}

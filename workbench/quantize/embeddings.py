@@ -1,13 +1,13 @@
-"""Narrow embedding tables. Only the rows that are looked up are ever turned back into floats."""
+"""Quantizes embedding tables. Only the rows that are looked up are ever turned back into floats."""
 
 from math import gcd
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench.graph.edit import Builder, is_constant, layer_of, read, replace
+from workbench.graph.edit import Builder, is_float_matrix, layer_of, read, replace
 from workbench.quantize import four_bits, pack, symmetric
-from workbench.quantize.fp16 import halve
+from workbench.quantize.fp16 import to_fp16
 
 GROUP = 64
 MIN_ROWS = 16
@@ -17,19 +17,12 @@ FLOAT = ir.DataType.FLOAT
 
 
 def lookups(graph: ir.Graph) -> list[ir.Node]:
-    return [
-        node
-        for node in graph
-        if node.op_type == "Gather"
-        and node.attributes.get_int("axis", 0) == 0
-        and is_constant(node.inputs[0], 2)
-        and node.inputs[0].const_value.dtype == FLOAT
-        and node.inputs[0].const_value.shape[0] >= MIN_ROWS
-    ]
+    gathers = [node for node in graph if node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0]
+    return [x for x in gathers if is_float_matrix(x.inputs[0]) and x.inputs[0].const_value.shape[0] >= MIN_ROWS]
 
 
-def narrow(nodes: list[ir.Node], width: str) -> None:
-    """Only the largest table goes to 4 bits. Every text shares the same few positions, so those keep 8."""
+def quantize(nodes: list[ir.Node], width: str) -> None:
+    """Quantize the tables to `width`. Only the largest goes to 4 bits: every text shares the same few positions."""
     largest = max((node.inputs[0].const_value.size for node in lookups(nodes[0].graph)), default=0) if nodes else 0
     stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
     for node in nodes:
@@ -50,14 +43,14 @@ def narrow(nodes: list[ir.Node], width: str) -> None:
 
 def _encode(table: np.ndarray, kind: str, layer: str) -> dict[str, np.ndarray]:
     if kind == "fp16":
-        return {kind: halve(table, layer)}
+        return {kind: to_fp16(table, layer)}
     if kind == "int8":
         return dict(zip((kind, "scale"), symmetric(table, 127, axis=1), strict=True))
     group = gcd(GROUP, table.shape[1])
     groups = table.reshape(len(table), -1, group)
     parts = [four_bits(groups[start : start + ROWS_AT_ONCE]) for start in range(0, len(table), ROWS_AT_ONCE)]
     levels, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return {kind: pack(levels[..., : group // 2], levels[..., group // 2 :]), "scale": halve(scales, layer)}
+    return {kind: pack(levels[..., : group // 2], levels[..., group // 2 :]), "scale": to_fp16(scales, layer)}
 
 
 def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
@@ -66,7 +59,7 @@ def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
 
 
 def _unpack(add: Builder, packed: ir.Value) -> ir.Value:
-    """By ordinary operators, which take far less time than the runtime's GatherBlockQuantized."""
+    """Unpack 4-bit pairs with ordinary operators, which are far faster than the runtime's GatherBlockQuantized."""
     high = add("Floor", add("Mul", packed, np.float32(1 / 16)))
     low = add("Sub", packed, add("Mul", high, np.float32(16)))
     return add("Sub", add("Concat", low, high, axis=-1), np.float32(8))

@@ -8,14 +8,10 @@ from workbench.graph.edit import Builder, layer_of, read
 from workbench.quantize.calibrate import Ranges
 
 
-def halve(values: np.ndarray, layer: str) -> np.ndarray:
+def to_fp16(values: np.ndarray, layer: str) -> np.ndarray:
     if (peak := np.abs(values).max()) > np.finfo(np.float16).max:
-        raise Fault(
-            "non-finite",
-            f"A weight of {peak:.3g} would overflow float16, which ends at 65504.",
-            f"Keep this layer in float: keep_float=({layer!r},).",
-            layer,
-        )
+        message = f"A weight of {peak:.3g} would overflow float16, which ends at 65504."
+        raise Fault("non-finite", message, f"Keep this layer in float: keep_float=({layer!r},).", layer)
     return values.astype(np.float16)
 
 
@@ -24,6 +20,6 @@ def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges])
     for product in track(products):
         add, weight, layer = Builder(product), product.inputs[1], layer_of(product)
         if weight not in widened:
-            half = add.constant(halve(read(weight), layer), f"{layer}.weight.fp16")
+            half = add.constant(to_fp16(read(weight), layer), f"{layer}.weight.fp16")
             widened[weight] = add("Cast", half, to=ir.DataType.FLOAT)
         product.replace_input_with(1, widened[weight])

@@ -26,7 +26,7 @@ def histogram(values: np.ndarray, grid: np.ndarray) -> Histogram:
 def histograms(
     model: ir.Model, folder: Path, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int
 ) -> dict[str, dict[str, Histogram]]:
-    """Weights are shown in steps of their own scale, since each channel or group has another."""
+    """Return each layer's two histograms. Weights are in steps of their scale, which differs by channel or group."""
     taps = tap(model)
     session = open_session(model, threads, folder)
     passes = [activations(session, taps, batch) for batch in batches]

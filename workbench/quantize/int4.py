@@ -14,7 +14,7 @@ INT8_ARITHMETIC = 4
 
 
 def grouped(weight: np.ndarray) -> np.ndarray:
-    """Inputs by outputs becomes outputs by groups by GROUP, padded with zeros."""
+    """Reshape an inputs-by-outputs weight to outputs by groups by GROUP, padded with zeros."""
     return np.pad(weight.T, ((0, 0), (0, -len(weight) % GROUP))).reshape(weight.shape[1], -1, GROUP)
 
 

@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from workbench.core import Recipe, track
 from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
-from workbench.quantize import asymmetric_grid, symmetric, unpacked
+from workbench.quantize import asymmetric_grid, recover_int8, symmetric
 from workbench.quantize.calibrate import Ranges
 from workbench.quantize.smooth import choose_factors
 
 
 def weight_grid(recipe: Recipe) -> tuple[int, int | None]:
-    """The largest integer, and the axis that shares a scale.
+    """Return the largest integer that a weight may take, and the axis that shares a scale.
 
     Without VNNI, x86 adds pairs of uint8 * int8 products in 16 bits. 2 * 255 * 64 fits there; 2 * 255 * 127 does not.
     """
@@ -23,13 +23,13 @@ def weight_grid(recipe: Recipe) -> tuple[int, int | None]:
 
 
 def rounded(weight: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
-    """Weights that came quantized keep their integers, and are not rounded a second time."""
-    kept = unpacked(weight) if "unpack-quantized" in recipe.repairs else None
+    """Return a weight's integers and scales. One that came quantized keeps its own, and is not rounded again."""
+    kept = recover_int8(weight) if "unpack-quantized" in recipe.repairs else None
     return kept or symmetric(weight, *weight_grid(recipe))
 
 
 def sharing_inputs(products: list[ir.Node]) -> list[list[ir.Node]]:
-    """Groups that must be smoothed alike: query, key and value, and every call of a shared layer."""
+    """Group the products that must be smoothed alike: query, key and value, and every call of a shared layer."""
     group_of: dict[ir.Value, list[ir.Node]] = {}
     groups: list[list[ir.Node]] = []
     for product in products:
@@ -51,12 +51,11 @@ def factors_for(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> np
 
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
     for group in track(sharing_inputs(products)):
-        seen = ranges.get(layer_of(group[0]))
-        _rewrite(group, factors_for(group, recipe, seen), recipe, seen)
+        _quantize_group(group, recipe, ranges.get(layer_of(group[0])))
 
 
-def _rewrite(group: list[ir.Node], factors: np.ndarray | None, recipe: Recipe, seen: Ranges | None) -> None:
-    static = recipe.quantize == "int8-static"
+def _quantize_group(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> None:
+    static, factors = recipe.quantize == "int8-static", factors_for(group, recipe, seen)
     inputs: dict[ir.Value, list[ir.Value]] = {}
     stored: dict[ir.Value, list[ir.Value]] = {}
     smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
@@ -82,10 +81,8 @@ def _rewrite(group: list[ir.Node], factors: np.ndarray | None, recipe: Recipe, s
                 add.constant(np.uint8(128) if unsigned else np.int8(0), f"{layer}.weight.zero_point"),
             ]
             if seen and recipe.smooth:
-                _correct_bias(
-                    [call for call in group if call.inputs[1] is weight],
-                    (seen.mean * gain) @ (scaled - integers * scale),
-                )
+                calls = [call for call in group if call.inputs[1] is weight]
+                _correct_bias(calls, (seen.mean * gain) @ (scaled - integers * scale))
         (x8, x_scale, x_zero), (w8, w_scale, w_zero) = inputs[x], stored[weight]
         found = bias_of(product)
         if static:
@@ -98,7 +95,7 @@ def _rewrite(group: list[ir.Node], factors: np.ndarray | None, recipe: Recipe, s
 
 
 def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:
-    """Rounding the weights shifts the average output, most where a channel is always large. The bias undoes it."""
+    """Add `shift` to the biases, to undo the mean error of rounded weights, which always-large channels magnify."""
     corrected: dict[ir.Value, ir.Value] = {}
     for add, bias in filter(None, map(bias_of, calls)):
         if bias not in corrected:

@@ -20,7 +20,7 @@ from workbench.tasks import Inputs
 
 
 class Int8Linear(torch.nn.Module):
-    """Each token has a scale of its own, so its output does not depend on the rest of the batch."""
+    """An INT8 linear layer with a scale for each token, so that an output does not depend on the rest of the batch."""
 
     def __init__(self, integers: np.ndarray, scale: np.ndarray, bias: np.ndarray, factors: np.ndarray | None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Int8Linear(torch.nn.Module):
 
     @property
     def weight(self) -> Any:
-        """Some models ask a layer's weight for its type or device."""
+        """Return a stand-in, because some models ask a layer's weight for its type or device."""
         return self.bias
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
@@ -69,16 +69,16 @@ class Int8Embedding(torch.nn.Module):
 
 
 def choose_engine() -> None:
-    """On Apple Silicon none is chosen by default."""
+    """Choose a quantized engine if none is set, as is the default on Apple Silicon."""
     if torch.backends.quantized.engine == "none":
         torch.backends.quantized.engine = "qnnpack"
 
 
 def quantize(module: TaskModule, recipe: Recipe, calibration: Inputs, linear: type[Int8Linear]) -> None:
-    """Only layers that are seen to be called are swapped: the others' weights are read directly."""
+    """Swap in INT8 layers for those that calibration sees called. The model reads the others' weights directly."""
     kinds = (LINEAR if recipe.quantize != "none" else ()) + (torch.nn.Embedding,) * (recipe.embeddings != "fp32")
     layers = [x for name, x in module.model.named_modules() if type(x) in kinds and not within(name, recipe.keep_float)]
-    seen = _watch(module, layers, calibration) if layers else {}
+    seen = _record_inputs(module, layers, calibration) if layers else {}
     replacements: dict[Any, Any] = {}
     for layer, summaries in track(list(seen.items())):
         if isinstance(layer, torch.nn.Embedding):
@@ -91,13 +91,12 @@ def quantize(module: TaskModule, recipe: Recipe, calibration: Inputs, linear: ty
     swap(module, replacements)
 
 
-def _watch(module: TaskModule, layers: list[Any], inputs: Inputs) -> dict[Any, list[Any]]:
+def _record_inputs(module: TaskModule, layers: list[Any], inputs: Inputs) -> dict[Any, list[Any]]:
     seen: dict[Any, list[Any]] = defaultdict(list)
 
     def note(layer: Any, args: Any) -> None:
-        seen[layer].append(
-            summary(args[0].reshape(-1, args[0].shape[-1]).numpy()) if isinstance(layer, LINEAR) else None
-        )
+        x = args[0]
+        seen[layer].append(summary(x.reshape(-1, x.shape[-1]).numpy()) if isinstance(layer, LINEAR) else None)
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -109,14 +108,14 @@ def _watch(module: TaskModule, layers: list[Any], inputs: Inputs) -> dict[Any, l
 
 def ranges(module: TaskModule, calibration: Inputs) -> dict[str, Ranges]:
     names = {layer: name for name, layer in module.model.named_modules() if type(layer) in LINEAR}
-    seen = _watch(module, list(names), calibration)
+    seen = _record_inputs(module, list(names), calibration)
     return {names[layer]: Ranges.of(np.stack(summaries, axis=1)) for layer, summaries in seen.items()}
 
 
 def rounded(
     weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """Of inputs by outputs: the integers, each output's scale, the corrected bias, and any smoothing factors."""
+    """Return an inputs-by-outputs weight's integers, output scales, corrected bias and any smoothing factors."""
     factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if seen and recipe.smooth else None
     gain = np.ones(len(weight), np.float32) if factors is None else factors
     integers, scale = int8.rounded(scaled := weight / gain[:, None], recipe)

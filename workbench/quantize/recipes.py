@@ -52,4 +52,4 @@ def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges
     if recipe.quantize != "none":
         SCHEMES[recipe.quantize](products, recipe, ranges)
     if recipe.embeddings != "fp32":
-        embeddings.narrow(tables, recipe.embeddings)
+        embeddings.quantize(tables, recipe.embeddings)

@@ -20,13 +20,13 @@ from workbench.tasks import Batch
 
 SWITCH = "quantized_layer"
 VOCABULARY = 8192
-"""An output wider than this is taken for one."""
+"""An output wider than this is taken to be logits over a vocabulary."""
 
 
 def sensitivity(
     model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int, scratch: Path
 ) -> dict[str, float]:
-    """For each layer, the root mean square change of the output, in percent of the output's own."""
+    """Return, for each layer, the root mean square change of the output, in percent of the output's own."""
     products, tables = candidates(model.graph), lookups(model.graph)
     layers = list(dict.fromkeys(map(layer_of, tables + products)))
     switch = ir.val(SWITCH, ir.DataType.INT64, [])
@@ -48,10 +48,9 @@ def sensitivity(
 
 
 def _centred(output: np.ndarray) -> np.ndarray:
-    """A shift of all the logits over a vocabulary changes no probability, and GPT-2's are far from zero."""
-    return (
-        output - output.mean(-1, keepdims=True) if output.ndim and output.shape[-1] > VOCABULARY else output
-    ).ravel()
+    """Flatten an output, centring vocabulary logits: a shift changes no probability, and GPT-2's are far from zero."""
+    is_vocabulary = output.ndim and output.shape[-1] > VOCABULARY
+    return (output - output.mean(-1, keepdims=True) if is_vocabulary else output).ravel()
 
 
 def _twin(node: ir.Node, switch: ir.Value, index: int) -> ir.Node:

@@ -16,7 +16,7 @@ WORTHWHILE = 0.5
 
 
 def expected_error(weight: np.ndarray, ranges: Ranges, factors: np.ndarray, limit: int, axis: int | None) -> float:
-    """The squared output error from rounding both sides, each error being uniform over one step of its grid."""
+    """Return the squared output error from rounding weights and activations, each error uniform over one step."""
     low, high = ranges.extremes(factors)
     scaled = weight / factors[:, None]
     from_activations = np.mean(((high - low) / 255) ** 2) * np.einsum("ij,ij", scaled, scaled)
@@ -26,7 +26,7 @@ def expected_error(weight: np.ndarray, ranges: Ranges, factors: np.ndarray, limi
 
 
 def choose_factors(weight: np.ndarray, ranges: Ranges, limit: int, axis: int | None) -> np.ndarray | None:
-    """A factor for each input channel, or None where smoothing would gain too little."""
+    """Return a smoothing factor for each input channel, or None where smoothing would gain too little."""
     peaks = np.maximum(-ranges.low, ranges.high).max(axis=0)
     # A channel that was quiet in calibration may not stay so: never amplify it past the typical one.
     peaks = np.maximum(peaks, np.median(peaks) + TINY)

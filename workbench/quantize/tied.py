@@ -11,7 +11,7 @@ from workbench.quantize.embeddings import lookups
 
 
 def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
-    """For each lookup in such a table, the head's product."""
+    """Return the head's product for each lookup in a table that is tied to a head."""
     heads = {tuple(node.inputs[1].const_value.shape)[::-1]: node for node in weight_products(graph)}
     return {
         node: head
@@ -22,26 +22,23 @@ def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
 
 
 def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
-    """After the heads are quantized. Gives the lookups that it served: a 4-bit head's layout does not suit them."""
+    """Make tied lookups read their quantized head, and return those changed. A 4-bit head's layout cannot be read."""
     served, tables = [], dict[ir.Value, ir.Value]()
     for node, head in tied.items():
         add, ids, stored = Builder(node), node.inputs[1], node.graph.initializers
-
-        def part(name: str, stored: dict[str, ir.Value] = stored, head: ir.Node = head) -> ir.Value:
-            return stored.get(f"{layer_of(head)}.{name}")
-
-        if part("weight.int4"):
+        names = ("weight.int4", "weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
+        int4, int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
+        if int4:
             continue
-        weight = part("weight.int8") or part("weight.fp16") or head.inputs[1]
+        weight = int8 or fp16 or head.inputs[1]
         if weight not in tables:
             tables[weight] = add("Transpose", weight, perm=[1, 0])
         rows = add("Cast", add("Gather", tables[weight], ids), to=ir.DataType.FLOAT)
-        if weight is part("weight.int8"):
-            if zero := read(part("weight.zero_point")):
+        if weight is int8:
+            if zero := read(zero_point):
                 rows = add("Sub", rows, np.float32(zero))
-            scale = part("weight.scale")
             rows = add("Mul", rows, add("Gather", add("Reshape", scale, [-1, 1]), ids) if read(scale).ndim else scale)
-            rows = add("Mul", rows, part("smoothing")) if part("smoothing") else rows
+            rows = add("Mul", rows, smoothing) if smoothing else rows
         replace(node.outputs[0], rows)
         served.append(node)
     return served
