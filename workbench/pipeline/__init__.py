@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 from workbench.core import Job, Recipe, StageFailed, Trial
-from workbench.core.errors import WorkbenchError as WorkbenchError
 from workbench.doctor import messages, outcomes
 from workbench.engine import digest, machine
 from workbench.pipeline.exporting import after_repair, export, quantize, verify

@@ -34,14 +34,14 @@ def diagnose(
     trust: bool = False,
     cancel: threading.Event | None = None,
 ) -> list[Finding]:
-    """Findings on a model file or folder, on a module with example inputs, or on the text of an error.
+    """Return findings on a model file or folder, on a module with example inputs, or on the text of an error.
 
     A module is exported to `target`, or else to TorchScript and ONNX. A file is compared with `original`: a Hub name,
     a folder, or a module with example inputs. TorchScript and .pt2 can run code, so they are loaded only with `trust`.
     """
     if is_module(subject):
-        with _scratch(cancel) as session:
-            return _module(session, subject, example_inputs, [target] if target else ["torchscript", "onnx"])
+        with _scratch_session(cancel) as session:
+            return _diagnose_module(session, subject, example_inputs, [target] if target else ["torchscript", "onnx"])
     if not isinstance(subject, str | os.PathLike):
         raise WorkbenchError(f"diagnose() takes a path, a module or an error's text, not a {type(subject).__name__}.")
     text = os.fspath(subject).strip().strip('"')
@@ -49,19 +49,18 @@ def diagnose(
     if not text or not os.path.exists(path):  # noqa: PTH110
         if isinstance(subject, str) and (" " in text or text.endswith("Error")) and (finding := recognise(text)):
             return [finding]
-        raise WorkbenchError(
-            f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
-        )
-    with _scratch(cancel) as session:
+        message = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
+        raise WorkbenchError(message)
+    with _scratch_session(cancel) as session:
         try:
-            return _file(session, path, original, example_inputs, trust)
+            return _diagnose_file(session, path, original, example_inputs, trust)
         except StageFailed as failure:
             return [explain(failure)]
 
 
 @contextmanager
-def _scratch(cancel: threading.Event | None) -> Iterator[Session]:
-    """Give workers, because a damaged graph can crash the runtime that loads it, and a workspace that is not kept."""
+def _scratch_session(cancel: threading.Event | None) -> Iterator[Session]:
+    """Yield a session in a temporary workspace. It has workers, as a damaged graph can crash the runtime."""
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Store(Path(folder)).session(machine.cpu_count(), cancel or threading.Event(), lambda *_: None) as session,
@@ -69,8 +68,8 @@ def _scratch(cancel: threading.Event | None) -> Iterator[Session]:
         yield session
 
 
-def _module(session: Session, module: Any, example_inputs: Any, targets: list[str]) -> list[Finding]:
-    """Export a module. Repairs are tried as in a run, to get at the faults behind them, but each stays an error."""
+def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets: list[str]) -> list[Finding]:
+    """Return the findings of exporting a module. Repairs are tried to reach further faults, but each stays an error."""
     job, findings = Settings(module, example_inputs=example_inputs).job(session), list[Finding]()
     for target in targets:
         try:
@@ -88,7 +87,7 @@ def _module(session: Session, module: Any, example_inputs: Any, targets: list[st
     return list({(finding.code, finding.where): finding for finding in findings}.values())
 
 
-def _file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
+def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
     findings = examine_files(session, f"Reading {path}", path)
     if any(finding.severity == "error" and finding.code != "shape-frozen" for finding in findings):
         return findings
@@ -96,11 +95,9 @@ def _file(session: Session, path: Path, original: Any, example_inputs: Any, trus
     if original is not None and kind not in ("onnx", *ARCHIVES):
         raise WorkbenchError("Only an ONNX, TorchScript or .pt2 file can be compared with an original.")
     if kind in ARCHIVES:
+        if not trust and original is not None:
+            raise WorkbenchError("Comparing loads the file, which can run code that it holds. Say that you trust it.")
         if not trust:
-            if original is not None:
-                raise WorkbenchError(
-                    "Comparing loads the file, which can run code that it holds. Say that you trust it."
-                )
             return findings
         findings = [finding for finding in findings if finding.code != "not-loaded"]
         if failed := session.call(f"Loading {path}", partial(_loads, path, TARGETS[kind]), torch=True):

@@ -20,7 +20,7 @@ SENSITIVITY_LENGTH = 200
 
 
 @dataclass(frozen=True)
-class Setting:
+class Workload:
     """The batch and the threads that a model is timed with."""
 
     task: Task
@@ -30,7 +30,7 @@ class Setting:
     threads: int
 
     @classmethod
-    def of(cls, session: Session, model: Model) -> "Setting":
+    def of(cls, session: Session, model: Model) -> "Workload":
         example = fitted_to_shape(session, model, model.original)
         return cls(model.task, example, model.job.batch_size, model.timed_length, model.job.threads)
 
@@ -51,7 +51,7 @@ def analyse_layers(session: Session, job: Job, recipe: Recipe, keep_in: Path | N
     ranges = calibrate(session, replace(model, recipe=tried), exported)
     found = quantize_each(session, exported, tried, ranges, model.task, data, job.threads)
     built = quantize(session, model, exported)
-    times = profile(session, model.target, built, Setting.of(session, model))
+    times = profile(session, model.target, built, Workload.of(session, model))
     if keep_in:
         measured = {"errors": {layer.name: layer.error for layer in found.layers}, "nodes": times.nodes}
         write_atomically(keep_in / MEASURED, json.dumps(measured).encode())
@@ -77,20 +77,19 @@ def quantize_each(
 
     seen, inputs = load_ranges(ranges.folder) if ranges else {}, task.inputs.load(data.folder).head(SENSITIVITY_LENGTH)
     batches = [inputs.batch(group) for group in inputs.in_order(1)]
-    drawn = histograms(float_graph(exported, recipe.fuse)[0], exported.folder, recipe, seen, batches, threads)
+    by_layer = histograms(float_graph(exported, recipe.fuse)[0], exported.folder, recipe, seen, batches, threads)
     errors = sensitivity(float_graph(exported, recipe.fuse)[0], recipe, seen, batches, threads, out)
-    return Sensitivity(
-        layers=[Layer(name=x, size_bytes=0, time_ms=0, error=errors[x], **drawn.get(x, {})) for x in errors]
-    )
+    layers = [Layer(name=x, size_bytes=0, time_ms=0, error=errors[x], **by_layer.get(x, {})) for x in errors]
+    return Sensitivity(layers=layers)
 
 
 @stage("Profiling", per_cpu=True)
-def profile(out: Path, target: Target, built: Written, setting: Setting) -> Profile:
-    return target.profile(built.folder, setting.batch(), setting.threads, out)
+def profile(out: Path, target: Target, built: Written, workload: Workload) -> Profile:
+    return target.profile(built.folder, workload.batch(), workload.threads, out)
 
 
 def view(run: Run, section: str | None) -> Path:
-    """An ONNX run's graph for Netron, with what has been measured, and cut down to one section if it is named."""
+    """Return the path of a run's ONNX graph for Netron, with its measurements, cut down to `section` if given."""
     from workbench.graph.view import write_view
 
     measured = json.loads(path.read_bytes()) if (path := run.folder / MEASURED).exists() else {}

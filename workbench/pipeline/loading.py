@@ -33,7 +33,7 @@ class Model:
 
     job: Job
     recipe: Recipe
-    """With every choice that has been made so far filled in."""
+    """The recipe, with every choice that has been made so far filled in."""
     original: Description
     data: Encoded
     calibration: Encoded
@@ -58,7 +58,8 @@ class Model:
 
     def noted_on(self, run: Run, verified: bool = False) -> Run:
         """Return the run with the recipe as it now stands, and the findings so far."""
-        cured = (_repaired(*pair) if verified else _tried(pair[0]) for pair in self.cured)
+        pending = {"severity": "info", "repairs": ()}
+        cured = (_repaired(x, repair) if verified else x.model_copy(update=pending) for x, repair in self.cured)
         return run.replace(recipe=self.recipe, unpruned=self.unpruned).with_findings(*self.findings, *cured)
 
 
@@ -155,17 +156,10 @@ def _require_layers(paths: tuple[str, ...], modules: list[str]) -> None:
             raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
 
 
-def _tried(finding: Finding) -> Finding:
-    return finding.model_copy(update={"severity": "info", "repairs": ()})
-
-
 def _repaired(finding: Finding, repair: Repair) -> Finding:
     """Return a cured fault's finding. It stays a warning if the export now takes fewer shapes than the model."""
     limited = "lengths" in repair.changes or "fixed_batch" in repair.changes
     outcome = "The export refuses any other, and shorter text is padded to it." if limited else "It was verified."
-    update = {
-        "severity": "warning" if limited else "info",
-        "fix": f"Repair made: {repair.label[0].lower()}{repair.label[1:]}. {outcome}",
-        "repairs": tuple(other for other in finding.repairs if not other.automatic),
-    }
-    return finding.model_copy(update=update)
+    fix = f"Repair made: {repair.label[0].lower()}{repair.label[1:]}. {outcome}"
+    manual = tuple(other for other in finding.repairs if not other.automatic)
+    return finding.model_copy(update={"severity": "warning" if limited else "info", "fix": fix, "repairs": manual})

@@ -12,7 +12,7 @@ from workbench.engine import Output, machine, stage
 from workbench.measure import quality, size, timing
 from workbench.measure.verification import CASES, batch_dependence, load_cases, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
-from workbench.pipeline.layers import Setting, analyse_layers, profile
+from workbench.pipeline.layers import Workload, analyse_layers, profile
 from workbench.pipeline.loading import Description, Model
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import Target, Written
@@ -20,7 +20,7 @@ from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
 
 TIMING_SECONDS = 2.0
-MAX_SAVED = 2_000_000
+MAX_SAVED_BYTES = 2_000_000
 """The most bytes of one saved answer. A language model gives a whole vocabulary for each position."""
 
 
@@ -39,11 +39,9 @@ class Reference:
 def measure_size(session: Session, model: Model, built: Written, run: Run) -> Run:
     target, files = model.target, [built.folder / name for name in built.files]
     zeros = not target.skips_zeros and any(x.leaves_zeros and x.wanted(model.recipe) for x in TRANSFORMS)
-    measured = Size(
-        parts=size.by_part(built.layers, sum(path.stat().st_size for path in files)),
-        original_parts=model.original.parts,
-        compressed_bytes=compress(session, built).size if zeros else None,
-    )
+    parts = size.by_part(built.layers, sum(path.stat().st_size for path in files))
+    compressed = compress(session, built).size if zeros else None
+    measured = Size(parts=parts, original_parts=model.original.parts, compressed_bytes=compressed)
     views = [built.folder / name for name in (target.outline, target.listing) if name]
     sources = (*files, *filter(Path.exists, views), *(model.original.folder / "files").iterdir())
     run = run.replace(size=measured, operators=built.operators, weights=built.weights, sources=sources)
@@ -52,22 +50,16 @@ def measure_size(session: Session, model: Model, built: Written, run: Run) -> Ru
 
 def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
     job, task, data = model.job, model.task, fitted_to_shape(session, model, model.data)
-    reference = Reference(
-        model.original,
-        session.file_of(job.data),
-        data,
-        answer(session, job.model, task, data),
-        cases_for(session, model),
-    )
-    scored = score.using(torch=model.target.needs_torch)(
-        session, model.target, built, task, reference, job.batch_size, job.threads
-    )
+    rows, answers = session.file_of(job.data), answer(session, job.model, task, data)
+    reference = Reference(model.original, rows, data, answers, cases_for(session, model))
+    score_file = score.using(torch=model.target.needs_torch)
+    scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
     return run.with_findings(*data.findings, *scored.findings, *outcomes.batch_dependent(run, scored.batch_dependence))
 
 
 def measure_latency(session: Session, model: Model, built: Written, run: Run) -> Run:
-    timed = time_export(session, model.target, built, model.job.model, Setting.of(session, model), TIMING_SECONDS)
+    timed = time_export(session, model.target, built, model.job.model, Workload.of(session, model), TIMING_SECONDS)
     return run.replace(latency=timed.latency)
 
 
@@ -79,7 +71,7 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
             layers = analyse_layers(session, model.job, model.recipe) if model.recipe.prune == "none" else []
         run = run.with_findings(outcomes.quality_drop(run, layers))
     if outcomes.is_slow(run):
-        times = profile.using(torch=model.target.needs_torch)(session, model.target, built, Setting.of(session, model))
+        times = profile.using(torch=model.target.needs_torch)(session, model.target, built, Workload.of(session, model))
         run = run.with_findings(outcomes.not_faster(run, times.operators, machine.has_int8_instructions()))
     return run
 
@@ -117,13 +109,13 @@ def score(
 
     Where the target allows it, each thread takes batches of its own, which gets more done than sharing out one.
     """
-    lanes = threads if target.runs_in_parallel else 1
-    run, inputs = target.load(built.folder, threads // lanes), task.inputs.load(reference.data.folder)
+    parallel_batches = threads if target.runs_in_parallel else 1
+    run, inputs = target.load(built.folder, threads // parallel_batches), task.inputs.load(reference.data.folder)
     cases = [(case[0], run_case(run, case)) for case in load_cases(reference.cases.folder / CASES)]
     change = batch_dependence(run, max(cases, key=lambda case: len(np.atleast_1d(case[1]))))
-    save_cases(out / CASES, cases[:1] + [case for case in cases[1:] if case[1].nbytes <= MAX_SAVED])
+    save_cases(out / CASES, cases[:1] + [case for case in cases[1:] if case[1].nbytes <= MAX_SAVED_BYTES])
     del cases
-    ours = quality.outputs(run, task, inputs, inputs.in_order(batch_size), lanes)
+    ours = quality.outputs(run, task, inputs, inputs.in_order(batch_size), parallel_batches)
     pairs, files = quality.beside_saved(ours, reference.answers.folder), ModelFiles(reference.original.folder / "files")
     return Scores(**task.score(pairs, reference.rows.load(), files)._asdict(), batch_dependence=change)
 
@@ -133,9 +125,9 @@ class Timed(Output):
 
 
 @stage("Timing", torch=True, per_cpu=True)
-def time_export(out: Path, target: Target, built: Written, source: Source, setting: Setting, seconds: float) -> Timed:
+def time_export(out: Path, target: Target, built: Written, source: Source, workload: Workload, seconds: float) -> Timed:
     from workbench.measure.original import Original
 
-    run, original = target.load(built.folder, setting.threads), Original(source, setting.task).run
-    unit = setting.task.inputs.unit
-    return Timed(latency=timing.latency(run, original, setting.batch(), unit, setting.threads, seconds))
+    run, original = target.load(built.folder, workload.threads), Original(source, workload.task).run
+    unit = workload.task.inputs.unit
+    return Timed(latency=timing.latency(run, original, workload.batch(), unit, workload.threads, seconds))

@@ -29,9 +29,9 @@ class Settings:
     task: str | None = None
     batch_size: int = 1
     length: int | None = None
-    """None is the data's median."""
+    """The length to time at. None means the data's median."""
     threads: int | None = None
-    """None is every core."""
+    """The number of threads to run on. None means one for each core."""
     example_inputs: Any = None
     tokenizer: Any = None
     columns: Mapping[str, Any] | None = None
@@ -69,7 +69,7 @@ class Settings:
         data.check(self.calibration)
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
-        """A folder is looked at afresh each time; the Hub is asked once."""
+        """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
         if local := hub.local_source(name):
             return local
         if (key := (name, weights)) not in self._downloaded or not self._downloaded[key].folder.exists():
@@ -85,11 +85,10 @@ class Settings:
         if isinstance(self.model, str):
             model = self.source(session, self.model.strip(), weights)
         else:
-            model = (
-                live.snapshot(self.model, self.example_inputs, session.store.cache)
-                if live.is_module(self.model)
-                else session.call("Building the model", partial(live.build, self.model, session.cache), torch=True)
-            )
+            if live.is_module(self.model):
+                model = live.snapshot(self.model, self.example_inputs, session.store.cache)
+            else:
+                model = session.call("Building the model", partial(live.build, self.model, session.cache), torch=True)
             self._snapshots.add(model.fingerprint)
         if self.tokenizer:
             model = model.model_copy(update={"tokenizer": self.source(session, os.fspath(self.tokenizer), False)})
@@ -149,7 +148,7 @@ class Settings:
         return ANY_MODEL
 
     def job_of(self, session: Session, job: Job) -> Job:
-        """An earlier run's job, if its model is still what it was."""
+        """Return an earlier run's job with its model found again, or raise an error if the model has changed."""
         if not job.model.on_disk:  # only a pickle that was made here is ever loaded
             if job.model.fingerprint in self._snapshots and job.model.folder.exists():
                 return job

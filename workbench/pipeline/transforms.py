@@ -125,7 +125,7 @@ class Structured(Transform):
 
 @stage("Ranking heads and neurons", torch=True)
 def rank_units(out: Path, fitting: Fitting) -> Ranking:
-    """Rank every head and neuron. This serves every sparsity."""
+    """Rank every head and neuron. One ranking serves every sparsity."""
     from workbench.models.loading import load
     from workbench.prune.statistics import gather
 
@@ -145,7 +145,7 @@ def time_units(out: Path, ranking: Ranking, length: int, threads: int) -> UnitCo
 
 @stage("Pruning", torch=True)
 def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int]) -> Output:
-    """Keep so many of each sub-layer's best units, and refit what reads them."""
+    """Keep each sub-layer's best heads or neurons, as many as `units` says, and refit the layer that reads them."""
     from workbench.models.loading import load, save
     from workbench.prune.structured import cut_and_refit
 

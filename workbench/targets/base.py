@@ -91,9 +91,9 @@ class Target(ABC):
         """Return how much calibration data `quantize` needs for this recipe, as a total length, or 0."""
         return 1000 if recipe.smooth and recipe.quantize != "none" else 1
 
-    @abstractmethod
     def export(self, out: Path, request: ExportRequest) -> Written:
-        """Write the model with float32 weights."""
+        """Write the model with float32 weights. By default that is `quantize` with a recipe that changes nothing."""
+        return self.quantize(out, request, Written(), Recipe().resolved(), None)
 
     def calibrate(self, out: Path, exported: Written, fuse: bool, inputs: Inputs, threads: int) -> None:
         """Write what `quantize` needs to know of the calibration data. By default that is the data itself."""

@@ -13,14 +13,14 @@ from workbench.ui.widgets import button, styled
 
 
 class Activity(w.VBox):
-    """One piece of work at a time. `cancel.disabled` is true exactly when there is none."""
+    """Runs one piece of work at a time. `cancel.disabled` is true exactly when there is none."""
 
     def __init__(self, bench: Bench) -> None:
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
         self.cancelled = threading.Event()
-        """For work that does not go through the workbench."""
+        """This is set by Cancel, for work that does not go through the workbench."""
         self.cancel.on_click(lambda _: self.cancelled.set())
         self.thread: threading.Thread | None = None
         super().__init__([self.bar, self.status])
@@ -29,11 +29,15 @@ class Activity(w.VBox):
     def busy(self) -> bool:
         return not self.cancel.disabled
 
+    def button(self, label: str, tooltip: str, work: Callable[[], str | None]) -> w.Button:
+        """Return a button that starts `work`."""
+        return button(label, tooltip, lambda: self.start(work))
+
     def progress(self, stage: str, fraction: float | None) -> None:
         self.status.value, self.bar.value = escape(stage), fraction or 0
 
     def start(self, work: Callable[[], str | None]) -> None:
-        """`work` returns the line to leave on screen."""
+        """Start `work` on a thread, unless other work is running. It returns the line to leave on screen."""
         if self.busy:
             return
         self.cancel.disabled, self.bar.layout.visibility = False, "visible"

@@ -16,8 +16,7 @@ from workbench.ui.inputs import Inputs
 from workbench.ui.layers import Layers
 from workbench.ui.results import Results
 from workbench.ui.try_it import TryIt
-from workbench.ui.widgets import button, heading, hint, show, styled, stylesheet
-from workbench.ui.workspace import Workspace
+from workbench.ui.widgets import button, heading, hint, on_change, show, styled, stylesheet
 from workbench.ui.zeros import Zeros
 from workbench.workspace import Run
 
@@ -28,9 +27,8 @@ class GoalPanel(w.VBox):
     def __init__(self, search: Callable[[], None]) -> None:
         self.max_drop = w.BoundedFloatText(1.0, min=0, max=100, step=0.25, description="Max drop")
         self.start = button("Search", "Try recipes until the best within the budget is found", search)
-        self.objective = w.Dropdown(
-            options={"Least latency": "latency", "Least size": "size"}, description="Search for"
-        )
+        objectives = {"Least latency": "latency", "Least size": "size"}
+        self.objective = w.Dropdown(options=objectives, description="Search for")
         self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
         self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
         about = hint("Finds the best recipe within these points.")
@@ -43,64 +41,33 @@ class App(w.HBox):
         self.activity = activity = Activity(bench)
         self.inputs, self.controls = Inputs(bench, activity), Controls()
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
-        self.results, self.graph, self.try_it = (
-            Results(bench, activity, self.refresh, self._apply),
-            Graph(),
-            TryIt(bench, activity),
-        )
-
+        self.results = Results(bench, activity, self.refresh, self._apply)
+        self.graph, self.try_it = Graph(), TryIt(bench, activity)
         self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
         self.doctor, self.zeros = Doctor(activity, self._apply), Zeros(bench, activity, self.controls)
-        for choice in (self.inputs.model, self.inputs.other):
-            choice.observe(lambda _: setattr(self.controls, "keep_float", ()), "value")
-
-        self.data = DataPanel(bench, activity, Workspace(bench, activity, self.refresh))
-        for choice in (self.inputs.model, self.inputs.other, self.inputs.data.path, self.inputs.task):
-            choice.observe(lambda _: self._forget_columns(), "value")
+        self.data = DataPanel(bench, activity, self.refresh)
+        model_choices = self.inputs.model, self.inputs.other
+        on_change(lambda: setattr(self.controls, "keep_float", ()), *model_choices)
+        on_change(self._forget_columns, *model_choices, self.inputs.data.path, self.inputs.task)
         self.inputs.data.on_upload = self._preview
 
-        pages = {
-            "Results": self.results,
-            "Graph": self.graph,
-            "Layers": self.layers,
-            "Zeros": self.zeros,
-            "Try it": self.try_it,
-            "Data": self.data,
-            "Doctor": self.doctor,
-        }
-        self.tabs = styled(w.Tab([styled(page, "page") for page in pages.values()], titles=tuple(pages)), "main")
+        titles = ("Results", "Graph", "Layers", "Zeros", "Try it", "Data", "Doctor")
+        pages = (self.results, self.graph, self.layers, self.zeros, self.try_it, self.data, self.doctor)
+        self.tabs = styled(w.Tab([styled(page, "page") for page in pages], titles=titles), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        for start in (
-            self.run,
-            self.goal.start,
-            self.layers.analyse,
-            self.zeros.find,
-            self.zeros.curve,
-            self.data.look,
-            self.data.use,
-            self.data.workspace.clear,
-            self.data.workspace.add,
-            self.try_it.ask,
-            self.results.delete,
-            self.doctor.examine,
-        ):
-            w.dlink((activity.cancel, "disabled"), (start, "disabled"), lambda idle: not idle)
+        buttons = [self.run, self.goal.start, self.results.delete, self.layers.analyse, self.try_it.ask]
+        buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine]
+        buttons += [self.data.look, self.data.use, self.data.workspace.clear, self.data.workspace.add]
+        for control in buttons:  # none can be pressed while work is in progress
+            w.dlink((activity.cancel, "disabled"), (control, "disabled"), lambda idle: not idle)
 
-        advanced = w.Accordion(
-            [w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)], titles=("Advanced",)
-        )
         basic = w.VBox([self.inputs, self.controls, self.goal])
-        advanced.observe(
-            lambda _: show(basic, advanced.selected_index is None), "selected_index"
-        )  # there is room for one
-        side = [
-            styled(w.VBox([basic, advanced]), "scroll"),
-            heading("Export"),
-            self.controls.target,
-            self.controls.about_target,
-            w.HBox([self.run, activity.cancel]),
-            activity,
-        ]
+        options = w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)
+        advanced = w.Accordion([options], titles=("Advanced",))
+        # There is room for only one of the two.
+        advanced.observe(lambda _: show(basic, advanced.selected_index is None), "selected_index")
+        export = [heading("Export"), self.controls.target, self.controls.about_target]
+        side = [styled(w.VBox([basic, advanced]), "scroll"), *export, w.HBox([self.run, activity.cancel]), activity]
         super().__init__([stylesheet(), styled(w.VBox(side), "side"), self.tabs])
         self.add_class("wb")
 
@@ -128,18 +95,13 @@ class App(w.HBox):
         self.activity.start(lambda: self._show(self.bench.apply(run, repair, progress=self.activity.progress)))
 
     def _search(self) -> None:
-        goal, self.tabs.selected_index = self.goal, 0
-        self.activity.start(
-            lambda: self._show(
-                self.bench.search(
-                    goal.max_drop.value,
-                    objective=goal.objective.value,
-                    time_budget=60 * goal.minutes.value,
-                    progress=self.activity.progress,
-                    on_run=self.refresh,
-                )
-            )
-        )
+        def work() -> str:
+            goal, progress = self.goal, self.activity.progress
+            options = {"objective": goal.objective.value, "time_budget": 60 * goal.minutes.value}
+            return self._show(self.bench.search(goal.max_drop.value, **options, progress=progress, on_run=self.refresh))
+
+        self.tabs.selected_index = 0
+        self.activity.start(work)
 
     def _show(self, run: Run) -> str:
         self.refresh(run)

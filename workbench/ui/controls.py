@@ -9,7 +9,7 @@ import traitlets
 from workbench.core import Recipe
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import TARGETS
-from workbench.ui.widgets import heading, hint, show, styled
+from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
     "int8-dynamic": ("INT8 dynamic", "8-bit weights; activations scaled per call."),
@@ -54,7 +54,7 @@ class Option(w.VBox):
 
 
 def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
-    """Leaves out what the target cannot take, and tells whether there is any."""
+    """Fill the dropdown with the choices that the target takes, and return whether any were left out."""
     options = tuple((name, value) for name, value in choices.items() if TARGETS[target].takes(value))
     if options != dropdown.options:
         chosen, dropdown.options = dropdown.value, options
@@ -62,7 +62,7 @@ def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
     return len(options) < len(choices)
 
 
-def _tick(label: str) -> w.Checkbox:
+def _checkbox(label: str) -> w.Checkbox:
     return w.Checkbox(True, description=label, indent=False)
 
 
@@ -76,37 +76,31 @@ class Controls(w.VBox):
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The width of the word tables.")
-        obstacles = {name: target.unavailable() for name, target in TARGETS.items()}
-        self._absent = "".join(f" {reason}" for reason in obstacles.values() if reason)
-        targets = [(target.title, name) for name, target in TARGETS.items() if not obstacles[name]]
+        unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
+        self._why_unavailable = "".join(f" {reason}" for reason in unavailable.values() if reason)
+        targets = [(target.title, name) for name, target in TARGETS.items() if not unavailable[name]]
         self.target = w.Dropdown(options=targets, description="Target")
-        self.about_target = hint()
+        self.about_target, self.about_lengths = hint(), hint()
         self.lengths = w.Text(description="Lengths", placeholder="any", continuous_update=False)
         methods = {"Min and max": "minmax", "95th percentile": "percentile"}
-        only_int8 = "Applies to INT8 only."
+        only_int8, only_static = "Applies to INT8 only.", "The calibration method applies to static INT8 only."
+        method = w.Dropdown(options=methods, description="Range")
         self.options = {
-            "per_channel": Option(_tick("Per-channel scales"), "One scale for each output of a layer.", only_int8),
-            "reduce_range": Option(_tick("Reduced range"), "7-bit weights, which are right on any CPU.", only_int8),
-            "smooth": Option(_tick("Smooth outliers"), "Evens out activations before rounding.", only_int8),
-            "calibration_method": Option(
-                w.Dropdown(options=methods, description="Range"),
-                "The calibration method: what a fixed scale covers.",
-                "The calibration method applies to static INT8 only.",
+            "per_channel": Option(_checkbox("Per-channel scales"), "One scale for each output of a layer.", only_int8),
+            "reduce_range": Option(_checkbox("Reduced range"), "7-bit weights, which are right on any CPU.", only_int8),
+            "smooth": Option(_checkbox("Smooth outliers"), "Evens out activations before rounding.", only_int8),
+            "calibration_method": Option(method, "The calibration method: what a fixed scale covers.", only_static),
+            "fuse": Option(
+                _checkbox("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."
             ),
-            "fuse": Option(_tick("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."),
         }
-        self.block = self.options["block"] = Option(
-            w.Dropdown(options=BLOCKS, description="Block"),
-            "Outputs by inputs. TVM is fastest on 16x1.",
-            "The block shape applies to block pruning only.",
-        )
-        self.about_lengths = hint()
+        block = w.Dropdown(options=BLOCKS, description="Block")
+        only_block = "The block shape applies to block pruning only."
+        self.block = self.options["block"] = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
-        super().__init__(
-            [heading("Compress"), self.quantize, self.embeddings, self.tables, self.floats, self.prune, self.sparsity]
-        )
-        for control in (self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target):
-            control.observe(lambda _: self.update(), "value")
+        quantizing = [self.quantize, self.embeddings, self.tables, self.floats]
+        super().__init__([heading("Compress"), *quantizing, self.prune, self.sparsity])
+        on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
@@ -115,7 +109,7 @@ class Controls(w.VBox):
         kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
         lacking = offer(self.quantize.kind, kinds, target) | offer(self.embeddings, EMBEDDINGS, target)
         limits = " Dynamic INT8 only." * lacking
-        self.about_target.value = escape(TARGETS[target].about + limits + self._absent)
+        self.about_target.value = escape(TARGETS[target].about + limits + self._why_unavailable)
         pads = TARGETS[target].max_lengths > 1
         self.lengths.placeholder = "from the data" if pads else "any"
         self.about_lengths.value = (

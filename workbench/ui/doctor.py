@@ -23,7 +23,7 @@ class Doctor(w.VBox):
     def __init__(self, activity: Activity, apply: Apply) -> None:
         self._activity = activity
         self.subject = w.Textarea(placeholder="A path, or the text of an error", rows=2, layout={"flex": "1"})
-        self.examine = button("Diagnose", "Look for the cause", self._examine)
+        self.examine = activity.button("Diagnose", "Look for the cause", self._examine)
         self.original = w.Text(description="Original", placeholder="Optional: a Hub name or folder to compare with")
         self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
         self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
@@ -36,22 +36,16 @@ class Doctor(w.VBox):
         super().__init__([*rows, self.verdict, self.title, self.findings])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        self.title.value = (
-            escape(f"Findings of {current.recipe.label}{'' if current.findings else ': none'}") if current else ""
-        )
+        title = f"Findings of {current.recipe.label}{'' if current.findings else ': none'}" if current else ""
+        self.title.value = escape(title)
         self.findings.fill(current)
 
     def _examine(self) -> None:
-        def work() -> None:
-            self.verdict.value = ""
-            self._activity.progress("Examining", None)
-            original = self.original.value.strip(' "') or None
-            findings = diagnose(
-                self.subject.value, original=original, trust=self.trust.value, cancel=self._activity.cancelled
-            )
-            self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
-
-        self._activity.start(work)
+        self.verdict.value = ""
+        self._activity.progress("Examining", None)
+        original, cancel = self.original.value.strip(' "') or None, self._activity.cancelled
+        findings = diagnose(self.subject.value, original=original, trust=self.trust.value, cancel=cancel)
+        self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
 
 
 class Findings(w.VBox):

@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 INK = "#010203"
-"""Stands for the theme's text colour."""
+"""A placeholder that `to_svg` replaces with the theme's text colour."""
 BLUE, ORANGE, GREEN, GREY = "#3d8fd1", "#e69f00", "#1fa67f", "#999999"
 STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
@@ -29,13 +29,13 @@ _drawing = threading.RLock()
 
 @contextmanager
 def figure(width: float, height: float) -> Iterator[Figure]:
-    """Matplotlib's settings are global, so one thread draws at a time."""
+    """Yield a figure in the workbench's style. Matplotlib's settings are global, so one thread draws at a time."""
     with _drawing, matplotlib.rc_context(STYLE):
         yield Figure(figsize=(width, height), layout="constrained")
 
 
 def plain_ticks(axis: Any) -> None:
-    """A logarithmic axis labels itself in TeX, which these figures leave unparsed."""
+    """Label a logarithmic axis with plain numbers. Its own labels are TeX, which these figures leave unparsed."""
     axis.set_major_formatter("{x:g}")
     axis.axes.minorticks_off()
 

@@ -9,7 +9,7 @@ from workbench.core.differences import compare
 from workbench.pipeline.layers import view
 from workbench.targets import TARGETS
 from workbench.ui.links import publish
-from workbench.ui.widgets import Netron, hint, show, styled
+from workbench.ui.widgets import Netron, hint, on_change, show, styled
 from workbench.workspace import Run
 
 WHOLE = ("the whole graph", "")
@@ -26,13 +26,12 @@ class Graph(w.VBox):
         self.panes = [styled(w.VBox([frame]), "graph") for frame in self.frames]
         self.about, self.differences = hint(), styled(w.HTML(), "differences")
         self.text = styled(w.HTML(), "listing")
-        for choice in (*self.choices, self.section):
-            choice.observe(lambda _: self._draw(), "value")
+        on_change(self._draw, *self.choices, self.section)
         top = w.HBox([*self.choices, self.section])
         super().__init__([top, styled(w.HBox([self.text, *self.panes]), "fill"), self.differences, self.about])
 
     def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        """Netron lays out a graph only when it is in view, so it is loaded as the tab opens."""
+        """List the runs and draw the current one. This waits for the tab to open, as Netron needs to be in view."""
         runs = {number: run for number, run in runs.items() if run.ok}
         self._runs = {run.id: run for run in runs.values()}
         options = [(f"#{number} {run.recipe.label}", run.id) for number, run in runs.items()]
@@ -54,25 +53,18 @@ class Graph(w.VBox):
         show(self.text, listing)
         for run, frame, pane in zip([None, second] if listing else runs, self.frames, self.panes, strict=True):
             show(pane, run)
-            path = run and self._view(run)
+            path = run and _outline(run)
+            if run and _has_sections(run) and self.section.value != TEXT[1]:
+                path = view(run, self.section.value or None)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
         changes = str(compare(first, second)) if first and second else ""
         self.differences.value = "".join(f"<div>{escape(line)}</div>" for line in changes.splitlines())
-        if first is None:
-            self.about.value = "Make a run to see its graph."
-        elif first.recipe.target == "onnx":
-            self.about.value = (
-                "Click a node for its layer, and for its time and error once Layers has analysed the run."
-            )
-        elif _cuttable(first):
-            self.about.value = "The graph that TVM is handed. Click a product for its kernel. Show has the Relax text."
-        else:
-            self.about.value = "Weights are left out and show as zeros. This format cannot be cut to one layer."
+        self.about.value = _hint_for(first)
 
     def _offer_sections(self, run: Run | None) -> None:
         from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
 
-        names = sections(_outline(run)) if run and _cuttable(run) else []
+        names = sections(_outline(run)) if run and _has_sections(run) else []
         text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
         options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
         chosen, self._filling = self.section.value, True
@@ -80,13 +72,18 @@ class Graph(w.VBox):
         self.section.value = chosen if chosen in [value for _, value in options] else ""
         self._filling = False
 
-    def _view(self, run: Run) -> Path:
-        if not _cuttable(run) or self.section.value == TEXT[1]:
-            return _outline(run)
-        return view(run, self.section.value or None)
+
+def _hint_for(run: Run | None) -> str:
+    if run is None:
+        return "Make a run to see its graph."
+    if run.recipe.target == "onnx":
+        return "Click a node for its layer, and for its time and error once Layers has analysed the run."
+    if _has_sections(run):
+        return "The graph that TVM is handed. Click a product for its kernel. Show has the Relax text."
+    return "Weights are left out and show as zeros. This format cannot be cut to one layer."
 
 
-def _cuttable(run: Run) -> bool:
+def _has_sections(run: Run) -> bool:
     return _outline(run).suffix == ".onnx"
 
 

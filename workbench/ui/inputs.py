@@ -1,17 +1,20 @@
 """The Model panel: which model, which data, and how to time it."""
 
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 
 from workbench.bench import Bench
+from workbench.data import MAX_BYTES, is_path, name_of
 from workbench.doctor import memory
 from workbench.engine import machine
 from workbench.pipeline.settings import DEFAULT_MODEL, LIMITS
 from workbench.tasks import TASKS, task_name
 from workbench.ui.activity import Activity
-from workbench.ui.files import FileField
-from workbench.ui.widgets import heading, hint, show
+from workbench.ui.widgets import Upload, heading, hint, on_change, show
 
 LIVE = "<module>"
 MODELS = {
@@ -23,7 +26,44 @@ MODELS = {
     "Fill-mask": ("distilbert/distilbert-base-uncased", 268),
     "Next word": ("distilbert/distilgpt2", 328),
 }
-"""With the megabytes of their float32 weights."""
+"""The models on offer, by use, each with the megabytes of its float32 weights."""
+FileKind = tuple[int, str, str]
+"""The most bytes to upload, what the file is, and what to do with a larger one."""
+DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx or text", "Give a sample of it."
+
+
+class FileField(w.HBox):
+    """A path to type, or a file to upload into the workspace."""
+
+    def __init__(self, label: str, value: object, uploads: Path, activity: Activity, kind: FileKind = DATA) -> None:
+        self._given, (limit, about, self._instead) = value, kind
+        self.on_upload: Callable[[], Any] = str
+        self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
+        self.upload = Upload(limit=limit, hint=about)
+        self.upload.on_msg(self._receive)
+        self._uploads, self._activity = uploads, activity
+        super().__init__([self.path, self.upload])
+
+    @property
+    def value(self) -> Any:
+        """The data given in Python, or else the path, without the quotes that Windows' "Copy as path" adds."""
+        in_memory = not is_path(self._given) and self.path.value == name_of(self._given)
+        return self._given if in_memory else self.path.value.strip(' "') or None
+
+    def _receive(self, _: Any, about: dict[str, Any], pieces: list[bytes]) -> None:
+        if about["size"] > self.upload.limit:
+            return self._activity.complain(f"{about['name']} is over {self.upload.limit // 10**6} MB. {self._instead}")
+        try:
+            if about["start"] == 0:
+                self._uploads.mkdir(parents=True, exist_ok=True)
+                self._target = Path(tempfile.mkdtemp(dir=self._uploads)) / Path(about["name"]).name
+            with self._target.open("ab") as file:
+                file.write(pieces[0])
+            if self._target.stat().st_size == about["size"]:
+                self.path.value = str(self._target)
+                self.on_upload()
+        except OSError as error:
+            self._activity.complain(f"The upload could not be stored: {error}.")
 
 
 def listed_models() -> dict[str, str]:
@@ -57,27 +97,19 @@ class Inputs(w.VBox):
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
         tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].reads_data)]
-        self.task = w.Dropdown(
-            options=tasks, value=task_name(settings.task) if settings.task else "", description="Task"
-        )
+        task = task_name(settings.task) if settings.task else ""
+        self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
-        self.advanced = [
-            self.task,
-            self.tokenizer,
-            self.calibration,
-            hint("Text that pruning and INT8 are fitted on. No labels needed."),
-            self.batch_size,
-            self.length,
-            self.threads,
-            hint("The setting to time at. Length 0 is the data's median."),
-        ]
+        fitting = [self.calibration, hint("Text that pruning and INT8 are fitted on. No labels needed.")]
+        timing = [self.batch_size, self.length, self.threads]
+        about_timing = hint("The setting to time at. Length 0 is the data's median.")
+        self.advanced = [self.task, self.tokenizer, *fitting, *timing, about_timing]
         about = hint("To score on. The sample is model-labelled.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
         named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
-        for control in (*named, self.batch_size, self.length, self.threads):
-            control.observe(self._apply, "value")
+        on_change(self._apply, *named, *timing)
 
-    def _apply(self, _: Any) -> None:
+    def _apply(self) -> None:
         settings = self._settings
         name = self.model.value or self.other.value.strip(' "')
         settings.model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)

@@ -10,7 +10,7 @@ from workbench.core import Layer
 from workbench.core.card import megabytes
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
-from workbench.ui.widgets import Table, button, hint, show, styled
+from workbench.ui.widgets import Table, hint, show, styled
 from workbench.workspace import Run
 
 ABOUT = "Error is the output's, with this layer alone quantized. Tick a layer to keep it in float in the next run."
@@ -21,7 +21,8 @@ class Layers(w.VBox):
         self._bench, self._activity, self._controls = bench, activity, controls
         self._run: Run | None = None
         self._found: dict[str, list[Layer]] = {}
-        self.analyse = button("Analyse this run", "Profile it, and quantize one layer at a time", self._analyse)
+        tooltip = "Profile it, and quantize one layer at a time"
+        self.analyse = activity.button("Analyse this run", tooltip, self._analyse)
         self.about, self.plot = hint(), styled(w.HTML(), "plot")
         self.table = Table(columns=["Layer", "Size", "Time", "Error"], tick_label="Float")
         self.table.observe(lambda _: self._draw(), "current")
@@ -45,16 +46,13 @@ class Layers(w.VBox):
         self._draw()
 
     def _draw(self) -> None:
-        from workbench.ui.layer_plots import layer_view
+        from workbench.ui.plots import layer_view
 
         run = self._run
         chosen = [layer for layer in self._found.get(run.id if run else "", []) if layer.name == self.table.current]
         self.plot.value = layer_view(run, chosen[0] if chosen else None) if run else ""
 
     def _analyse(self) -> None:
-        def work() -> None:
-            if run := self._run:
-                self._found[run.id] = self._bench.layers(run, progress=self._activity.progress)
-                self.enter({}, self._run)
-
-        self._activity.start(work)
+        if run := self._run:
+            self._found[run.id] = self._bench.layers(run, progress=self._activity.progress)
+            self.enter({}, self._run)

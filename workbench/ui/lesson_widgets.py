@@ -8,19 +8,17 @@ import ipywidgets as w
 from workbench.core import Point
 from workbench.ui.graph import Graph
 from workbench.ui.report import summary
-from workbench.ui.widgets import styled, stylesheet
+from workbench.ui.widgets import on_change, styled, stylesheet
 from workbench.ui.zero_plots import zero_view
 from workbench.workspace import Run
 
 
 def _framed(*children: Any) -> w.VBox:
-    box = w.VBox([stylesheet(), *children])
-    box.add_class("wb")
-    return styled(box, "lesson")
+    return styled(w.VBox([stylesheet(), *children]).add_class("wb"), "lesson")
 
 
 def drag(draw: Callable[..., str], *given: Any, **controls: Any) -> w.VBox:
-    """Shows draw(*given, **values). A control is a bool, or (start, list of values)."""
+    """Return controls above the plot draw(*given, **values). A control is a bool, or (start, list of values)."""
     widgets = {
         name: w.Checkbox(about, description=name, indent=False)
         if isinstance(about, bool)
@@ -29,11 +27,10 @@ def drag(draw: Callable[..., str], *given: Any, **controls: Any) -> w.VBox:
     }
     view = styled(w.HTML(), "plot")
 
-    def redraw(_: Any = None) -> None:
+    def redraw() -> None:
         view.value = draw(*given, **{name: widget.value for name, widget in widgets.items()})
 
-    for widget in widgets.values():
-        widget.observe(redraw, "value")
+    on_change(redraw, *widgets.values())
     redraw()
     return _framed(styled(w.HBox(list(widgets.values())), "wrap"), view)
 
@@ -47,7 +44,7 @@ def curve(points: list[Point]) -> w.VBox:
 
 
 def graphs(first: Run, second: Run, section: str) -> w.VBox:
-    """Two runs in Netron, cut down to the part whose name ends in `section`."""
+    """Return two runs side by side in Netron, cut down to the part whose name ends in `section`."""
     graph = Graph()
     graph.enter({1: first, 2: second}, first)
     graph.section.label, graph.choices[1].value, graph.layout.height = section, second.id, "480px"

@@ -15,7 +15,7 @@ def _note(key: str) -> Path:
 
 
 def publish(path: Path) -> str:
-    """The file's address, relative to the server's base URL."""
+    """Offer the file to the browser, and return its address relative to the server's base URL."""
     location = str(path.resolve()).encode()
     note = _note(hashlib.sha256(location).hexdigest()[:32])
     note.parent.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -9,7 +9,7 @@ COLUMNS = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
 
 
 def comparable(run: Run, other: Run) -> bool:
-    """A search's result is also shown with its trials, each by its drop on its own rows."""
+    """Return whether `run` can share a plot with `other`: it has the same setting, or is one of its search's trials."""
 
     def setting(run: Run) -> object:
         timing = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
@@ -32,6 +32,6 @@ def row(number: int, run: Run, with_model: bool) -> list[str]:
 
 
 def rows(runs: dict[int, Run]) -> list[list[str]]:
-    """Each is the run's id, and then its cells."""
+    """Return a row for each run: its id, and then its cells."""
     several = len({run.job.model.name for run in runs.values()}) > 1
     return [row(number, run, several) for number, run in runs.items()]

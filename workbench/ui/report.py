@@ -32,7 +32,7 @@ FIELDS = (
 
 
 def summary(runs: dict[int, Run]) -> str:
-    """The table, and a plot for each set of runs that can be compared."""
+    """Return the HTML of the table, and of a plot for each set of runs that can be compared."""
     page, left = html_table(COLUMNS, [cells for _, *cells in rows(runs)]), {n: x for n, x in runs.items() if x.ok}
     while left:
         last = left[max(left)]
@@ -59,17 +59,17 @@ def as_csv(runs: dict[int, Run]) -> str:
         row |= {"size_bytes": run.size_bytes, "original_bytes": run.size and run.size.original}
         row |= dict(run.latency or ()) | dict(run.quality or ()) | run.environment
         row |= dict(zip(("drop_low", "drop_high"), run.quality.interval if run.quality else (), strict=False))
-        table.writerow({name: _inert(value) for name, value in row.items()})
+        table.writerow({name: _escape_formula(value) for name, value in row.items()})
     return file.getvalue()
 
 
-def _inert(value: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
+def _escape_formula(value: object) -> object:
+    """Return the value, with a quote before any text that a spreadsheet would run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def write_report(stored: list[Run], chosen: Sequence[Run] | None, path: Path) -> Path:
-    """It replaces an earlier report, and no other file: the CSV may well have the name of the user's data."""
+    """Write the HTML and the CSV. Only an earlier report is replaced: the CSV may have the name of the user's data."""
     numbers, chosen = {run.id: n for n, run in enumerate(stored, 1)}, stored if chosen is None else chosen
     if not chosen or not all(isinstance(run, Run) for run in chosen):
         raise WorkbenchError("There are no runs to report on. Make one, or give a list of runs.")

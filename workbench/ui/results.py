@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Callable
-from html import escape
 from pathlib import Path
 
 import ipywidgets as w
@@ -96,15 +95,13 @@ class Results(w.VBox):
 
     def _pack(self) -> None:
         if run := self.current:
-            path = _zip(run, self._bench.store.downloads, self._activity.progress)
-            self.download.deliver(path)
+            self.download.deliver(_zip(run, self._bench.store.downloads, self._activity.progress))
 
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
 
-        path = write_report(
-            self._bench.runs, [*self.ticked.values()] or None, self._bench.store.downloads / "report.html"
-        )
+        ticked = list(self.ticked.values())
+        path = write_report(self._bench.runs, ticked or None, self._bench.store.downloads / "report.html")
         control.deliver(path.with_suffix(suffix))
 
 
@@ -124,7 +121,7 @@ def _zip(run: Run, folder: Path, progress: Listener) -> Path:
 
 
 def _differences(runs: dict[int, Run]) -> str:
-    """The settings in which the ticked runs differ."""
+    """Return an HTML table of the settings in which the runs differ."""
     settings = [
         {"model": run.job.model.name, "data": run.job.data.name, "calibration": run.job.calibration.name}
         | run.job.model_dump(include={"batch_size", "length", "threads"})
@@ -133,6 +130,4 @@ def _differences(runs: dict[int, Run]) -> str:
     ]
     table = [[name, *(str(setting[name]) for setting in settings)] for name in settings[0]]
     table = [row for row in table if len(set(row[1:])) > 1]
-    return (
-        html_table(["Differs in", *(f"#{n}" for n in runs)], table) if table else escape("The settings are the same.")
-    )
+    return html_table(["Differs in", *(f"#{n}" for n in runs)], table) if table else "The settings are the same."

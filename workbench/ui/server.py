@@ -15,7 +15,7 @@ NETRON = files("netron")
 
 
 class Page(JupyterHandler):
-    """Netron's page, which as shipped asks about cookies, calls two outside services and expires."""
+    """Serves Netron's page, changed so that it does not ask about cookies, call two outside services or expire."""
 
     auth_resource = "contents"
 
@@ -35,7 +35,7 @@ class Page(JupyterHandler):
 
 
 class Asset(JupyterHandler, web.StaticFileHandler):
-    """Netron's published scripts, open like JupyterLab's own: JupyterHub takes no cookie login for a module script."""
+    """Serves Netron's scripts without login, like JupyterLab's own: JupyterHub takes no cookie for a module script."""
 
     @allow_unauthenticated
     def get(self, path: str, include_body: bool = True) -> Any:

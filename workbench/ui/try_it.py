@@ -8,10 +8,10 @@ from workbench.bench import Bench
 from workbench.core.card import html_table
 from workbench.tasks import ANY_MODEL, TASKS
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import button, heading, hint, show, styled
+from workbench.ui.widgets import button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
 
-SHOWN = 6
+MAX_ANSWERS = 6
 
 
 class TryIt(w.VBox):
@@ -20,8 +20,7 @@ class TryIt(w.VBox):
         self._run: Run | None = None
         self._filling = False
         self.text, self.pair = (w.Text(continuous_update=False) for _ in range(2))
-        self.pair.observe(lambda _: self._ask(), "value")
-        self.text.observe(lambda _: self._ask(), "value")
+        on_change(self._ask, self.text, self.pair)
         self.ask = button("Ask both", "Give the sentence to the original and to this run", self._ask)
         self.about, self.answers, self.title, self.changes = hint(), w.HTML(), heading(""), w.HTML()
         changes = styled(w.VBox([self.changes]), "scroll")
@@ -78,13 +77,10 @@ def _side_by_side(answers: dict[str, dict[str, float]], shares: bool) -> str:
         return f'<meter value="{value}"></meter> {value:.1%}' if shares else f"{value:.4f}"
 
     sides = answers["original"], answers["run"]
-    names = sorted(sides[0] | sides[1], key=lambda name: -max(side.get(name, 0) for side in sides))[:SHOWN]
+    names = sorted(sides[0] | sides[1], key=lambda name: -max(side.get(name, 0) for side in sides))[:MAX_ANSWERS]
     rows = "".join(
         f"<tr><td>{escape(name)}</td>{''.join(f'<td>{cell(side.get(name))}</td>' for side in sides)}</tr>"
         for name in names
     )
-    return (
-        f"<table><tr><th>Answer</th><th>Original</th><th>This run</th></tr>{rows}</table>"
-        if rows
-        else "Neither finds any."
-    )
+    header = "<tr><th>Answer</th><th>Original</th><th>This run</th></tr>"
+    return f"<table>{header}{rows}</table>" if rows else "Neither finds any."

@@ -1,5 +1,6 @@
 """The few widgets that ipywidgets lacks, and the small pieces that every panel is built from."""
 
+from collections.abc import Callable
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -58,8 +59,7 @@ class Table(anywidget.AnyWidget):
 
 
 def styled(widget: Any, name: str) -> Any:
-    widget.add_class(f"wb-{name}")
-    return widget
+    return widget.add_class(f"wb-{name}")
 
 
 def stylesheet() -> w.HTML:
@@ -78,6 +78,12 @@ def button(label: str, tooltip: str, action: Any, **options: Any) -> w.Button:
     control = w.Button(description=label, tooltip=tooltip, **options)
     control.on_click(lambda _: action())
     return control
+
+
+def on_change(action: Callable[[], Any], *controls: Any) -> None:
+    """Call `action` whenever the value of any of these controls changes."""
+    for control in controls:
+        control.observe(lambda _: action(), "value")
 
 
 def show(widget: Any, visible: object) -> None:

@@ -12,7 +12,7 @@ CORNER = (64, 128)
 
 
 def break_even(points: list[Point]) -> float | None:
-    """The sparsity from which the sparse model stays the faster, on a line between the measured points."""
+    """Return the sparsity from which the sparse model stays faster, interpolated between points, or None."""
     slower = [index for index, point in enumerate(points) if point.speedup < 1]
     if not slower or slower[-1] == len(points) - 1:
         return None if slower else points[0].sparsity

@@ -11,7 +11,7 @@ from workbench.core import Point
 from workbench.targets import TARGETS
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
-from workbench.ui.widgets import Table, button, hint, show, styled
+from workbench.ui.widgets import Table, hint, show, styled
 from workbench.workspace import Run
 
 
@@ -22,8 +22,8 @@ class Zeros(w.VBox):
         self._patterns: dict[str, Mapping[str, Any]] = {}
         self._points: list[Point] = []
         self._curve_of = ""
-        self.find = button("Show the zeros", "Draw where each weight of this run is zero", self._find)
-        self.curve = button("Find the break-even", "Compile and time the model at five sparsities", self._measure)
+        self.find = activity.button("Show the zeros", "Draw where each weight of this run is zero", self._find)
+        self.curve = activity.button("Find the break-even", "Compile and time the model at five sparsities", self._time)
         self.about, self.plot = hint(), styled(w.HTML(), "plot")
         self.table = Table(columns=["Weight", "Zeros", "Stored as"])
         self.table.observe(lambda _: self._draw(), "current")
@@ -52,18 +52,12 @@ class Zeros(w.VBox):
         self.plot.value = zero_view(patterns.get(self.table.current), self._points)
 
     def _find(self) -> None:
-        def work() -> None:
-            if run := self._run:
-                self._patterns = {run.id: self._bench.patterns(run, progress=self._activity.progress)}
-                self.enter({}, self._run)
-
-        self._activity.start(work)
-
-    def _measure(self) -> None:
-        def work() -> None:
-            block, model = self._controls.block.control.value, self._bench.model_name
-            self._points = self._bench.sparsity_curve(block=block, progress=self._activity.progress)
-            self._curve_of = "The curve is of {}, in {}x{} blocks.".format(model, *block)
+        if run := self._run:
+            self._patterns = {run.id: self._bench.patterns(run, progress=self._activity.progress)}
             self.enter({}, self._run)
 
-        self._activity.start(work)
+    def _time(self) -> None:
+        block, model = self._controls.block.control.value, self._bench.model_name
+        self._points = self._bench.sparsity_curve(block=block, progress=self._activity.progress)
+        self._curve_of = "The curve is of {}, in {}x{} blocks.".format(model, *block)
+        self.enter({}, self._run)

@@ -26,7 +26,7 @@ def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[fl
 
 
 def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
-    """Where the loss should just meet the budget, going by the trials so far. None when no step is left to try."""
+    """Return the sparsity at which the trials so far should just meet the budget, or None if no step is left."""
     low = max((sparsity for sparsity, drop in drops.items() if drop <= max_drop), default=0.0)
     high = min((sparsity for sparsity in drops if sparsity > low), default=MAX_SPARSITY + SPARSITY_STEP)
     logs = {sparsity: math.log2(max(drop, 0.01)) for sparsity, drop in drops.items()}

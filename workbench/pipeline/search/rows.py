@@ -12,16 +12,16 @@ from workbench.pipeline.settings import Settings
 from workbench.tasks import TASKS
 from workbench.workspace import Session
 
-MAX_CHOOSING = 2400
-"""Enough to resolve half a point; every trial is scored on all of them."""
+MAX_TRIAL_ROWS = 2400
+"""The most rows that each trial is scored on. It is enough to resolve half a point."""
 MAX_CHARACTERS = 300_000
-"""And no more text than this, or long rows would leave no time for a second trial."""
+"""The most text that each trial is scored on, or long rows would leave no time for a second trial."""
 MIN_ROWS = 12
-MANY = {"max_rows": 100_000}
+WHOLE_FILE = {"max_rows": 100_000}
 
 
 def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
-    """Parts of these sizes and then the rest, each with the labels in like proportion. Seeded."""
+    """Return parts of these sizes and then the rest, each with the labels in like proportion. The seed is fixed."""
     by_label = defaultdict(list)
     for index in range(len(examples.texts)):
         by_label[examples.labels[index] if examples.labels and isinstance(examples.labels[0], int) else 0].append(index)
@@ -38,7 +38,7 @@ def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
 
 
 def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
-    """Each text once, and none of those to avoid, so that no row is in two sets."""
+    """Return each text once, leaving out those in `avoid`, so that no row is in two sets."""
 
     def keys(rows: Examples) -> list[tuple[str, str]]:
         pairs = rows.pairs or [""] * len(rows.texts)
@@ -49,7 +49,7 @@ def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
 
 
 def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, Job]:
-    """The job that trials are judged on, and the job that the winner is reported on."""
+    """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     if not (task := TASKS[job.task]).reads_data:
         message = "A module has only its example inputs, so the search fits, chooses and reports on the same rows."
@@ -58,7 +58,10 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
     options, notes = settings.read_options(job.model, task), list(job.notes)
     given = [each for each in (settings.data, settings.calibration) if each is not None]
     if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
-        name, pool = data.name_of(given[0]), sources.examples(session, given[0], options.model_copy(update=MANY))[0]
+        name, pool = (
+            data.name_of(given[0]),
+            sources.examples(session, given[0], options.model_copy(update=WHOLE_FILE))[0],
+        )
         pool = distinct(pool)
         report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
         reported = session.store.keep(name, report, "reporting")
@@ -78,7 +81,7 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
             f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
         )
     characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
-    most = min(MAX_CHOOSING, settings.max_rows or MAX_CHOOSING, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
+    most = min(MAX_TRIAL_ROWS, settings.max_rows or MAX_TRIAL_ROWS, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
     choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
     fitted, chosen = session.store.keep(name, fit, "fitting"), session.store.keep(name, choose, "choosing")
 
@@ -88,13 +91,9 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
     notes.append(Finding.info("search", counts))
     # About two answers change for each one lost, and the standard error should be within half the budget.
     needed = round(800 / max(max_drop, 0.1) / task.answers_per_row)
-    if chosen.count < min(needed, MAX_CHOOSING) or needed > 2 * MAX_CHOOSING:
-        notes.append(
-            Finding.warning(
-                "too-few-rows",
-                f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}.",
-                "Give more calibration rows or a wider budget, and heed the interval.",
-            )
-        )
+    if chosen.count < min(needed, MAX_TRIAL_ROWS) or needed > 2 * MAX_TRIAL_ROWS:
+        message = f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
+        fix = "Give more calibration rows or a wider budget, and heed the interval."
+        notes.append(Finding.warning("too-few-rows", message, fix))
     trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
     return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})

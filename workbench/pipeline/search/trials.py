@@ -13,7 +13,7 @@ from workbench.core import Cancelled, Finding, Job, Recipe, StageFailed, Trial, 
 from workbench.engine import Output, stage
 from workbench.measure import timing
 from workbench.pipeline import new_run, run_recipe
-from workbench.pipeline.layers import Setting, analyse_layers
+from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.search import judge, rows
 from workbench.pipeline.settings import Settings
@@ -41,9 +41,8 @@ class Goal:
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_drop, int | float) or not math.isfinite(self.max_drop):
-            raise WorkbenchError(
-                f"max_drop={self.max_drop!r} cannot work. Give the points that may be lost, such as 1."
-            )
+            message = f"max_drop={self.max_drop!r} cannot work. Give the points that may be lost, such as 1."
+            raise WorkbenchError(message)
         if self.objective not in ("latency", "size"):
             raise WorkbenchError(f'objective={self.objective!r} cannot work. Give "latency" or "size".')
         if not isinstance(self.seconds, int | float) or not 0 < self.seconds <= 10**6:
@@ -59,25 +58,32 @@ class Search:
         self.failures: list[Run] = []
 
     def run(self) -> Run:
-        finished = self._in_time(self._explore)
+        finished = self._run_until_deadline(self._explore)
         drops = self.drops()
-        trials = tuple(
-            Trial(run_id=run.id, label=run.recipe.label, estimated_drop=drops[run.id]) for run in self.trials
-        )
+        trials = tuple(Trial(run_id=x.id, label=x.recipe.label, estimated_drop=drops[x.id]) for x in self.trials)
         passing = [run for run in self.trials if self.passes(run)]
-        notes = [] if finished else [_OUT_OF_TIME]
-        notes += [_failure_note(run) for run in self.failures]
+        notes = []
+        if not finished:
+            fix = "Search again: finished trials and stages are kept."
+            notes.append(Finding.info("search", "The time ran out before every trial was made.", fix))
+        for failed in self.failures:
+            cause = next(finding.message for finding in failed.findings if finding.severity == "error")
+            notes.append(Finding.warning("search", f"The trial {failed.recipe.label} failed. {cause}"))
         if not passing:
             if self.failures and not self.trials:
                 return self.failures[0]
-            run = new_run(self._noted(*notes, self._fruitless(trials)), Recipe(), trials)
+            message = f"No trial met the budget of {self.goal.max_drop:g} points."
+            if closest := min(trials, key=lambda trial: trial.estimated_drop, default=None):
+                message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:.2f}."
+            notes.append(Finding.error("over-budget", message, "Allow a larger drop, or more time."))
+            run = new_run(self._report_job(*notes), Recipe(), trials)
             return self.session.store.add(run.replace(stage="Searching"), [])
         winner = self._winner(passing)
         message = (
             f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
             f"On the rows that chose it, its estimated drop is {drops[winner.id]:.2f}."
         )
-        job = self._noted(Finding.info("search", message), *notes)
+        job = self._report_job(Finding.info("search", message), *notes)
         return run_recipe(self.session, job, winner.recipe, trials)
 
     def drops(self) -> dict[str, float]:
@@ -106,21 +112,20 @@ class Search:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
-        base = self._quantization()
-        if base is None:
+        if (base := self._quantization()) is None:
             return
         best = self._pruning(base) or base
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
 
     def _quantization(self) -> Recipe | None:
-        """The most aggressive quantization that leaves half the budget for pruning; or else any that passes."""
+        """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""
         int8 = Recipe(quantize="int8-dynamic")
         tied = TASKS[self.job.task].has_tied_head(saved_config(self.job.model.folder))
-        ladder = [int8] if tied else [int8.replace(embeddings="int4"), int8]
+        candidates = [int8] if tied else [int8.replace(embeddings="int4"), int8]
         if self.goal.objective == "size":
-            ladder.insert(0, Recipe(quantize="int4-weights"))
-        for recipe in ladder:
+            candidates.insert(0, Recipe(quantize="int4-weights"))
+        for recipe in candidates:
             run = self.attempt(recipe)
             if self.passes(run, 0.5) or (recipe == int8 and self.passes(run)):
                 return recipe
@@ -130,17 +135,17 @@ class Search:
             worst = [layer.name for layer in analyse_layers(self.session, self.job, int8.resolved())]
         except StageFailed:
             worst = []
-        ladder = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
+        candidates = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
         if self.goal.objective == "latency":
-            ladder.append(Recipe(quantize="int4-weights", embeddings="int8"))
-        for recipe in [*ladder, Recipe(quantize="fp16")]:
+            candidates.append(Recipe(quantize="int4-weights", embeddings="int8"))
+        for recipe in [*candidates, Recipe(quantize="fp16")]:
             if self.passes(self.attempt(recipe)):
                 break
         # Each trial sharpens the estimates, so an earlier and faster one may pass by now.
         return next((run.recipe for share in (0.5, 1) for run in self.trials if self.passes(run, share)), None)
 
     def _pruning(self, base: Recipe) -> Recipe | None:
-        """Closes in on the highest sparsity that passes."""
+        """Return the recipe with the highest sparsity that passes, or None if none does."""
         parts = self.trials[0].size.original_parts
         tokens = affordable_tokens(self.goal.seconds, (parts.get("attention", 0) + parts.get("feed-forward", 0)) / 4)
         earlier = [run.recipe for run in self.session.store.runs() if run.job == self.job and run.recipe.neurons]
@@ -162,13 +167,13 @@ class Search:
         finalists = sorted(passing, key=lambda run: -run.latency.speedup)[:4]
         entrants = [(TARGETS[run.recipe.target], str(run.folder)) for run in finalists]
         try:
-            setting = Setting.of(self.session, load(self.session, self.job, Recipe().resolved()))
-            race = race_runs(self.session, entrants, setting, RACE_SECONDS)
+            workload = Workload.of(self.session, load(self.session, self.job, Recipe().resolved()))
+            race = race_runs(self.session, entrants, workload, RACE_SECONDS)
         except StageFailed:
             return finalists[0]
         return smallest_of_the_fastest(finalists, race.slowdowns, self.drops())
 
-    def _in_time(self, work: Callable[[], None]) -> bool:
+    def _run_until_deadline(self, work: Callable[[], None]) -> bool:
         expired = threading.Event()
 
         def stop() -> None:
@@ -190,14 +195,8 @@ class Search:
                 self.session.cancel.clear()
         return True
 
-    def _noted(self, *notes: Finding) -> Job:
+    def _report_job(self, *notes: Finding) -> Job:
         return self.report.model_copy(update={"notes": (*notes, *self.report.notes)})
-
-    def _fruitless(self, trials: tuple[Trial, ...]) -> Finding:
-        message = f"No trial met the budget of {self.goal.max_drop:g} points."
-        if closest := min(trials, key=lambda trial: trial.estimated_drop, default=None):
-            message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:.2f}."
-        return Finding.error("over-budget", message, "Allow a larger drop, or more time.")
 
 
 def affordable_tokens(seconds: float, weights: float) -> int:
@@ -212,25 +211,15 @@ class Race(Output):
 
 
 @stage("Racing", per_cpu=True)
-def race_runs(out: Path, entrants: list[tuple[Target, str]], setting: Setting, seconds: float) -> Race:
+def race_runs(out: Path, entrants: list[tuple[Target, str]], workload: Workload, seconds: float) -> Race:
     """Time stored runs against each other. An entrant is a target and a run's folder."""
-    calls = [partial(target.load(Path(folder), setting.threads), setting.batch()) for target, folder in entrants]
+    calls = [partial(target.load(Path(folder), workload.threads), workload.batch()) for target, folder in entrants]
     times = timing.race(calls, seconds)
     return Race(slowdowns=[timing.speedup(times[0], each) for each in times])
 
 
 def smallest_of_the_fastest(runs: list[Any], latencies: list[float], drops: dict[str, float]) -> Run:
-    """Among runs as fast as the fastest, the smallest; among those within 1% of its size, the most faithful."""
+    """Return the smallest of the runs that tie for fastest. Within 1% of that size, the lowest drop wins."""
     fast = [run for run, latency in zip(runs, latencies, strict=True) if latency <= TIE * min(latencies)]
     small = [run for run in fast if run.size_bytes <= 1.01 * min(run.size_bytes for run in fast)]
     return min(small, key=lambda run: drops[run.id])
-
-
-def _failure_note(run: Run) -> Finding:
-    cause = next(finding.message for finding in run.findings if finding.severity == "error")
-    return Finding.warning("search", f"The trial {run.recipe.label} failed. {cause}")
-
-
-_OUT_OF_TIME = Finding.info(
-    "search", "The time ran out before every trial was made.", "Search again: finished trials and stages are kept."
-)

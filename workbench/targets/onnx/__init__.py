@@ -10,7 +10,7 @@ from workbench.targets.base import ExportRequest, Profile, Target, Written
 from workbench.tasks import Batch, Inputs, Runner
 
 CALIBRATION_LENGTH = {"int8-dynamic": 1000, "int8-static": 4000}
-"""Outliers sit in the same few channels in every example; a fixed range needs to have seen more."""
+"""How much calibration data each mode needs. Outliers show in every example, but a fixed range needs more."""
 
 
 class Onnx(Target):

@@ -22,28 +22,19 @@ OPSET = 20
 
 
 def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
-    """The tracing exporter is several times quicker than the newer one, and names each node for its module.
+    """Return the module as an ONNX graph, with its weights attached afterwards as views, so they are never copied.
 
-    It writes the graph alone. The weights are attached afterwards, as views, so they are never copied.
+    The tracing exporter is several times quicker than the newer one, and names each node for its module.
     """
     module.names = list(example)
     _shorten_mask(module, example)
     shape, free = module.run(example).shape, axes[module.names[0]]
     axes = axes | {module.output: module.task.output_axes(free, len(shape))}
-    file = io.BytesIO()
+    names: dict[str, Any] = {"input_names": module.names, "output_names": [module.output], "dynamic_axes": axes}
+    graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
+    file, inputs = io.BytesIO(), tuple(tensors(example).values())
     with torch.no_grad():
-        torch.onnx.export(
-            module,
-            tuple(tensors(example).values()),
-            file,  # type: ignore[arg-type]
-            input_names=module.names,
-            output_names=[module.output],
-            dynamic_axes=axes,
-            opset_version=OPSET,
-            dynamo=False,
-            export_params=False,
-            do_constant_folding=False,
-        )
+        torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
     for node in model.graph:
@@ -71,8 +62,8 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
 
 
 def _shorten_mask(module: TaskModule, example: Batch) -> None:
-    """transformers builds a padding mask from some forty small operators, a few percent of a pruned model's time.
-    An encoder also takes a ready one, which needs five. It is used only where it is seen to give the same output."""
+    """Give an encoder a ready-made padding mask, if that is seen to give the same output. It needs five operators,
+    where transformers builds one from some forty, which take a few percent of a pruned model's time."""
     if module.sparse or getattr(getattr(module.model, "config", None), "model_type", None) not in FAMILIES:
         return  # another family may add a window that a short example would not show
 
@@ -89,7 +80,7 @@ def _shorten_mask(module: TaskModule, example: Batch) -> None:
 
 
 def _module_path(node_name: str, paths: set[str]) -> str:
-    """ "/model/encoder/layer.0/query_3/MatMul" is in "encoder.layer.0.query": a suffix counts repeated calls."""
+    """Return a node's module: "/model/layer.0/query_3/MatMul" is in "layer.0.query", as "_3" counts repeated calls."""
     path = ""
     for scope in node_name.split("/")[2:-1]:
         options = (scope, re.sub(r"_\d+$", "", scope), scope.rpartition(".")[2])

@@ -27,7 +27,7 @@ def adopt(model: Source) -> ir.Model:
 
 
 def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]:
-    """Tuning touches no weights and takes a moment, so each stage repeats it in place of storing a second copy."""
+    """Return the float graph, tuned if `fuse`, with findings. Tuning is quick, so it is repeated and not stored."""
     model = ir.load(exported.folder / files.MODEL)
     return model, tune(model) if fuse else []
 

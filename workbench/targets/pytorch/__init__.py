@@ -1,34 +1,31 @@
 """PyTorch's own two formats. The module is quantized first, and then exported."""
 
-from abc import abstractmethod
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
 from workbench.core import Recipe
-from workbench.core.errors import Finding as Finding
 from workbench.targets.base import ExportRequest, Profile, Target, Written
 from workbench.tasks import Batch, Runner
-from workbench.tasks.inputs import Inputs as Inputs
 
 
 class PyTorch(Target):
-    @property
-    @abstractmethod
-    def format(self) -> ModuleType:
-        """The file beside this one that writes and reads the format."""
+    format_module: str
+    """The name of the module in this folder that writes and reads the format."""
 
-    def export(self, out: Path, request: ExportRequest) -> Written:
-        return self.quantize(out, request, Written(), Recipe().resolved(), None)
+    @property
+    def format(self) -> ModuleType:
+        return import_module(f"{__name__}.{self.format_module}")  # on first use, because it imports PyTorch
 
     def quantize(
         self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
     ) -> Written:
         from workbench.targets.pytorch.writing import write
 
-        return write(self.format, out / self.file, out / self.outline, request, recipe, calibration)
+        return write(self, out, request, recipe, calibration)
 
     def open(self, path: Path, threads: int) -> Runner:
         from workbench.targets.pytorch.running import runner
@@ -53,21 +50,11 @@ class TorchScript(PyTorch):
     name, title, file, outline = "torchscript", "TorchScript", "model.pt", "graph.pt"
     about = "For torch.jit.load."
     attempt = "torch.jit.save(torch.jit.trace(module, inputs, check_trace=False), io.BytesIO())"
-
-    @property
-    def format(self) -> ModuleType:
-        from workbench.targets.pytorch import traced
-
-        return traced
+    format_module = "traced"
 
 
 class TorchExport(PyTorch):
     name, title, file, outline = "torch-export", "torch.export", "model.pt2", "graph.pt2"
     about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"
-
-    @property
-    def format(self) -> ModuleType:
-        from workbench.targets.pytorch import exported
-
-        return exported
+    format_module = "exported"

@@ -1,4 +1,4 @@
-"""torch.export programs."""
+"""Writes and reads torch.export programs. A program refuses any shape that it cannot take."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +14,7 @@ LINEAR = Int8Linear
 
 
 def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path) -> Counter[str]:
-    """By keyword, so that a caller cannot mix up the inputs' order. The program refuses a shape it cannot take."""
+    """Write the program and return its operator counts. Inputs go by keyword, so their order cannot be mixed up."""
     free = {name: dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in example}
     program = torch.export.export(module, (), example, dynamic_shapes=free)
     with path.open("wb") as file:
@@ -23,7 +23,7 @@ def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path)
 
 
 def read(path: Path) -> tuple[Callable[..., Any], list[str]]:
-    """A function of the inputs in order, and their names. Loading unpickles whatever the file holds."""
+    """Return a function of the inputs in order, and their names. Loading unpickles whatever the file holds."""
     with path.open("rb") as file:
         program = torch.export.load(file)
     module, spec = program.module(), program.call_spec.in_spec

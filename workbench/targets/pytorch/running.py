@@ -28,20 +28,19 @@ def time_operators(run: Runner, batch: Batch) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(CALLS):
             run(batch)
-    return {
-        event.key: event.self_cpu_time_total / 1000 / CALLS for event in profile.key_averages() if "::" in event.key
-    }
+    operators = [event for event in profile.key_averages() if "::" in event.key]
+    return {event.key: event.self_cpu_time_total / 1000 / CALLS for event in operators}
 
 
 def intermediates(run: Runner, batch: Batch) -> list[np.ndarray]:
     seen: list[torch.Tensor] = []
 
-    class Keep(TorchDispatchMode):
+    class RecordOutputs(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **kwargs or {})
             seen.extend(x.clone() for x in tree_leaves(result) if torch.is_tensor(x) and x.dtype == torch.float32)
             return result
 
-    with Keep():
+    with RecordOutputs():
         run(batch)
     return [tensor.numpy() for tensor in seen]

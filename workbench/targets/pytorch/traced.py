@@ -1,4 +1,4 @@
-"""TorchScript, by tracing."""
+"""Writes TorchScript by tracing, and reads it."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _require(x: torch.Tensor, axis: int, size: int) -> torch.Tensor:
 
 
 def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path) -> Counter[str]:
-    """A trace takes any shape, rightly or not, so a scripted check goes in front of each axis that is fixed."""
+    """Write the trace and return its operator counts. A trace accepts any shape, so each fixed axis gets a check."""
     name, first = next(iter(example.items()))
     fixed = [(axis, size) for axis, size in enumerate(first.shape[:2]) if axis not in axes[name]]
     require = torch.jit.script(_require)
@@ -39,7 +39,7 @@ def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path)
 
 
 def read(path: Path) -> tuple[Callable[..., Any], list[str]]:
-    """A function of the inputs in order, and their names. Loading can run code that the file holds."""
+    """Return a function of the inputs in order, and their names. Loading can run code that the file holds."""
     choose_engine()
     with path.open("rb") as file:
         module = torch.jit.load(file, map_location="cpu").eval()

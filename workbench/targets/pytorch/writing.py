@@ -3,7 +3,6 @@
 import inspect
 import zipfile
 from pathlib import Path
-from types import ModuleType
 
 import torch
 
@@ -11,26 +10,25 @@ from workbench.core import Recipe
 from workbench.models.loading import TaskModule, load, tensors
 from workbench.quantize import modules
 from workbench.targets.base import ExportRequest, Written
+from workbench.targets.pytorch import PyTorch
 
-SMALL = 4096
+MAX_KEPT_BYTES = 4096
 
 
-def write(
-    form: ModuleType, file: Path, outline: Path, request: ExportRequest, recipe: Recipe, calibration: Path | None
-) -> Written:
-    """Write the model, and its outline for Netron. `form` is `traced` or `exported`."""
+def write(target: PyTorch, out: Path, request: ExportRequest, recipe: Recipe, calibration: Path | None) -> Written:
+    """Write the model in the target's format, and its outline for Netron."""
     module, inputs = load(request.weights, request.task), request.inputs()
     if calibration:
-        modules.quantize(module, recipe, request.task.inputs.load(calibration), form.LINEAR)
+        modules.quantize(module, recipe, request.task.inputs.load(calibration), target.format.LINEAR)
     batch = tensors(inputs.example())
     with torch.no_grad():
-        operators = form.write(named(module, list(batch)), batch, inputs.axes, file)
-    _outline(file, outline)
-    return Written(files=(file.name,), layers=modules.bytes_by_layer(module.model), operators=operators)
+        operators = target.format.write(with_input_names(module, list(batch)), batch, inputs.axes, out / target.file)
+    _write_outline(out / target.file, out / target.outline)
+    return Written(files=(target.file,), layers=modules.bytes_by_layer(module.model), operators=operators)
 
 
-def named(module: TaskModule, names: list[str]) -> TaskModule:
-    """Both exporters name the file's inputs after forward()'s, and a name keeps a caller from mixing up their order."""
+def with_input_names(module: TaskModule, names: list[str]) -> TaskModule:
+    """Return the module with these names on forward(). Both exporters copy them, so callers cannot mix up inputs."""
 
     def forward(self: TaskModule, *inputs: torch.Tensor, **others: torch.Tensor) -> torch.Tensor:
         return TaskModule.forward(self, *inputs, **others)
@@ -41,9 +39,9 @@ def named(module: TaskModule, names: list[str]) -> TaskModule:
     return module
 
 
-def _outline(path: Path, outline: Path) -> None:
-    """The archive for Netron, with zeros for the weights, which compress to next to nothing."""
+def _write_outline(path: Path, outline: Path) -> None:
+    """Write a copy of the archive for Netron, with zeros for the weights, which compress to next to nothing."""
     with zipfile.ZipFile(path) as archive, zipfile.ZipFile(outline, "w", zipfile.ZIP_DEFLATED) as copy:
         for entry in archive.infolist():
-            weights = entry.file_size > SMALL and entry.filename[-1].isdigit()
+            weights = entry.file_size > MAX_KEPT_BYTES and entry.filename[-1].isdigit()
             copy.writestr(entry.filename, bytes(entry.file_size) if weights else archive.read(entry))

@@ -14,7 +14,6 @@ import numpy as np
 from workbench.core import Recipe
 from workbench.targets.base import ExportRequest, Profile, Target, Written
 from workbench.tasks import Batch
-from workbench.workspace.store import Session as Session
 
 LINKERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")
 CALLS = 5
@@ -35,9 +34,6 @@ class Tvm(Target):
         if not (os.environ.get("CXX") or os.environ.get("CC") or any(map(shutil.which, LINKERS))):
             return "TVM needs a C++ compiler to link with. Install g++ or clang."
         return None
-
-    def export(self, out: Path, request: ExportRequest) -> Written:
-        return self.quantize(out, request, Written(), Recipe().resolved(), None)
 
     def quantize(
         self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None

@@ -4,7 +4,6 @@ import json
 import shutil
 import zipfile
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +31,16 @@ def build(out: Path, request: ExportRequest, recipe: Recipe, calibration: Path |
     """Compile the model for this machine, quantized as the recipe says."""
     module, cpu = load(request.weights, request.task), Cpu.named()
     smooth = recipe.quantize != "none" and recipe.smooth
-    seen = modules.ranges(module, request.task.inputs.load(calibration)) if smooth and calibration else {}
+    ranges = modules.ranges(module, request.task.inputs.load(calibration)) if smooth and calibration else {}
 
     def packer(name: str, weight: np.ndarray, bias: np.ndarray) -> layouts.Packed:
-        return layouts.pack(cpu, name, weight, bias, recipe, seen.get(name))
+        return layouts.pack(cpu, name, weight, bias, recipe, ranges.get(name))
 
     return compile_programs(out, *trace(module, request.inputs(), request.lengths), recipe, cpu, packer)
 
 
 def trace(module: TaskModule, inputs: Inputs, lengths: tuple[int, ...]) -> tuple[dict[int, Program], dict[str, Any]]:
-    """The program at each length, and how the loader is to fit other shapes to them."""
+    """Return the program at each length, and the layout that tells the loader how to fit other shapes to them."""
     axes, first = inputs.axes, next(iter(inputs.axes.values()))
     any_batch = "batch" in first.values()
     examples = [inputs.pinned(FixedShape(1 if any_batch else None, n)).example() for n in lengths or [None]]
@@ -51,9 +50,8 @@ def trace(module: TaskModule, inputs: Inputs, lengths: tuple[int, ...]) -> tuple
         programs[shape_of(example)[1]] = Program(module, example, SUPPORTED)
     pads = "length" in first.values() and MASK in axes
     # The output's axes that follow the length are those that differ between two lengths.
-    shapes = [
-        module.run(inputs.pinned(FixedShape(None, length)).example()).shape for length in ((2, 3) if pads else ())
-    ]
+    probes = [inputs.pinned(FixedShape(None, length)).example() for length in (2, 3) if pads]
+    shapes = [module.run(probe).shape for probe in probes]
     described = {
         name: {
             "dtype": array.dtype.name,
@@ -70,10 +68,13 @@ def trace(module: TaskModule, inputs: Inputs, lengths: tuple[int, ...]) -> tuple
 def compile_programs(
     out: Path, programs: dict[int, Program], layout: dict[str, Any], recipe: Recipe, cpu: Cpu, packer: Packer
 ) -> Written:
+    def quantizes_table(layer: str, table: np.ndarray) -> bool:
+        return recipe.embeddings == "int8" and len(table) >= MIN_ROWS and not within(layer, recipe.keep_float)
+
     builder, lowerings = relax.BlockBuilder(), {}
     report("packing the weights")
     with zipfile.ZipFile(out / tvm_model.WEIGHTS, "w") as archive:
-        weights = Weights(archive, packer, partial(_narrow_table, recipe))
+        weights = Weights(archive, packer, quantizes_table)
         for length, program in programs.items():
             lowerings[length] = Lowering(builder, program, weights, cpu)
             lowerings[length].function(f"length_{length}")
@@ -88,13 +89,6 @@ def compile_programs(
     length, shown = next(iter(lowerings.items()))
     (out / LISTING).write_text(module[f"length_{length}"].script(), encoding="utf-8")
     write_outline(shown.program, shown.layouts, out / OUTLINE)
-    return Written(
-        files=(tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, LOADER),
-        layers=weights.bytes_by_layer,
-        operators=Counter(map(operator, shown.program.steps)),
-        weights=tuple(weights.reports),
-    )
-
-
-def _narrow_table(recipe: Recipe, layer: str, table: np.ndarray) -> bool:
-    return recipe.embeddings == "int8" and len(table) >= MIN_ROWS and not within(layer, recipe.keep_float)
+    files = (tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, LOADER)
+    operators = Counter(map(operator, shown.program.steps))
+    return Written(files=files, layers=weights.bytes_by_layer, operators=operators, weights=tuple(weights.reports))

@@ -20,7 +20,7 @@ from workbench.tasks import Runner
 
 
 def curve(
-    out: Path, request: ExportRequest, rival: Runner, recipe: Recipe, shares: list[float], threads: int, seconds: float
+    out: Path, request: ExportRequest, dense: Runner, recipe: Recipe, shares: list[float], threads: int, seconds: float
 ) -> list[Point]:
     """Return a point for each share. The sparse kernel is used even where it loses, to show the break-even point."""
     module, inputs, cpu = load(request.weights, request.task), request.inputs(), Cpu.named()
@@ -38,7 +38,7 @@ def curve(
         with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as folder:
             compile_programs(Path(folder), *traced, recipe, cpu, packer)
             report(f"timing at {share:.0%}", index / len(shares))
-            ours, theirs = race([partial(run, batch) for run in (Model(folder, threads), rival)], seconds)
+            ours, theirs = race([partial(run, batch) for run in (Model(folder, threads), dense)], seconds)
         times = {"sparse_ms": np.median(ours), "dense_ms": np.median(theirs)}
         points.append(Point(sparsity=share, speedup=speedup(ours, theirs), **times))
     return points

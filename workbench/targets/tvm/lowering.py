@@ -17,11 +17,11 @@ from workbench.targets.tvm.kernels.cpu import Cpu, tiles
 from workbench.targets.tvm.program import Program, layer_of, operator
 from workbench.targets.tvm.weights import Stored, Weights
 
-INLINE = 64
+MAX_INLINE_VALUES = 64
 """A constant of more values than this is a weight."""
 PRODUCTS = ("linear.default", "addmm.default", "matmul.default", "mm.default", "bmm.default")
 SUPPORTED = set(ExportedProgramImporter().convert_map) - {"einsum.default", "scaled_dot_product_attention.default"}
-"""Anything else is first broken up into these. The two left out then become products, which have kernels."""
+"""The operators that TVM imports. Others are decomposed: the two left out into products, which have kernels."""
 
 
 @functools.cache
@@ -43,7 +43,7 @@ class Lowering:
         self._shared: dict[tuple[Any, ...], Any] = {}
 
     def function(self, name: str) -> None:
-        """It takes the model's inputs, and then the weights in `parameters`."""
+        """Add the Relax function to the builder. It takes the model's inputs, and then the weights in `parameters`."""
         inputs = [
             relax.Var(node.name, relax.TensorType(_shape(node), str(node.meta["val"].dtype).removeprefix("torch.")))
             for node in self.program.inputs
@@ -58,11 +58,8 @@ class Lowering:
 
     def _convert(self, node: fx.Node) -> Any:
         name = operator(node)
-        ours = dict.fromkeys(PRODUCTS, self._product) | {
-            "embedding.default": self._embedding,
-            "layer_norm.default": self._layer_norm,
-            "softmax.int": self._softmax,
-        }
+        ours = dict.fromkeys(PRODUCTS, self._product) | {"embedding.default": self._embedding}
+        ours |= {"layer_norm.default": self._layer_norm, "softmax.int": self._softmax}
         try:
             if name in ours and node.meta["val"].dtype == torch.float32 and (result := ours[name](node)) is not None:
                 return self.builder.emit(relax.op.reshape(result, _shape(node)))
@@ -73,19 +70,16 @@ class Lowering:
             return self.importer.convert_map[name](node)
         except Exception as error:
             reason = (str(error).strip() or type(error).__name__).splitlines()[-1][:300].rstrip(".")
-            raise Fault(
-                "unsupported-op",
-                f"TVM cannot take {node.target}: {reason}.",
-                "Rewrite that part with plainer operators, or choose another target.",
-                layer_of(node) or "the model's own forward()",
-            ) from error
+            message = f"TVM cannot take {node.target}: {reason}."
+            fix = "Rewrite that part with plainer operators, or choose another target."
+            raise Fault("unsupported-op", message, fix, layer_of(node) or "the model's own forward()") from error
 
     def value(self, node: fx.Node) -> Any:
         if node not in self.importer.env:
             known = self.program.known[node]
             if torch.is_tensor(known):
                 layer = self.program.origins[node][0].rpartition(".")[0]
-                small = known.numel() <= INLINE
+                small = known.numel() <= MAX_INLINE_VALUES
                 known = relax.const(known.numpy().copy()) if small else self._array(layer, "constant", known.numpy())
             self.importer.env[node] = known
         return self.importer.env[node]
@@ -97,13 +91,13 @@ class Lowering:
     def _array(self, layer: str, role: str, array: np.ndarray) -> Any:
         return self._parameter(self.weights.store(layer, role, array))
 
-    def _as(self, node: fx.Node, *shape: int) -> Any:
+    def _reshaped(self, node: fx.Node, *shape: int) -> Any:
         if (node, shape) not in self._shared:
             self._shared[node, shape] = self.builder.emit(relax.op.reshape(self.value(node), shape))
         return self._shared[node, shape]
 
     def _call(self, kernel: Any, inputs: list[Any], *outputs: tuple[tuple[int, ...], str]) -> Any:
-        """A call that was made before is not made again: query, key and value prepare their input once."""
+        """Emit a kernel call, or reuse an identical one, so that query, key and value prepare their input once."""
         if (key := (id(kernel), *map(id, inputs))) not in self._shared:
             types = [relax.TensorType(*output) for output in outputs]
             name = self.builder.add_func(kernel, kernel.attrs["title"])
@@ -121,12 +115,12 @@ class Lowering:
         matrix = known[weight].reshape(_shape(weight)[-2:]).numpy()
         matrix = matrix.T if name == "linear.default" else matrix
         fused = bias in known and _shape(bias) == matrix.shape[1:]
-        origin, turns = self.program.origins[weight]
+        origin, transposes = self.program.origins[weight]
         called = list(node.meta.get("nn_module_stack", {}).values())
         plain = called and called[-1][1].endswith(("Linear", "Conv1D"))
         layer = layer_of(node) if plain else origin.removesuffix(".weight") or node.name
         offsets = known[bias].numpy() if fused else np.zeros(matrix.shape[1], np.float32)
-        y = self._linear(node, x, *self.weights.linear(layer, matrix, offsets, turns))
+        y = self._linear(node, x, *self.weights.linear(layer, matrix, offsets, transposes))
         if bias is None or fused:
             return y
         return self.builder.emit(relax.op.add(relax.op.reshape(y, _shape(node)), self.value(bias)))
@@ -134,15 +128,15 @@ class Lowering:
     def _linear(self, node: fx.Node, source: fx.Node, packed: Any, stored: list[Stored]) -> Any:
         (outputs, inputs), cpu = packed.report.shape, self.cpu
         tokens = math.prod(_shape(source)[:-1])
-        x, arrays, y = self._as(source, tokens, inputs), list(map(self._parameter, stored)), (tokens, outputs)
+        x, arrays, y = self._reshaped(source, tokens, inputs), list(map(self._parameter, stored)), (tokens, outputs)
         self.layouts[node] = f"{packed.report.layout}, {stored[bool(packed.top)][2]}"
         if packed.height:
             span = sparse.span(cpu, tokens, packed.height)
             shape = (tiles(tokens, span), inputs, span)
-            turned = self._call(_kernel(sparse.turning, tokens, inputs, span), [x], (shape, "float32"))
+            transposed = self._call(_kernel(sparse.turning, tokens, inputs, span), [x], (shape, "float32"))
             maker = sparse.blocks if packed.height > 1 else sparse.scattered
             kernel = _kernel(maker, tokens, inputs, outputs, span, packed.height, stored[0][2])
-            return self._call(kernel, [turned, *arrays], (y, "float32"))
+            return self._call(kernel, [transposed, *arrays], (y, "float32"))
         if packed.top:
             results = ((tokens, 4 * tiles(inputs, 4)), "uint8"), ((tokens, 2), "float32")
             rounded = self._call(_kernel(integer.rounding, tokens, inputs, packed.top), [x, arrays[0]], *results)
@@ -154,7 +148,7 @@ class Lowering:
         count, (height, inner), columns = math.prod(shape[:-2]), _shape(a)[-2:], shape[-1]
         if any(math.prod(_shape(side)[:-2]) != count for side in (a, b)):
             return None
-        operands = [self._as(a, count, height, inner), self._as(b, count, inner, columns)]
+        operands = [self._reshaped(a, count, height, inner), self._reshaped(b, count, inner, columns)]
         kernel = _kernel(dense.batched, self.cpu, count, height, inner, columns)
         return self._call(kernel, operands, ((count, height, columns), "float32"))
 
@@ -163,9 +157,9 @@ class Lowering:
             return None
         layer, count, scale = layer_of(node), math.prod(_shape(node)[:-1]), np.ones(1, np.float32)
         table = table.numpy()
-        if self.weights.narrow_table(layer, table):
+        if self.weights.quantizes_table(layer, table):
             table, scale = symmetric(table, 127, axis=1)
-        ids = self.builder.emit(relax.op.astype(self._as(node.args[1], count), "int64"))
+        ids = self.builder.emit(relax.op.astype(self._reshaped(node.args[1], count), "int64"))
         operands = [ids, self._array(layer, "table", table), self._array(layer, "scale", scale.ravel())]
         kernel = _kernel(rows.lookup, count, *table.shape, table.dtype.name, layer or "the table")
         return self._call(kernel, operands, ((count, table.shape[1]), "float32"))
@@ -176,11 +170,13 @@ class Lowering:
         if len(axes) > 1 or gain is None or bias is None:
             return None
         shape = math.prod(_shape(x)[:-1]), axes[0]
-        operands = [self._as(x, *shape), self.value(gain), self.value(bias)]
+        operands = [self._reshaped(x, *shape), self.value(gain), self.value(bias)]
         return self._call(_kernel(rows.normalisation, *shape, epsilon), operands, (shape, "float32"))
 
     def _softmax(self, node: Any) -> Any:
         (x, axis), shape = node.args[:2], (math.prod(_shape(node)[:-1]), _shape(node)[-1])
         if axis not in (-1, len(_shape(node)) - 1) or x.meta["val"].dtype != torch.float32:
             return None
-        return self._call(_kernel(rows.normalised_exponentials, *shape), [self._as(x, *shape)], (shape, "float32"))
+        return self._call(
+            _kernel(rows.normalised_exponentials, *shape), [self._reshaped(x, *shape)], (shape, "float32")
+        )

@@ -23,12 +23,12 @@ def operator(node: fx.Node) -> str:
 
 
 def layer_of(node: fx.Node) -> str:
-    """The path of the module that the node is in."""
+    """Return the path of the module that the node is in."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return paths[-1].partition("@")[0].partition(".")[2] if paths else ""
 
 
-def _writes(node: fx.Node) -> bool:
+def _mutates(node: fx.Node) -> bool:
     return bool(getattr(getattr(node.target, "_schema", None), "is_mutable", False))
 
 
@@ -38,7 +38,7 @@ class Program:
         with torch.no_grad():
             exported = torch.export.export(module, tuple(tensors(example).values()))
             self._evaluate(exported)
-            if any(_writes(node) or operator(node) not in supported for node in self.steps):
+            if any(_mutates(node) or operator(node) not in supported for node in self.steps):
                 table = torch.export.default_decompositions().materialize()
                 kept = {op: rule for op, rule in table.items() if str(op).partition(".")[2] not in supported}
                 self._evaluate(exported.run_decompositions(kept))
@@ -62,15 +62,15 @@ class Program:
                 self.known[node] = getattr(exported.graph_module, node.target)
             elif node.op == "output":
                 self.output = next(x for x in node.args[0] if x.name in signature.user_outputs)
-            elif _writes(node):
+            elif _mutates(node):
                 self.steps.append(node)
             elif not node.users:
                 continue
             elif all(source in self.known for source in node.all_input_nodes):
                 args, named = fx.node.map_arg((node.args, node.kwargs), self.known.__getitem__)
                 self.known[node] = node.target(*args, **named)
-                name, turns = next((self.origins[x] for x in node.all_input_nodes if x in self.origins), ("", 0))
-                self.origins[node] = name, turns + (operator(node) in TRANSPOSES)
+                name, transposes = next((self.origins[x] for x in node.all_input_nodes if x in self.origins), ("", 0))
+                self.origins[node] = name, transposes + (operator(node) in TRANSPOSES)
             else:
                 self.steps.append(node)
 

@@ -10,38 +10,24 @@ from tvm.relax.backend.cpu_generic import pipeline
 
 from workbench.targets.tvm.kernels.cpu import Cpu, divisor
 
-WORTH_A_THREAD = 8192
-
-
-def _gelu(x: Any) -> Any:
-    return x * (topi.fast_erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
-
-
-def _gelu_tanh(x: Any) -> Any:
-    return x * (topi.fast_tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) * 0.5 + 0.5)
-
-
-def _silu(x: Any) -> Any:
-    return x * (topi.fast_tanh(x * 0.5) * 0.5 + 0.5)
-
-
+MIN_PARALLEL_SIZE = 8192
+GELU_SCALE = math.sqrt(2 / math.pi)
 POLYNOMIALS = {
-    "relax.nn.gelu": _gelu,
-    "relax.nn.gelu_tanh": _gelu_tanh,
-    "relax.nn.silu": _silu,
+    "relax.nn.gelu": lambda x: x * (topi.fast_erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
+    "relax.nn.gelu_tanh": lambda x: x * (topi.fast_tanh((x + x * x * x * 0.044715) * GELU_SCALE) * 0.5 + 0.5),
+    "relax.nn.silu": lambda x: x * (topi.fast_tanh(x * 0.5) * 0.5 + 0.5),
     "relax.erf": topi.fast_erf,
     "relax.tanh": topi.fast_tanh,
 }
-"""TVM's own call the C library once for each value. These are as exact, and vectorize."""
+"""Polynomial activations, which vectorize. TVM's own are no more exact, and call the C library for each value."""
 
 
 def compile_for(cpu: Cpu, module: Any) -> Any:
-    rules = {
-        name: lambda builder, call, rule=rule, name=name: builder.call_te(
-            rule, call.args[0], primfunc_name_hint=name.rpartition(".")[2]
-        )
-        for name, rule in POLYNOMIALS.items()
-    }
+    def legalizer(name: str) -> Any:
+        hint = name.rpartition(".")[2]
+        return lambda builder, call: builder.call_te(POLYNOMIALS[name], call.args[0], primfunc_name_hint=hint)
+
+    rules = {name: legalizer(name) for name in POLYNOMIALS}
     transform, target = relax.transform, cpu.target
     passes = [
         *pipeline.library_dispatch_passes(target),
@@ -59,7 +45,7 @@ def compile_for(cpu: Cpu, module: Any) -> Any:
 
 
 def scheduled(function: Any) -> Any:
-    """Elementwise steps become one loop nest, with the outer loops parallel and the innermost in vectors."""
+    """Return the function with elementwise steps in one loop nest: outer loops parallel, innermost vectorized."""
     if not isinstance(function.body, s_tir.SBlockRealize) or function.body.block.name_hint != "root":
         return function  # written as plain loops, like our kernels and TVM's scans
     schedule = s_tir.Schedule(function)
@@ -70,11 +56,11 @@ def scheduled(function: Any) -> Any:
                 schedule.compute_inline(block)
     for block in schedule.get_child_blocks(root):
         with suppress(s_tir.ScheduleError):  # a scan or a scatter keeps its order
-            _spread(schedule, block)
+            _parallelize(schedule, block)
     return schedule.mod["main"].without_attr("global_symbol")
 
 
-def _spread(schedule: Any, block: Any) -> None:
+def _parallelize(schedule: Any, block: Any) -> None:
     loops, kinds = schedule.get_loops(block), [axis.iter_type for axis in schedule.get(block).iter_vars]
     sizes: list[Any] = [getattr(schedule.get(loop).extent, "value", None) for loop in loops]
     if not loops or len(loops) != len(kinds) or None in sizes:
@@ -82,5 +68,5 @@ def _spread(schedule: Any, block: Any) -> None:
     outer = [loop for loop, kind in zip(loops, kinds, strict=True) if kind == tvm.tirx.IterVar.DataPar]
     if len(outer) == len(loops):
         schedule.vectorize(schedule.split(outer.pop(), [None, divisor(sizes[-1])])[1])
-    if outer and math.prod(sizes) >= WORTH_A_THREAD:
+    if outer and math.prod(sizes) >= MIN_PARALLEL_SIZE:
         schedule.parallel(schedule.fuse(*outer))

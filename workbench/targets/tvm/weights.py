@@ -17,10 +17,10 @@ Packer = Callable[[str, np.ndarray, np.ndarray], Packed]
 
 
 class Weights:
-    """Each array is written as it comes, so memory holds one packed weight at a time."""
+    """Writes each array to the archive as it comes, so that memory holds one packed weight at a time."""
 
-    def __init__(self, archive: zipfile.ZipFile, packer: Packer, narrow_table: Callable[[str, Any], bool]) -> None:
-        self._archive, self._packer, self.narrow_table = archive, packer, narrow_table
+    def __init__(self, archive: zipfile.ZipFile, packer: Packer, quantizes_table: Callable[[str, Any], bool]) -> None:
+        self._archive, self._packer, self.quantizes_table = archive, packer, quantizes_table
         self._stored: dict[bytes, Stored] = {}
         self._linears: dict[bytes, tuple[Packed, list[Stored]]] = {}
         self.bytes_by_layer: Counter[str] = Counter()
@@ -38,12 +38,12 @@ class Weights:
             self.bytes_by_layer[layer] += array.nbytes
         return self._stored[key]
 
-    def linear(self, layer: str, weight: np.ndarray, bias: np.ndarray, turns: int) -> tuple[Packed, list[Stored]]:
+    def linear(self, layer: str, weight: np.ndarray, bias: np.ndarray, transposes: int) -> tuple[Packed, list[Stored]]:
         if (key := layer.encode() + _digest(weight.T) + _digest(bias)) not in self._linears:
             packed = self._packer(layer, weight, bias)
             stored = [self.store(layer, role, array) for role, array in packed.arrays.items()]
             size = sum(array.nbytes for array in packed.arrays.values())
-            report = packed.report.model_copy(update={"transposes": turns, "size_bytes": size})
+            report = packed.report.model_copy(update={"transposes": transposes, "size_bytes": size})
             self._linears[key] = Packed(report, {}, packed.height, packed.top), stored
         return self._linears[key]
 

@@ -8,20 +8,20 @@ from tvm.script import tirx as T
 from tvm.target import codegen
 
 ON_STACK = {"scope": "local", "annotations": {"disable_lower_builtin": True}}
-"""From the stack, LLVM moves a small buffer into registers."""
+"""Options that put a small buffer on the stack, from where LLVM moves it into registers."""
 
 
 @dataclass(frozen=True)
 class Cpu:
     name: str
     lanes: int
-    """Floats in one vector register."""
+    """The number of floats in one vector register."""
     dot: str
     """How bytes are multiplied: "vnni", "pairs" (x86 without it) or "plain"."""
 
     @classmethod
     def named(cls, name: str | None = None) -> "Cpu":
-        """By LLVM's name for it, or else this machine's."""
+        """Return the CPU that LLVM knows by this name, or else this machine's."""
         name = name or str(codegen.llvm_get_system_cpu())
         has = cls(name, 0, "").features.__contains__
         lanes = 16 if has("avx512bw") else 8 if has("avx2") else 4
@@ -39,12 +39,12 @@ class Cpu:
         return tvm.target.Target({"kind": "llvm", "mcpu": self.name})
 
     def tile(self, rows: int, columns: int) -> tuple[int, int]:
-        """Rows by columns of sums that fill three quarters of the registers: 32 with AVX-512, and 16 with AVX2."""
+        """Return the rows and columns of a tile whose sums fill 3/4 of the registers (32 with AVX-512, 16 in AVX2)."""
         return min(rows, 6), min(columns, 64 if self.lanes == 16 else 16)
 
 
 def by_hand(title: str) -> dict[str, Any]:
-    """A kernel's attributes, which keep TVM from fusing or scheduling it."""
+    """Return a kernel's attributes, which keep TVM from fusing or scheduling it."""
     return {"title": title, "op_pattern": 8, "tirx.noalias": True}
 
 

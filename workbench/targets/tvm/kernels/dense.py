@@ -9,13 +9,13 @@ from workbench.targets.tvm.kernels.cpu import ON_STACK, Cpu, by_hand, start, til
 
 
 def panels(weight: np.ndarray, width: int) -> np.ndarray:
-    """Inputs by outputs becomes panels by inputs by `width`, so that a tile reads its weights in one run."""
+    """Return an inputs-by-outputs weight as panels by inputs by `width`, so that a tile reads it contiguously."""
     outputs = weight.shape[1]
     return np.stack([weight[:, min(first, outputs - width) :][:, :width] for first in range(0, outputs, width)])
 
 
 def linear(cpu: Cpu, tokens: int, inputs: int, outputs: int) -> Any:
-    """y = x W + bias, with W in panels."""
+    """Return a kernel for y = x W + bias, with W in panels."""
     rows, width = cpu.tile(tokens, outputs)
 
     @T.prim_func(private=True, s_tir=True)
@@ -46,7 +46,7 @@ def linear(cpu: Cpu, tokens: int, inputs: int, outputs: int) -> Any:
 
 
 def batched(cpu: Cpu, count: int, height: int, inner: int, columns: int) -> Any:
-    """Products of two activations, one for each head."""
+    """Return a kernel that multiplies two activations, once for each head."""
     rows, width = cpu.tile(height, columns)
 
     @T.prim_func(private=True, s_tir=True)

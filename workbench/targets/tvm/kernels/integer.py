@@ -21,13 +21,13 @@ INTRINSICS = {
 
 
 def tile(cpu: Cpu, tokens: int, outputs: int) -> tuple[int, int]:
-    """In whole registers. Without VNNI, the partial products need a few of them too."""
+    """Return a tile's rows and columns, in whole registers. Without VNNI, the partial products need a few too."""
     rows, width = cpu.tile(tokens, outputs)
     return rows if cpu.dot == "vnni" else min(rows, 4), width // cpu.lanes * cpu.lanes
 
 
 def interleaved(integers: np.ndarray, width: int) -> np.ndarray:
-    """Panels in which the weights of four inputs lie side by side, as one instruction takes them."""
+    """Return panels in which the weights of four inputs lie side by side, as one instruction takes them."""
     padded = panels(np.pad(integers, ((0, -len(integers) % 4), (0, 0))), width)
     return padded.reshape(len(padded), -1, 4, width).swapaxes(2, 3).reshape(len(padded), -1, 4 * width)
 
@@ -51,7 +51,7 @@ def dot(cpu: Cpu, sums: Any, four: Any, weights: Any) -> Any:
 
 
 def rounding(tokens: int, inputs: int, top: int) -> Any:
-    """Smooths each token by `gain`, and rounds it to 0..top. `grid` takes its low end and its step."""
+    """Return a kernel that smooths each token by `gain` and rounds it to 0..top. `grid` gets its low end and step."""
     lanes = divisor(inputs)
 
     @T.prim_func(private=True, s_tir=True)
@@ -86,7 +86,7 @@ def rounding(tokens: int, inputs: int, top: int) -> Any:
 
 
 def linear(cpu: Cpu, tokens: int, inputs: int, outputs: int) -> Any:
-    """The rows of `columns` are each output's scale, the sum of its weights, and its bias."""
+    """Return a kernel for the INT8 product. `columns` holds each output's scale, sum of weights and bias."""
     (rows, width), lanes, fours = tile(cpu, tokens, outputs), cpu.lanes, tiles(inputs, 4)
 
     @T.prim_func(private=True, s_tir=True)

@@ -9,7 +9,7 @@ from workbench.targets.tvm.kernels.cpu import ON_STACK, by_hand, divisor
 
 
 def exp(x: Any) -> Any:
-    """For x <= 0, in operations that vectorize: 2^n goes into the exponent's bits, and the rest is a short series."""
+    """Return exp(x) for x <= 0, in operations that vectorize: 2^n from the exponent's bits, times a short series."""
     x = T.max(x, T.float32(-88))
     n = T.floor(x * T.float32(math.log2(math.e)) + T.float32(0.5))
     rest, series = x - n * T.float32(math.log(2)), T.float32(1 / math.factorial(6))
@@ -83,7 +83,7 @@ def normalisation(rows: int, size: int, epsilon: float) -> Any:
 
 
 def lookup(count: int, rows: int, size: int, dtype: str, name: str) -> Any:
-    """Compiled code checks no bounds, so this does: a wrong id would read outside the table, or crash."""
+    """Return a kernel that looks up rows. It checks each id, as a wrong one would read outside the table or crash."""
     lanes, refusal = divisor(size), f"An id is out of range for {name}, which takes 0 to {rows - 1}."
 
     @T.prim_func(private=True, s_tir=True)

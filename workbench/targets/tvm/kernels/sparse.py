@@ -13,7 +13,7 @@ from workbench.targets.tvm.kernels.cpu import ON_STACK, Cpu, by_hand, divisor, s
 
 
 def compressed(weight: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Of inputs by outputs: the blocks of `height` outputs that hold anything, their inputs, and each group's first."""
+    """Return an inputs-by-outputs weight's nonzero blocks of `height` outputs, their inputs, and each group's start."""
     blocks = weight.reshape(len(weight), -1, height).swapaxes(0, 1)
     used: Any = blocks.any(-1)
     used[0, 0] = True  # TVM has no empty tensors
@@ -26,7 +26,7 @@ def index_type(inputs: int) -> str:
 
 
 def span(cpu: Cpu, tokens: int, height: int) -> int:
-    """How many tokens are worked on at once: as many as have registers for their sums."""
+    """Return how many tokens are worked on at once: as many as have registers for their sums."""
     most = 64 if height == 1 else 16 if cpu.lanes == 16 else min(12, 96 // height)
     return tiles(tokens, tiles(tokens, most))
 
@@ -50,7 +50,7 @@ def turning(tokens: int, inputs: int, rows: int) -> Any:
 
 
 def blocks(tokens: int, inputs: int, outputs: int, rows: int, height: int, dtype: str) -> Any:
-    """A block is a vector of outputs, which is added to each token's sums, times that token's input."""
+    """Return a kernel that adds each block, a vector of outputs, to each token's sums, times that token's input."""
     groups = outputs // height
 
     @T.prim_func(private=True, s_tir=True)
@@ -86,7 +86,7 @@ def blocks(tokens: int, inputs: int, outputs: int, rows: int, height: int, dtype
 
 
 def scattered(tokens: int, inputs: int, outputs: int, rows: int, height: int, dtype: str) -> Any:
-    """Here the vector is of tokens, and one weight multiplies it. A few outputs are then turned back together."""
+    """Return a kernel in which one weight multiplies a vector of tokens. Outputs are transposed back a few at once."""
     step = divisor(outputs)
 
     @T.prim_func(private=True, s_tir=True)
