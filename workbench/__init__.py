@@ -9,21 +9,6 @@ from workbench.ui.display import Workbench
 from workbench.workspace import Run
 
 __all__ = [
-    "Cancelled",
-    "Finding",
-    "Latency",
-    "Layer",
-    "Point",
-    "Preview",
-    "Quality",
-    "Recipe",
-    "Repair",
-    "Run",
-    "Weight",
-    "Workbench",
-    "WorkbenchError",
-    "compare",
-    "diagnose",
-    "load_pruned",
-    "save_pruned",
-]
+    "Cancelled", "Finding", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe", "Repair", "Run", "Weight",
+    "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned", "save_pruned",
+]  # fmt: skip

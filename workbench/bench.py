@@ -48,19 +48,9 @@ class Bench:
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
-            model,
-            data,
-            calibration,
-            task,
-            batch_size,
-            length,
-            threads,
-            example_inputs,
-            tokenizer,
-            columns,
-            labels,
+            model, data, calibration, task, batch_size, length, threads, example_inputs, tokenizer, columns, labels,
             max_rows,
-        )
+        )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
         self._cancel, self._busy = threading.Event(), threading.RLock()
@@ -76,7 +66,7 @@ class Bench:
         return model if isinstance(model, str) else type(model).__name__
 
     def preview(self, *, progress: Listener | None = None) -> Preview:
-        """How the data will be read. It fetches the model's config, and not its weights."""
+        """Return how the data will be read. This fetches the model's config, and not its weights."""
         with self.working(progress) as session:
             return self.settings.preview(session)
 
@@ -105,7 +95,7 @@ class Bench:
         progress: Listener | None = None,
         on_run: Callable[[Run], Any] | None = None,
     ) -> Run:
-        """The run of least "latency" or "size" that loses at most `max_drop` points, found within so many seconds.
+        """Return the run of least "latency" or "size" that loses at most `max_drop` points, in `time_budget` seconds.
 
         `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
         """
@@ -114,13 +104,13 @@ class Bench:
             return Search(session, self.settings, goal, on_run).run()
 
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
-        """A run's linear layers and embedding tables, the most sensitive to quantization first."""
+        """Return a run's linear layers and embedding tables, the most sensitive to quantization first."""
         run.require_ok("analyse")
         with self.working(progress) as session:
             return analyse_layers(session, self.settings.job_of(session, run.job), run.recipe, run.folder)
 
     def patterns(self, run: Run, *, progress: Listener | None = None) -> Mapping[str, Any]:
-        """For each of a run's linear layers, an array of outputs by inputs that is false where a weight is zero."""
+        """Return a mask for each of a run's linear layers: outputs by inputs, and false where a weight is zero."""
         run.require_ok("analyse")
         with self.working(progress) as session:
             return zeros.patterns(session, self.settings.job_of(session, run.job), run.recipe)
@@ -132,7 +122,7 @@ class Bench:
         block: tuple[int, int] = (16, 1),
         progress: Listener | None = None,
     ) -> list[Point]:
-        """The whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
+        """Return the whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
         with self.working(progress) as session:
             return zeros.curve(session, self.settings.job(session), block, sparsities)
 
@@ -146,19 +136,17 @@ class Bench:
         with self.working(progress) as session:
             model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]
-            return saved_folder.write(
-                {path.name: path for path in paths if path.name != RESULT}, Path(folder).expanduser()
-            )
+            files: dict[str, Path | bytes] = {path.name: path for path in paths if path.name != RESULT}
+            return saved_folder.write(files, Path(folder).expanduser())
 
     def predict(
         self, run: Run, text: str = "", pair: str | None = None, *, progress: Listener | None = None
     ) -> dict[str, dict[str, float]]:
-        """The answer to a text, as numbers by name, under "original" and under "run". A module takes no text."""
+        """Return the scores for a text by name, under "original" and under "run". A plain module takes no text."""
         run.require_ok("try")
         if run.untrusted and run.recipe.target != "onnx":
-            raise WorkbenchError(
-                "Loading this run's file can run code. If you trust its archive, open it with trust=True."
-            )
+            message = "Loading this run's file can run code. If you trust its archive, open it with trust=True."
+            raise WorkbenchError(message)
         task, target = TASKS[run.job.task], TARGETS[run.recipe.target]
         asked = task.question(text, pair)
         with self.working(progress, IDLE_SECONDS) as session:
@@ -179,12 +167,12 @@ class Bench:
             return archive.save(self.store, Path(path).expanduser(), session.listener)
 
     def open_results(self, path: str | os.PathLike[str], *, trust: bool = False) -> list[Run]:
-        """Add the runs of such a zip. With `trust`, its PyTorch and TVM files may be loaded, which can run code."""
+        """Add the runs from `save_results`. With `trust`, their PyTorch and TVM files may load, which can run code."""
         with self.working():
             return archive.open_into(self.store, Path(path).expanduser(), trust)
 
     def disk_use(self) -> dict[str, int]:
-        """Bytes in the workspace: of "runs", of the "cache", and of "data"."""
+        """Return the bytes that the workspace uses for "runs", the "cache" and "data"."""
         return self.store.disk_use()
 
     def clear_cache(self) -> None:
@@ -198,12 +186,12 @@ class Bench:
 
     @contextmanager
     def working(self, progress: Listener | None = None, idle_seconds: float = 0) -> Iterator[Session]:
-        """For the package's own use: holds the workspace and its workers."""
+        """Lock the workspace and its workers, and yield the session that runs stages. This is for internal use."""
         with self._busy:
             self._cancel.clear()
-            threads = self.settings.threads or machine.cpu_count()
+            threads, listener = self.settings.threads or machine.cpu_count(), progress or (lambda stage, fraction: None)
             try:
-                with self.store.session(threads, self._cancel, progress or _ignore, idle_seconds) as session:
+                with self.store.session(threads, self._cancel, listener, idle_seconds) as session:
                     yield session
             except StageFailed as failure:
                 raise WorkbenchError(str(failure.finding or failure)) from None
@@ -212,7 +200,3 @@ class Bench:
 
     def __repr__(self) -> str:
         return f"Workbench({self.model_name!r}, workspace={str(self.store.folder)!r})"
-
-
-def _ignore(stage: str, fraction: float | None) -> None:
-    pass

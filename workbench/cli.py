@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from workbench.core import Listener, Recipe, WorkbenchError
 from workbench.core.card import disk_text, finding_text
@@ -23,123 +25,94 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 
 Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
-Task = Annotated[str | None, typer.Option(help="Found from the checkpoint if not given.")]
-Data = Annotated[str | None, typer.Option(help="The file that quality is reported on.")]
-Calibration = Annotated[str | None, typer.Option(help="The text that pruning and INT8 are fitted on.")]
-Tokenizer = Annotated[str | None, typer.Option(help="A Hub name or folder, for a checkpoint that has none.")]
-Columns = Annotated[str | None, typer.Option(help="The data's columns, such as text=Review,label=Stars.")]
-Labels = Annotated[str | None, typer.Option(help="Your labels as the model's, such as refund=0,billing=1.")]
-MaxRows = Annotated[int | None, typer.Option(help="Score a seeded sample of at most this many rows.")]
-BatchSize = Annotated[int, typer.Option(help="For timing and scoring.")]
-Length = Annotated[int | None, typer.Option(help="Tokens to time at; the data's median if not given.")]
-Threads = Annotated[int | None, typer.Option(help="Every core if not given.")]
-Workspace = Annotated[Path, typer.Option(help="Where runs and the cache are kept.")]
-Out = Annotated[Path | None, typer.Option(help="Save the model to this folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Workspace = Annotated[Path, Option(help="Where runs and the cache are kept.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def _shared_options(
+    task: Annotated[str | None, Option(help="Found from the checkpoint if not given.")] = None,
+    data: Annotated[str | None, Option(help="The file that quality is reported on.")] = None,
+    calibration: Annotated[str | None, Option(help="The text that pruning and INT8 are fitted on.")] = None,
+    tokenizer: Annotated[str | None, Option(help="A Hub name or folder, for a checkpoint that has none.")] = None,
+    columns: Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")] = None,
+    labels: Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")] = None,
+    max_rows: Annotated[int | None, Option(help="Score a seeded sample of at most this many rows.")] = None,
+    batch_size: Annotated[int, Option(help="For timing and scoring.")] = 1,
+    length: Annotated[int | None, Option(help="Tokens to time at; the data's median if not given.")] = None,
+    threads: Annotated[int | None, Option(help="Every core if not given.")] = None,
+    workspace: Workspace = Path("workbench-runs"),
+    out: Annotated[Path | None, Option(help="Save the model to this folder.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Declare the options that `run` and `search` both take. Only the signature is used."""
+
+
+def _with_shared_options(command: Any) -> Any:
+    """Put the shared options in place of a command's `**options`, in the signature that Typer reads."""
+    *own, _ = inspect.signature(command).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *inspect.signature(_shared_options).parameters.values()])
+    return command
 
 
 @app.callback(invoke_without_command=True)
 def main(
     context: typer.Context,
-    folder: Annotated[Path | None, typer.Option(help="Copy the notebooks here, and work here.")] = None,
+    folder: Annotated[Path | None, Option(help="Copy the notebooks here, and work here.")] = None,
 ) -> None:
     """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
     if context.invoked_subcommand is None:
-        with _wrong_calls(False):
+        with _exit_on_error(False):
             notebook = notebooks.provide(folder).resolve() / notebooks.FIRST
         raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
 
 
 @app.command()
+@_with_shared_options
 def run(
-    context: typer.Context,
     model: Model,
-    recipe: Annotated[Path | None, typer.Option(help="A recipe as JSON; the flags below override it.")] = None,
-    quantize: Annotated[str | None, typer.Option(help="none, int8-dynamic, int8-static, int4-weights or fp16.")] = None,
-    embeddings: Annotated[str | None, typer.Option(help="auto, fp32, fp16, int8 or int4.")] = None,
-    prune: Annotated[str | None, typer.Option(help="none, structured, magnitude or block.")] = None,
-    sparsity: Annotated[float | None, typer.Option(help="The share of the blocks' weights to remove.")] = None,
-    target: Annotated[str | None, typer.Option(help="onnx, torchscript, torch-export or tvm.")] = None,
-    lengths: Annotated[str | None, typer.Option(help="Fixed lengths to export for, such as 32,128.")] = None,
-    task: Task = None,
-    data: Data = None,
-    calibration: Calibration = None,
-    tokenizer: Tokenizer = None,
-    columns: Columns = None,
-    labels: Labels = None,
-    max_rows: MaxRows = None,
-    batch_size: BatchSize = 1,
-    length: Length = None,
-    threads: Threads = None,
-    workspace: Workspace = Path("workbench-runs"),
-    out: Out = None,
-    as_json: Json = False,
+    recipe: Annotated[Path | None, Option(help="A recipe as JSON; the flags below override it.")] = None,
+    quantize: Annotated[str | None, Option(help="none, int8-dynamic, int8-static, int4-weights or fp16.")] = None,
+    embeddings: Annotated[str | None, Option(help="auto, fp32, fp16, int8 or int4.")] = None,
+    prune: Annotated[str | None, Option(help="none, structured, magnitude or block.")] = None,
+    sparsity: Annotated[float | None, Option(help="The share of the blocks' weights to remove.")] = None,
+    target: Annotated[str | None, Option(help="onnx, torchscript, torch-export or tvm.")] = None,
+    lengths: Annotated[str | None, Option(help="Fixed lengths to export for, such as 32,128.")] = None,
+    **options: Any,
 ) -> None:
     """Carry out one recipe, verify it and measure it."""
-    flags: dict[str, Any] = {
-        "quantize": quantize,
-        "embeddings": embeddings,
-        "prune": prune,
-        "sparsity": sparsity,
-        "target": target,
-    }
-    flags["lengths"] = lengths.replace(",", " ").split() if lengths else None
-
-    def work() -> Run:
+    flags: dict[str, Any] = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity}
+    flags |= {"target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
+    with _exit_on_error(options["as_json"]):
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
-        bench = _bench(context.params)
-        return bench.run(chosen, progress=_stage_printer())
-
-    _finish(work, out, as_json)
+        result = _bench(model, options).run(chosen, progress=_stage_printer())
+        _save_and_report(result, options["out"], options["as_json"])
 
 
 @app.command()
+@_with_shared_options
 def search(
-    context: typer.Context,
     model: Model,
-    max_drop: Annotated[float, typer.Option(help="The points of quality that may be lost.")],
-    objective: Annotated[str, typer.Option(help="What to make least: latency or size.")] = "latency",
-    time_budget: Annotated[float, typer.Option(help="Seconds. Run the command again to resume.")] = DEFAULT_SECONDS,
-    task: Task = None,
-    data: Data = None,
-    calibration: Calibration = None,
-    tokenizer: Tokenizer = None,
-    columns: Columns = None,
-    labels: Labels = None,
-    max_rows: MaxRows = None,
-    batch_size: BatchSize = 1,
-    length: Length = None,
-    threads: Threads = None,
-    workspace: Workspace = Path("workbench-runs"),
-    out: Out = None,
-    as_json: Json = False,
+    max_drop: Annotated[float, Option(help="The points of quality that may be lost.")],
+    objective: Annotated[str, Option(help="What to make least: latency or size.")] = "latency",
+    time_budget: Annotated[float, Option(help="Seconds. Run the command again to resume.")] = DEFAULT_SECONDS,
+    **options: Any,
 ) -> None:
     """Find the fastest model within a budget of quality."""
-
-    def work() -> Run:
-        bench = _bench(context.params)
-        return bench.search(
-            max_drop,
-            objective=objective,
-            time_budget=time_budget,
-            progress=_stage_printer(),
-            on_run=lambda trial: print(trial, file=sys.stderr),
-        )
-
-    _finish(work, out, as_json)
+    with _exit_on_error(options["as_json"]):
+        bench, progress, log = _bench(model, options), _stage_printer(), partial(print, file=sys.stderr)
+        result = bench.search(max_drop, objective=objective, time_budget=time_budget, progress=progress, on_run=log)
+        _save_and_report(result, options["out"], options["as_json"])
 
 
 @app.command()
 def doctor(
     path: Annotated[str, typer.Argument(help="A model file or folder, or the text of an error.")],
-    original: Annotated[str | None, typer.Option(help="The Hub name or folder to compare an export with.")] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Load a TorchScript or .pt2 file, which can run its code.")
-    ] = False,
+    original: Annotated[str | None, Option(help="The Hub name or folder to compare an export with.")] = None,
+    trust: Annotated[bool, Option("--trust", help="Load a TorchScript or .pt2 file, which can run its code.")] = False,
     as_json: Json = False,
 ) -> None:
     """Say what is wrong with a model's files. No code in them is run without --trust."""
-    with _wrong_calls(as_json):
+    with _exit_on_error(as_json):
         findings = diagnose(path, original=original, trust=trust)
     report = {"findings": [finding.model_dump() for finding in findings]}
     print(json.dumps(report) if as_json else "\n".join(map(finding_text, findings)) or HEALTHY)
@@ -149,25 +122,25 @@ def doctor(
 @app.command(name="workspace")
 def show_workspace(
     workspace: Workspace = Path("workbench-runs"),
-    clear_cache: Annotated[bool, typer.Option("--clear-cache", help="Remove what can be made again.")] = False,
+    clear_cache: Annotated[bool, Option("--clear-cache", help="Remove what can be made again.")] = False,
 ) -> None:
     """Say how much disk the workspace uses."""
-    with _wrong_calls(False):
+    with _exit_on_error(False):
         bench = Workbench(workspace=workspace)
         if clear_cache:
             bench.clear_cache()
     print(disk_text(bench.disk_use()))
 
 
-def _bench(options: dict[str, Any]) -> Workbench:
-    """From those of a command's options that a workbench takes."""
+def _bench(model: str, options: dict[str, Any]) -> Workbench:
+    """Return a workbench for the model, set up with those of the options that `Workbench` takes."""
     taken = {name: options[name] for name in inspect.signature(Workbench).parameters if name in options}
     for name in ("columns", "labels"):
         pairs = [part.rpartition("=") for part in (taken[name] or "").split(",") if part.strip()]
         if not all(key.strip() for key, _, _ in pairs):
             raise WorkbenchError(f"--{name} {taken[name]} cannot be read. Write it as name=value,name=value.")
         taken[name] = {key.strip(): value.strip() for key, _, value in pairs}
-    return Workbench(**taken)
+    return Workbench(model, **taken)
 
 
 def _read_recipe(path: Path | None) -> Recipe:
@@ -189,7 +162,7 @@ def _stage_printer() -> Listener:
 
 
 @contextmanager
-def _wrong_calls(as_json: bool) -> Iterator[None]:
+def _exit_on_error(as_json: bool) -> Iterator[None]:
     try:
         yield
     except WorkbenchError as error:
@@ -200,15 +173,12 @@ def _wrong_calls(as_json: bool) -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def _finish(work: Callable[[], Run], out: Path | None, as_json: bool) -> None:
-    with _wrong_calls(as_json):
-        result = work()
-        if out and result.ok:
-            result.save(out)
-    summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes}
-    summary |= {"latency_ms": result.latency and result.latency.median_ms}
-    summary |= result.model_dump(
-        mode="json", include={"id", "recipe", "quality", "latency", "findings", "stage", "trials"}
-    )
+def _save_and_report(result: Run, out: Path | None, as_json: bool) -> None:
+    if out and result.ok:
+        result.save(out)
+    latency_ms = result.latency and result.latency.median_ms
+    summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes, "latency_ms": latency_ms}
+    fields = {"id", "recipe", "quality", "latency", "findings", "stage", "trials"}
+    summary |= result.model_dump(mode="json", include=fields)
     print(json.dumps(summary) if as_json else result)
     raise typer.Exit(0 if result.ok else 1)

@@ -14,7 +14,7 @@ from workbench.core.measurements import (
     Trial,
     Verification,
     Weight,
-)
+)  # fmt: skip
 from workbench.core.progress import Listener, report, track
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record

@@ -27,22 +27,22 @@ def milliseconds(time: float) -> str:
     return f"{time:.1f} ms" if time >= 1 else f"{time:.2g} ms"
 
 
-def _times(ratio: float, better: str, worse: str) -> str:
+def _ratio_text(ratio: float, better: str, worse: str) -> str:
     if 0.95 < ratio < 1.05:
         return f"no {better}"
     return f"{ratio:.1f}\u00d7 {better}" if ratio > 1 else f"{1 / ratio:.1f}\u00d7 {worse}"
 
 
 def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
-    """For each figure: its value, how it compares with the original, and how it was measured."""
+    """Return each headline figure's value, how it compares with the original, and how it was measured."""
     figures = []
     if size := run.size:
         zipped = f", {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
-        ratio = _times(size.original / size.total, "smaller", "larger")
+        ratio = _ratio_text(size.original / size.total, "smaller", "larger")
         figures.append((megabytes(size.total), ratio, f"from {megabytes(size.original)}{zipped}"))
     if latency := run.latency:
         setting = f"{latency.batch_size} \u00d7 {latency.length} {latency.unit}".strip() + f", {latency.threads} thread"
-        ratio = _times(latency.speedup, "faster", "slower")
+        ratio = _ratio_text(latency.speedup, "faster", "slower")
         figures.append((milliseconds(latency.median_ms), ratio, setting + "s" * (latency.threads > 1)))
     if quality := run.quality:
         ends = sorted(quality.interval, key=quality.after)
@@ -86,11 +86,8 @@ def figures_html(run: RunRecord) -> str:
 
 
 def finding_html(finding: Finding) -> str:
-    script = (
-        f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script)}</pre></details>"
-        if finding.script
-        else ""
-    )
+    details = f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script or '')}</pre></details>"
+    script = details if finding.script else ""
     offers = "".join(f"<div>{escape(x.label)}: <code>{escape(x.to_python())}</code></div>" for x in finding.repairs)
     where = f" <code>{escape(finding.where)}</code>" if finding.where else ""
     return (
@@ -108,13 +105,10 @@ def traceback_html(run: RunRecord) -> str:
     return f"<details><summary>Traceback</summary><pre>{escape(run.traceback)}</pre></details>" if run.traceback else ""
 
 
-def findings_html(run: RunRecord) -> str:
-    return "".join(map(finding_html, worst_first(run.findings))) + traceback_html(run)
-
-
 def as_html(run: RunRecord) -> str:
     title = f'<div><b>{escape(run.recipe.label)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
-    return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings_html(run)}</div>'
+    findings = "".join(map(finding_html, worst_first(run.findings))) + traceback_html(run)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings}</div>'
 
 
 def html_table(header: list[str], rows: list[list[str]]) -> str:

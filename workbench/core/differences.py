@@ -8,7 +8,7 @@ from workbench.core.run import RunRecord
 
 
 class Differences(Record):
-    """From the first run to the second: nodes by operator, and bytes by part, where negative is fewer."""
+    """The change between two runs: nodes by operator, and bytes by part, where a negative number means fewer."""
 
     added: dict[str, int]
     removed: dict[str, int]

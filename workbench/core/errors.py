@@ -18,7 +18,7 @@ class Repair(Record):
 
     @field_validator("changes")
     @classmethod
-    def _as_in_a_recipe(cls, changes: dict[str, Any]) -> dict[str, Any]:
+    def _lists_to_tuples(cls, changes: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
 
     def to_python(self) -> str:
@@ -56,7 +56,7 @@ class Finding(Record):
 
 
 class WorkbenchError(Exception):
-    """A wrong call. The message gives the cause and the next step."""
+    """The caller asked for something that cannot be done. The message gives the cause and the next step."""
 
 
 class Cancelled(WorkbenchError):

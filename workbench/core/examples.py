@@ -27,7 +27,7 @@ class Examples(Record):
         return Examples(**{name: column and [column[i] for i in indices] for name, column in self})
 
     def shuffled(self, limit: int) -> "Examples":
-        """At most `limit` rows in a seeded random order, since files often come sorted by label."""
+        """Return at most `limit` rows in a seeded random order, since files often come sorted by label."""
         return self.take(random.Random(0).sample(range(len(self.texts)), min(limit, len(self.texts))))
 
 

@@ -8,7 +8,7 @@ from workbench.core.examples import SUFFIX
 from workbench.core.record import Record
 
 SAMPLE, EXAMPLE = "bundled sample", "example inputs"
-"""What rows are called when the user gave none."""
+"""The names of the rows that are used when the user gives no data."""
 
 
 class Source(Record):
@@ -21,9 +21,9 @@ class Source(Record):
     file: str = ""
     """The name of an ONNX model in its folder."""
     repairs: tuple[str, ...] = ()
-    """Made on each copy as it is loaded."""
+    """The repairs that are applied to the model each time it is loaded."""
     tokenizer: "Source | None" = None
-    """Where it is not the model's own."""
+    """The source of the tokenizer, if it is not the model's own."""
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -52,7 +52,7 @@ class Rows(Record):
     count: int
     labelled: bool
     part: str | None = None
-    """Where no file of the user's holds just these rows: what a search split them off for, or "given"."""
+    """Set if no user file holds exactly these rows: the name of a search's split, or "given" for data in memory."""
     options: dict[str, Any] = {}
     """The columns, labels and max_rows that they were read with."""
 
@@ -61,7 +61,6 @@ class Rows(Record):
         return self.digest
 
     def path(self, workspace: Path) -> Path:
-        """Return where a workspace keeps these rows."""
         return workspace / "examples" / f"{self.digest}{SUFFIX}"
 
     def file(self, workspace: Path) -> str | None:

@@ -56,7 +56,7 @@ class Quality(Record):
 
     @property
     def unit(self) -> str:
-        """Of `drop`."""
+        """The unit that `drop` is measured in."""
         return "%" if self.metric == "perplexity" else "points"
 
     @property
@@ -64,12 +64,12 @@ class Quality(Record):
         return self.agreement if self.value is None else self.value
 
     def after(self, drop: float) -> float:
-        """The figure that a model which loses this much would have."""
+        """Return the figure that a model would have after losing `drop`."""
         baseline = 100 if self.baseline is None else self.baseline
         return baseline * (1 + drop / 100) if self.unit == "%" else baseline - drop
 
     def change(self, drop: float) -> str:
-        """As the figure moves, so a worse perplexity has a plus."""
+        """Format a drop as the change in the metric, so a worse accuracy has a minus and a worse perplexity a plus."""
         return f"{drop:+z.1f}%" if self.unit == "%" else f"{-drop:+z.1f}"
 
 

@@ -14,7 +14,7 @@ def report(detail: str, fraction: float | None = None) -> None:
 
 
 def track(items: Sequence[T], detail: str = "") -> Iterator[T]:
-    """Iterate, reporting about a hundred times."""
+    """Yield the items, and report progress about a hundred times on the way."""
     every = max(1, len(items) // 100)
     for index, item in enumerate(items):
         if index % every == 0:

@@ -15,12 +15,8 @@ Counts = tuple[Annotated[int, Field(ge=0)], ...]
 Side = Annotated[int, Field(ge=1, le=256)]
 
 AUTO_EMBEDDINGS = {
-    "none": "fp32",
-    "int8-dynamic": "int8",
-    "int8-static": "int8",
-    "int4-weights": "int4",
-    "fp16": "fp16",
-}
+    "none": "fp32", "int8-dynamic": "int8", "int8-static": "int8", "int4-weights": "int4", "fp16": "fp16",
+}  # fmt: skip
 CHANGE_OUTPUTS = ("full-attention", "unpack-quantized")
 RULES: list[Callable[["Recipe"], str | None]] = []
 """Each returns why a recipe cannot work, or None. The targets and the transforms each add theirs."""
@@ -75,7 +71,7 @@ class Recipe(BaseModel):
         return self
 
     def replace(self, **changes: Any) -> "Recipe":
-        """A copy with some fields changed. What was resolved from a changed field is chosen afresh."""
+        """Return a copy with some fields changed. Values that were derived from a changed field are chosen again."""
         fields = self.model_dump()
         changed = {name for name, value in changes.items() if fields.get(name) != value}
         if changed & {"prune", "sparsity"}:
@@ -89,7 +85,7 @@ class Recipe(BaseModel):
         return Recipe(**fields | changes)
 
     def resolved(self) -> "Recipe":
-        """The same recipe, with the automatic choices made that need no look at the model."""
+        """Return the recipe with those automatic choices filled in that do not depend on the model."""
         embeddings = AUTO_EMBEDDINGS[self.quantize] if self.embeddings == "auto" else self.embeddings
         sparsity = 0.0 if self.prune == "none" else self.sparsity
         lengths = tuple(sorted(set(self.lengths)))

@@ -35,7 +35,7 @@ class RunRecord(Record):
     files: dict[str, int] = {}
     """The size of each file in its folder, so that damage shows."""
     untrusted: bool = False
-    """It came in an archive, so a file of it that could run code is never loaded, nor is it taken for a new run."""
+    """Whether it came from an untrusted archive. If so, it is never reused, and files that can run code never load."""
     stage: str | None = None
     traceback: str | None = None
     seconds: float = 0.0
@@ -59,7 +59,6 @@ class RunRecord(Record):
             raise WorkbenchError(f"This run was deleted, so there is no model to {verb}. Run its recipe again.")
 
     def replace(self, **changes: object) -> Self:
-        """Return a copy with some fields changed."""
         return self.model_copy(update=changes)
 
     def with_findings(self, *findings: Finding) -> Self:

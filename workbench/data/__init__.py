@@ -28,9 +28,9 @@ class ReadOptions(BaseModel, arbitrary_types_allowed=True):
 
     task: Task
     names: list[str] = []
-    """Of the model's labels."""
+    """The names of the model's labels."""
     role: str = "evaluation"
-    """Or "calibration", which needs no second text. It also picks the bundled sample."""
+    """Either "evaluation" or "calibration", which needs no second text. It also picks the bundled sample."""
     labelled: bool = True
     sample: bool = False
     columns: dict[str, str | None] = {}

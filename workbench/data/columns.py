@@ -17,26 +17,26 @@ PAIRS = (
     ("premise", "hypothesis"),
 )
 INDEX = re.compile(r"|id|idx|index|no|nr|unnamed0")
-ROWS_LOOKED_AT = 1000
+SAMPLE_ROWS = 1000
 
 
 @dataclass
 class Columns:
     names: list[str]
-    """The header's, or "1", "2" and so on."""
+    """The names in the header, or "1", "2" and so on if there is none."""
     rows: list[Row]
     roles: dict[str, int | None]
     problem: str | None = None
     """Why the roles are not settled, if they are not."""
 
 
-def _plain(name: str) -> str:
+def _normalise(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
 def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     task, first = wanted.task, table.rows[0][1]
-    header = [_plain(cell) for cell in first]
+    header = [_normalise(cell) for cell in first]
 
     def matching(pattern: str | re.Pattern[str]) -> int | None:
         return next((index for index, cell in enumerate(header) if cell and re.fullmatch(pattern, cell)), None)
@@ -45,12 +45,12 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     roles["text"] = matching(TEXT) if roles["text"] is None else roles["text"]
     if both := next((names for names in PAIRS if set(names) <= set(header)), None):
         roles["text"], roles["pair"] = map(header.index, both)
-    said = {_plain(name) for name in wanted.columns.values() if name and not name.isdigit()} & set(header)
+    requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()} & set(header)
     familiar = [header[index] for index in roles.values() if index is not None]
-    named = table.named or bool(said) or bool(set(familiar) - {_plain(name) for name in wanted.names})
+    named = table.named or bool(requested) or bool(set(familiar) - {_normalise(name) for name in wanted.names})
     if not named:
         roles = dict.fromkeys(roles)
-        if named := _unlike_the_rest(table.rows[:ROWS_LOOKED_AT], wanted):
+        if named := _looks_like_header(table.rows[:SAMPLE_ROWS], wanted):
             table.notes.append(f"The first row of {table.name} was taken for a header.")
     rows = [row for row in table.rows if row[1] != first] if named else table.rows  # files get joined, headers and all
     if not rows:
@@ -59,9 +59,8 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
 
     takes = {"text": True, "pair": bool(task.prompts[1]), "label": wanted.labelled and bool(task.label_column)}
     try:
-        chosen = {
-            x: _position(name, names, table.name) if name else None for x, name in wanted.columns.items() if takes[x]
-        }
+        given = {role: name for role, name in wanted.columns.items() if takes[role]}
+        chosen = {role: _column_index(name, names, table.name) if name else None for role, name in given.items()}
     except WorkbenchError:
         if wanted.role == "evaluation":
             raise
@@ -69,13 +68,10 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     found = {role: index for role, index in roles.items() if index is not None and index not in chosen.values()}
     settled = found | chosen
     settled |= {role: None for role in ("pair", "label") if not takes[role] and role not in found}
-    columns = list(zip(*(cells for _, cells in rows[:ROWS_LOOKED_AT]), strict=True))
-    free = [
-        index
-        for index, column in enumerate(columns)
-        if index not in settled.values() and not ((named and INDEX.fullmatch(header[index])) or _counts_up(column))
-    ]
-    problem = _by_content(settled, free, columns, wanted)
+    columns = list(zip(*(cells for _, cells in rows[:SAMPLE_ROWS]), strict=True))
+    ids = [i for i, column in enumerate(columns) if (named and INDEX.fullmatch(header[i])) or _is_row_number(column)]
+    free = [index for index in range(len(columns)) if index not in settled.values() and index not in ids]
+    problem = _assign_by_content(settled, free, columns, wanted)
     roles = {role: settled.get(role) if takes[role] else None for role in takes}
     if problem:
         problem = (
@@ -85,8 +81,10 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     return Columns(names, rows, roles, problem)
 
 
-def _by_content(roles: dict, free: list[int], columns: Sequence[Sequence[str]], wanted: ReadOptions) -> str | None:
-    """Gives the free columns the roles that are still open, and names one that it cannot settle."""
+def _assign_by_content(
+    roles: dict, free: list[int], columns: Sequence[Sequence[str]], wanted: ReadOptions
+) -> str | None:
+    """Assign the free columns to the open roles by their content. Return the role that stays unclear, if any."""
     task = wanted.task
 
     def size(index: int) -> int:
@@ -115,21 +113,21 @@ def _by_content(roles: dict, free: list[int], columns: Sequence[Sequence[str]], 
     return None
 
 
-def _position(name: str, names: list[str], table: str) -> int:
-    """By its name, or by its number from 1."""
-    for options in (names, [_plain(x) for x in names], [str(index + 1) for index in range(len(names))]):
-        for key in (name, _plain(name)):
+def _column_index(name: str, names: list[str], table: str) -> int:
+    """Return the index of a column that is given by its name, or by its number counting from 1."""
+    for options in (names, [_normalise(x) for x in names], [str(index + 1) for index in range(len(names))]):
+        for key in (name, _normalise(name)):
             if key in options:
                 return options.index(key)
     raise WorkbenchError(f"{table} has no column {name!r}. Its columns are {', '.join(names[:20])}.")
 
 
-def _counts_up(column: Sequence[str]) -> bool:
+def _is_row_number(column: Sequence[str]) -> bool:
     return len(column) > 5 and any(list(column) == list(map(str, range(n, n + len(column)))) for n in (0, 1))
 
 
-def _unlike_the_rest(rows: list[Row], wanted: ReadOptions) -> bool:
-    """A header in unfamiliar words: short cells, above numbers, a few labels that repeat, or sentences."""
+def _looks_like_header(rows: list[Row], wanted: ReadOptions) -> bool:
+    """Return whether the first row looks like a header: short cells that are no numbers or labels and never recur."""
     first, known = rows[0][1], {name.casefold() for name in (*wanted.names, *wanted.labels)}
     if len(rows) < 2 or len(first) < 2 or any(NUMBER.fullmatch(x) or x.casefold() in known for x in first):
         return False

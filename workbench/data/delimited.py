@@ -15,10 +15,10 @@ MAX_CELLS = 20_000_000
 
 
 def read_cells(text: str, name: str) -> pd.DataFrame:
-    """Indexed by line number. An error names the first line that is wider than the table."""
+    """Return the cells of delimited text, indexed by line number."""
     suffix = name.lower().rpartition(".")[2]
     separator = _separator(text, suffix) or NO_SEPARATOR
-    text, widths = _tamed(text, separator, quoted=separator != NO_SEPARATOR or suffix == "csv")
+    text, widths = _mask_stray_quotes(text, separator, quoted=separator != NO_SEPARATOR or suffix == "csv")
     if (widest := max(widths, default=1)) * len(widths) > MAX_CELLS:
         raise WorkbenchError(f"{name} has rows of up to {widest:,} columns. Keep only the texts and the labels.")
     options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": separator != "\t"}
@@ -29,7 +29,7 @@ def read_cells(text: str, name: str) -> pd.DataFrame:
 
 
 def _separator(text: str, suffix: str) -> str | None:
-    """The separator that gives most rows one width, or None for a single column."""
+    """Return the separator that gives most rows one width, or None for a single column."""
     head, shares = "\n".join(text.lstrip("\n")[:200_000].split("\n")[:200]), {}
     for separator in SEPARATORS:
         lines = _quoted(separator).sub(lambda cell: "text" if cell[1] else cell[0], head).split("\n")
@@ -46,21 +46,21 @@ def _separator(text: str, suffix: str) -> str | None:
 
 
 def _quoted(separator: str) -> re.Pattern[str]:
-    """A quote that opens a cell, and in group 1 the rest of the cell if it is closed as it should be."""
+    """Return a pattern for a quote that opens a cell. Group 1 is the rest of the cell, if it is properly closed."""
     edge = re.escape(separator)
     return re.compile(rf'(?<![^{edge}\n]) *"((?:[^"]++|"")*+" *(?![^{edge}\n]))?')
 
 
-def _tamed(text: str, separator: str, quoted: bool) -> tuple[str, list[int]]:
-    """The text with only well-formed quotes left, so that a stray one swallows no rows; and each row's width."""
+def _mask_stray_quotes(text: str, separator: str, quoted: bool) -> tuple[str, list[int]]:
+    """Return the text with its stray quotes masked, so that they swallow no rows, and the width of each row."""
     usual = Counter(line.count(separator) for line in text.split("\n") if line.strip()).most_common(1)
 
-    def tame(cell: re.Match[str]) -> str:
+    def mask(cell: re.Match[str]) -> str:
         inner = cell[0].split("\n")
         # Tabs are rare in prose. Within quotes they mean that two stray ones have met across whole rows.
         rows = separator == "\t" and len(inner) > 1 and "\t" in cell[0]
         rows = rows and all(line.count("\t") == usual[0][0] for line in inner[1:-1] if line)
         return cell[0].strip(" ") if cell[1] and not rows else cell[0].replace('"', STRAY)
 
-    text = _quoted(separator).sub(tame, text) if quoted else text.replace('"', STRAY)
+    text = _quoted(separator).sub(mask, text) if quoted else text.replace('"', STRAY)
     return text, [line.count(separator) + 1 for line in _quoted(separator).sub("", text).split("\n")]

@@ -20,7 +20,7 @@ def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
 
 
 def preview(data: Data, options: ReadOptions) -> Preview:
-    """As far as reading gets, so that the columns and labels can be put right."""
+    """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
     table = _table(data, options)
     columns, count, problem = find_columns(table, options), None, None
     try:
@@ -48,7 +48,7 @@ def _table(data: Data, options: ReadOptions) -> Table:
 
 
 def _conll(table: Table) -> Table:
-    """A word and its tag on each line, and an empty line after each sentence, becomes a row for each sentence."""
+    """Convert CoNLL (a word and its tag on each line, an empty line after each sentence) to a row per sentence."""
     lines = [(number, " ".join(cells).split()) for number, cells in table.rows]
     one_tag = all(len(cells) == 1 or " " not in cells[-1] for _, cells in table.rows[:50])
     if table.named or not one_tag or not all(1 < len(x) < 6 and TAG.fullmatch(x[-1]) for _, x in lines[:50]):

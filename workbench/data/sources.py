@@ -26,12 +26,10 @@ def _given_or_sample(data: Data, options: ReadOptions) -> tuple[Data, ReadOption
     if data is not None:
         return data, options, []
     usable = options.task.sample_labels <= {name.casefold() for name in options.names}
-    notes = [
-        Finding.info("data", "The sample's labels are not this model's, so quality is agreement with the original.")
-    ]
+    note = Finding.info("data", "The sample's labels are not this model's, so quality is agreement with the original.")
     update = {"labelled": options.labelled and usable, "columns": {}, "labels": {}, "sample": True}
     file = SAMPLES / options.task.sample.format(options.role)
-    return file, options.model_copy(update=update), notes * (options.labelled and not usable)
+    return file, options.model_copy(update=update), [note] if options.labelled and not usable else []
 
 
 def examples(session: Session, data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
@@ -55,12 +53,10 @@ def rows(session: Session, data: Data, options: ReadOptions) -> tuple[Rows, list
     if not options.task.reads_data:
         return session.store.keep(EXAMPLE, Examples(texts=[])), []
     found, notes = examples(session, data, options)
-    kept = session.store.keep(name_of(data), found, None if data is None or is_path(data) else "given")
-    return kept, notes
+    return session.store.keep(name_of(data), found, None if data is None or is_path(data) else "given"), notes
 
 
 def preview(session: Session, data: Data, options: ReadOptions) -> Preview:
-    """Return how the data would be read."""
     data, options, _ = _given_or_sample(data, options)
 
     def read() -> Preview:

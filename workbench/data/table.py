@@ -35,9 +35,8 @@ class Table:
 
 def read_table(path: Path) -> Table:
     suffix = path.suffix.lower()
-    reader = READERS.get(suffix, _text)
     try:
-        return reader(path)
+        return READERS.get(suffix, _text)(path)
     except WorkbenchError:
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
@@ -79,7 +78,7 @@ def _text(path: Path) -> Table:
 
 
 def _json(path: Path) -> Table:
-    """One value, or one on each line."""
+    """Read a file that holds one JSON value, or one on each line."""
     text, values, end, decoder = _decoded(path), [], 0, json.JSONDecoder()
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         value, end = decoder.raw_decode(text, start)
@@ -120,11 +119,8 @@ def _workbook(path: Path) -> Table:
     return table
 
 
-READERS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook),
-    ".parquet": _parquet,
-}
+READERS = {".json": _json, ".jsonl": _json, ".ndjson": _json, ".parquet": _parquet}
+READERS |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook)
 
 
 def _require_at_most(name: str, rows: int, unpacked: int) -> None:
@@ -144,7 +140,7 @@ def _cell(value: Any) -> str:
 
 
 def _table(frame: pd.DataFrame, name: str, named: bool = False, unit: str = "Row", titled: bool = True) -> Table:
-    """Without empty rows and columns, and without what stands alone above a wider table: its title."""
+    """Return the frame as a table, without empty rows and columns, and without a title that stands above it."""
     _require_at_most(name, len(frame) - 1, 0)
     cleaned = ((number, list(map(_cell, cells))) for number, *cells in frame.itertuples(name=None))
     rows = [(number, cells) for number, cells in cleaned if any(cells)]
@@ -165,6 +161,5 @@ def _table(frame: pd.DataFrame, name: str, named: bool = False, unit: str = "Row
                 "Put quotes around a text that contains the separator."
             )
     used = [column for column in range(max(ends)) if any(cells[column] for _, cells in rows)]
-    return Table(
-        name, [(number, [cells[column] for column in used]) for number, cells in rows], named, unit, notes * bool(first)
-    )
+    rows = [(number, [cells[column] for column in used]) for number, cells in rows]
+    return Table(name, rows, named, unit, notes if first else [])

@@ -58,8 +58,8 @@ def _files(folder: Path) -> list[Path]:
     return [Path(place, name) for place, _, names in os.walk(folder) for name in names]
 
 
-def _whole(folder: Path) -> bool:
-    """A power cut can leave a finished entry with short files."""
+def _is_complete(folder: Path) -> bool:
+    """Return whether an entry has all its files at full size. A power cut can truncate a finished entry."""
     try:
         sizes = json.loads((folder / RESULT).read_bytes())["sizes"]
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -74,9 +74,9 @@ class Cache:
         self.folder = folder
 
     def fetch(self, key: str, kind: type[R], make: Callable[[Path], R]) -> R:
-        """The entry under `key`. If there is none, `make` fills a folder, which appears whole or not at all."""
+        """Return the entry under `key`. If there is none, `make` fills a folder, which is kept only if it finishes."""
         folder = self.folder / key
-        if not _whole(folder):
+        if not _is_complete(folder):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             try:

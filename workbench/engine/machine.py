@@ -14,7 +14,7 @@ LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxrunt
 
 
 def cpu_count() -> int:
-    """Physical cores, within a container's quota."""
+    """Return the number of physical cores, within a container's quota."""
     return int(loky.cpu_count(only_physical_cores=True))
 
 
@@ -41,12 +41,12 @@ def hardware() -> dict[str, str]:
 
 
 def memory() -> int:
-    """Bytes that this user may use: the machine's, a container's limit, or what JupyterHub and Binder announce."""
+    """Return the usable bytes of memory: the least of the machine's, a container's and JupyterHub's limit."""
     files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
     limits = [os.environ.get("MEM_LIMIT", ""), *(path.read_text().strip() for path in files if path.exists())]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit() and int(limit))])
 
 
 def has_int8_instructions() -> bool:
-    """VNNI on x86, or the dot product on Arm."""
+    """Return whether the CPU has INT8 dot-product instructions: VNNI on x86, or ASIMDDP on Arm."""
     return any(name in hardware()["instructions"] for name in ("VNNI", "ASIMDDP"))

@@ -20,6 +20,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -30,7 +31,7 @@ from workbench.core import Cancelled, Fault, Finding, StageFailed, WorkbenchErro
 
 T = TypeVar("T")
 PROGRESS_SECONDS = 0.7
-"""Each report makes the browser redraw, on the same cores that do the work."""
+"""The least time between progress reports. Each makes the browser redraw, on the cores that do the work."""
 MAX_WORKER_BYTES = 900e6
 """An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
 READ_AT_IMPORT = re.compile(r"(?i)HF_|TRANSFORMERS_|OMP_|.*_proxy")
@@ -45,16 +46,12 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._settings: dict[str, str] = {}
 
-    def preload(self, imports: Callable[[], object]) -> None:
-        """Begin a slow import now, without waiting for it."""
-        self._send(imports, reply=False)
-
     def call(
         self, work: Callable[[], T], cancel: threading.Event | None = None, on_progress: progress.Listener | None = None
     ) -> T:
         """Return what `work` returns in the worker. Its errors are raised here, as StageFailed or WorkbenchError."""
         try:
-            self._send(work, reply=True)
+            self._send(work)
             kind, *body = self._wait(cancel or threading.Event(), on_progress)
         except BaseException:
             self.close()
@@ -68,7 +65,7 @@ class Worker:
             with contextlib.suppress(queue.Empty):
                 kind, *body = self._replies.get(timeout=0.1)
                 if kind == "closed":
-                    raise self._death()
+                    raise self._exit_error()
                 if kind != "progress":
                     return kind, *body
                 if on_progress:
@@ -92,7 +89,7 @@ class Worker:
             process.wait()
             self._log.close()
 
-    def _send(self, work: Callable[[], object], reply: bool) -> None:
+    def _send(self, work: Callable[[], object]) -> None:
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "TOKENIZERS_PARALLELISM": "false"}
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
         if settings != self._settings or (self._process and self._process.poll() is not None):
@@ -100,7 +97,7 @@ class Worker:
         self._process, self._settings = self._process or self._start(environment), settings
         assert self._process.stdin
         with contextlib.suppress(OSError):  # a dead worker is noticed, and explained, by the reading side
-            self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), reply, Path.cwd(), sys.path)))
+            self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), Path.cwd(), sys.path)))
             self._process.stdin.flush()
 
     def _start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -116,24 +113,18 @@ class Worker:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        replies = self._replies
-        threading.Thread(
-            target=_pump, args=(process.stdout, replies, lambda: replies.put(("closed",))), daemon=True
-        ).start()
+        on_close = partial(self._replies.put, ("closed",))
+        threading.Thread(target=_read_messages, args=(process.stdout, self._replies, on_close), daemon=True).start()
         return process
 
-    def _death(self) -> StageFailed:
+    def _exit_error(self) -> StageFailed:
         assert self._process
         status = self._process.wait()
         self._log.seek(0)
         log = self._log.read()[-4000:].decode(errors="replace")
-        finding = None
-        if status == -9:
-            finding = Finding.error(
-                "out-of-memory",
-                "The worker process was killed, which is what the system does when memory runs out.",
-                "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe.",
-            )
+        message = "The worker process was killed, which is what the system does when memory runs out."
+        fix = "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe."
+        finding = Finding.error("out-of-memory", message, fix) if status == -9 else None
         return StageFailed(f"The worker process ended with status {status}.", log, finding)
 
 
@@ -147,7 +138,7 @@ class Workers:
 
     @contextlib.contextmanager
     def held(self, threads: int, idle_seconds: float, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Have the workers for one job. They end once no job has used them for `idle_seconds`."""
+        """Reserve the workers for one job. They end once no job has used them for `idle_seconds`."""
         while not self._lock.acquire(timeout=0.2):
             on_wait()
         try:
@@ -181,7 +172,7 @@ class Workers:
 WORKERS = Workers()
 
 
-def _pump(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Callable[[], Any]) -> None:
+def _read_messages(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Callable[[], Any]) -> None:
     try:
         with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
@@ -196,7 +187,7 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     pending: queue.Queue[Any] = queue.Queue()
-    threading.Thread(target=_pump, args=(calls, pending, lambda: os._exit(1)), daemon=True).start()
+    threading.Thread(target=_read_messages, args=(calls, pending, lambda: os._exit(1)), daemon=True).start()
     lock = threading.Lock()
 
     def reply(*message: Any) -> None:
@@ -206,20 +197,18 @@ def serve() -> None:
 
     last = -PROGRESS_SECONDS
 
-    def tell(detail: str, fraction: float | None) -> None:
+    def send_progress(detail: str, fraction: float | None) -> None:
         nonlocal last
         if time.monotonic() - last > PROGRESS_SECONDS:
             last = time.monotonic()
             reply("progress", detail, fraction)
 
-    progress.listeners.append(tell)
+    progress.listeners.append(send_progress)
     while True:
-        work, wants_reply, folder, sys.path[:] = pending.get()
+        work, folder, sys.path[:] = pending.get()
         os.chdir(folder)
-        outcome = _outcome(work)
-        if wants_reply:  # an import that failed is reported by the call that needs it
-            reply(*outcome)
-        del work, outcome
+        reply(*_outcome(work))
+        del work
         gc.collect()
         if platform.libc_ver()[0] == "glibc":  # which keeps what was freed, while the other worker needs it
             ctypes.CDLL(None).malloc_trim(0)

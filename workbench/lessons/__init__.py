@@ -8,27 +8,7 @@ from workbench.lessons.plots import budget, calls, outliers, pattern, refit, rou
 from workbench.ui.lesson_widgets import compare, curve, drag, graphs
 
 __all__ = [
-    "SENTIMENT",
-    "SMALL",
-    "attempt",
-    "attempt_each",
-    "budget",
-    "calls",
-    "check",
-    "compare",
-    "curve",
-    "drag",
-    "graphs",
-    "int8_error",
-    "layer",
-    "outliers",
-    "pattern",
-    "progress",
-    "refit",
-    "reveal",
-    "round_trip",
-    "rounding",
-    "timings",
-    "tvm_or_reason",
-    "with_outliers",
-]
+    "SENTIMENT", "SMALL", "attempt", "attempt_each", "budget", "calls", "check", "compare", "curve", "drag", "graphs",
+    "int8_error", "layer", "outliers", "pattern", "progress", "refit", "reveal", "round_trip", "rounding", "timings",
+    "tvm_or_reason", "with_outliers",
+]  # fmt: skip

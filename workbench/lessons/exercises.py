@@ -36,7 +36,7 @@ class Answer:
 
 
 def check(name: str, answer: Any, *context: Any) -> Verdict:
-    """`answer` is None, or a function that returns None, until the student has written it."""
+    """Return the verdict on an answer. It is None, or a function that returns None, until the student writes it."""
     if name not in CHECKS:
         raise WorkbenchError(f"There is no exercise {name!r}. They are {', '.join(CHECKS)}.")
     hint = " ".join(str(inspect.getdoc(CHECKS[name])).split())
@@ -80,9 +80,8 @@ def quantizer(answer: Any) -> Any:
 def settings(answer: Any, weight: np.ndarray) -> Any:
     """Four bits leave half a bit for scales. Spend it on groups."""
     ours, cost = round_trip(weight, **answer())
-    return cost <= 4.5 and relative_error(ours, weight) < 0.8 * relative_error(
-        round_trip(weight, 4, 1, True, True)[0], weight
-    )
+    per_channel = round_trip(weight, 4, 1, True, True)[0]
+    return cost <= 4.5 and relative_error(ours, weight) < 0.8 * relative_error(per_channel, weight)
 
 
 @_exercise

@@ -8,12 +8,12 @@ SCALE_BITS = 16
 
 
 def relative_error(ours: np.ndarray, exact: np.ndarray) -> float:
-    """In percent."""
+    """Return the norm of the error as a percentage of the norm of the exact values."""
     return 100 * float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
 
 
 def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int]:
-    """For each row, the scale and the zero point; and the largest integer. `clip` is the share of the range covered."""
+    """Return each row's scale and zero point, and the largest integer. `clip` is the share of the range covered."""
     low, high = clip * values.min(-1, keepdims=True, initial=0), clip * values.max(-1, keepdims=True, initial=0)
     if symmetric:
         low, high = -np.maximum(-low, high), np.maximum(-low, high)
@@ -23,7 +23,7 @@ def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[n
 
 
 def sharing(weight: np.ndarray, per_channel: bool, group: int) -> np.ndarray:
-    """A row for each set of weights that share a scale."""
+    """Return the weight reshaped so that each row holds the values that share a scale."""
     return weight.reshape(-1, group or (weight.shape[1] if per_channel else weight.size))
 
 
@@ -35,7 +35,7 @@ def round_trip(
     per_channel: bool = False,
     group: int = 0,
 ) -> tuple[np.ndarray, float]:
-    """The weight as it comes back from integers, and the bits that each takes, with its share of the scales."""
+    """Return the weight after quantizing and dequantizing, and the bits per weight, counting the scales."""
     values = sharing(weight, per_channel, group)
     scale, zero, top = grid(values, bits, clip, symmetric)
     integers = (np.rint(values / scale) + zero).clip(0, top)
@@ -44,7 +44,7 @@ def round_trip(
 
 
 def with_outlier(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
-    """The same product in float, with the largest channel `size` times larger, and then all of them smoothed."""
+    """Return x and a weight with the same product: the largest channel grows `size` times, then all are smoothed."""
     gain = np.where(np.arange(x.shape[1]) == np.abs(x).max(0).argmax(), size, 1).astype(np.float32)
     peaks = np.abs(x * gain).max(0)
     gain /= np.maximum(peaks / np.median(peaks), 1) ** smoothing
@@ -52,13 +52,13 @@ def with_outlier(x: np.ndarray, weight: np.ndarray, size: float, smoothing: floa
 
 
 def int8_error(x: np.ndarray, weight: np.ndarray, size: float = 1, smoothing: float = 0) -> float:
-    """Of the layer's output, with both sides in 8 bits."""
+    """Return the error of the layer's output in percent, with its input and its weight both in 8 bits."""
     x, weight = with_outlier(x, weight, size, smoothing)
     return relative_error(round_trip(x, symmetric=False)[0] @ round_trip(weight, per_channel=True)[0].T, x @ weight.T)
 
 
 def cut_and_refit(x: np.ndarray, weight: np.ndarray, kept: float) -> tuple[float, float]:
-    """The output's error with this share of the inputs: just cut, and then refitted. It is taken on other tokens."""
+    """Return the output's error on held-out tokens with only `kept` of the inputs, before and after refitting."""
     fit, test = np.split(x, [3 * len(x) // 4])
     units = np.argsort(-np.linalg.norm(fit, axis=0) * np.linalg.norm(weight, axis=0))[: round(kept * x.shape[1])]
     gram, lost = fit[:, units].T @ fit[:, units], fit @ weight.T - fit[:, units] @ weight[:, units].T

@@ -32,12 +32,12 @@ def reveal(guess: object, measured: float, unit: str) -> Verdict:
 
 
 def progress(stage: str, fraction: float | None = None) -> None:
-    """For `progress=`: one line that is written over, and left empty at the end."""
+    """Print the stage on one line that is overwritten, and cleared at the end. Pass this as `progress=`."""
     print(f"\r{'' if stage.endswith('Saving the run') else stage[:100]:<100}", end="", flush=True)
 
 
 def tvm_or_reason() -> bool:
-    """Whether TVM can be used here. If it cannot, this prints why."""
+    """Return whether TVM can be used here. If it cannot, this prints why."""
     if reason := TARGETS["tvm"].unavailable():
         print(f"This part is skipped. {reason}")
     return not reason
@@ -49,7 +49,7 @@ def in_worker(work: Callable[[], Any]) -> Any:
 
 
 def attempt(work: Callable[..., Any], *inputs: Any) -> Verdict:
-    """Whether work(*inputs) raises, and what it returns if that is a text."""
+    """Run work(*inputs) in a worker, and return a verdict with its error, or with the text that it returns."""
     return attempt_each(lambda _: work(*inputs), [None])[None]
 
 

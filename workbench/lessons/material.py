@@ -45,15 +45,15 @@ def watch(out: Path, source: Source, task: Task, calibration: Encoded, name: str
 
 
 def with_outliers(bench: Bench, size: float = 1000) -> Path:
-    """A copy of a DistilBERT that gives the same answers, with a few channels of one layer's input this much larger."""
+    """Save a DistilBERT with the same answers but a few channels `size` times larger, and return its folder."""
     with bench.working() as session:
         folder = bench.store.folder / "uploads" / "with-outliers"  # runs refer to it, so it is not in the cache
-        session.call("Planting", partial(_plant, folder, bench.settings.job(session).model, size))
+        session.call("Planting", partial(_add_outliers, folder, bench.settings.job(session).model, size))
     return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
-def _plant(out: Path, model: Source, size: float) -> None:
-    """Attention only averages its values, so making some larger and dividing them out afterwards changes nothing."""
+def _add_outliers(out: Path, model: Source, size: float) -> None:
+    """Write the model with outliers. Attention only averages its values, so scaling them up and back is harmless."""
     weights = safetensors.numpy.load_file(model.folder / "model.safetensors")
     for part in ("weight", "bias"):
         weights[f"{PLANTED}.v_lin.{part}"][CHANNELS] *= size

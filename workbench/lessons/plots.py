@@ -15,7 +15,7 @@ from workbench.workspace import Run
 SIZE = (7, 2.2)
 
 
-def _said(text: str, drawing: Any) -> str:
+def _captioned(text: str, drawing: Any) -> str:
     return f"<b>{escape(text)}</b>{to_svg(drawing)}"
 
 
@@ -26,9 +26,8 @@ def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_ch
     with figure(*SIZE) as drawing:
         left, right = drawing.subplots(1, 2)
         left.hist(first, 80, color=BLUE, log=True, histtype="stepfilled")
-        left.vlines(
-            (np.arange(top + 1) - zero) * scale, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5
-        )
+        levels = (np.arange(top + 1) - zero) * scale
+        left.vlines(levels, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5)
         plain_ticks(left.yaxis)
         left.set(title=f"{first.size:,} weights share this grid", xlabel="value", ylabel="count")
         right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="float")
@@ -36,9 +35,8 @@ def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_ch
         right.set(title="The first 48 weights")
         drawing.legend(loc="outside lower right", ncols=2)
         error = experiments.relative_error(ours, weight)
-        return _said(
-            f"Scale {scale[0]:.2g}, zero point {zero[0]:.0f}. {cost:.2f} bits a weight; error {error:.1f}%.", drawing
-        )
+        caption = f"Scale {scale[0]:.2g}, zero point {zero[0]:.0f}. {cost:.2f} bits a weight; error {error:.1f}%."
+        return _captioned(caption, drawing)
 
 
 def calls(times: np.ndarray, skip: int, count: int) -> str:
@@ -49,7 +47,7 @@ def calls(times: np.ndarray, skip: int, count: int) -> str:
         axes.plot(range(skip, skip + len(used)), used, ".", color=ORANGE)
         axes.set(xlabel="call", ylabel="ms")
         figures = f"mean {used.mean():.2f}, median {np.median(used):.2f}, least {used.min():.2f}"
-        return _said(f"The orange calls, in ms: {figures}.", drawing)
+        return _captioned(f"The orange calls, in ms: {figures}.", drawing)
 
 
 def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> str:
@@ -63,17 +61,14 @@ def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -
         plain_ticks(axes.yaxis)
         axes.set(xlabel="input channel")
         drawing.legend(loc="outside lower right", ncols=2)
-        return _said(
-            f"A typical channel peaks at {np.median(peaks) / step:.1f} steps. Output error {error:.1f}%.", drawing
-        )
+        caption = f"A typical channel peaks at {np.median(peaks) / step:.1f} steps. Output error {error:.1f}%."
+        return _captioned(caption, drawing)
 
 
 def pattern(weight: np.ndarray, sparsity: float, height: int) -> str:
     kept = strongest(np.square(weight), (height, 1), sparsity)
-    empty, error = (
-        1 - kept.reshape(-1, 16, kept.shape[1]).any(1).mean(),
-        experiments.relative_error(weight * kept, weight),
-    )
+    empty = 1 - kept.reshape(-1, 16, kept.shape[1]).any(1).mean()
+    error = experiments.relative_error(weight * kept, weight)
     return f"<b>{empty:.0%} of the 16x1 vectors can be skipped; error {error:.0f}%.</b>{zero_view(kept, [])}"
 
 
@@ -83,20 +78,14 @@ def refit(x: np.ndarray, weight: np.ndarray, kept: float) -> str:
         axes = drawing.subplots()
         axes.bar_label(axes.barh(["cut, then refitted", "cut"], [refitted, cut], color=[GREEN, ORANGE]), fmt=" %.1f")
         axes.set(xlim=(0, 100), xlabel="error of the layer's output on other tokens, %")
-        return _said(f"{round(kept * x.shape[1])} of {x.shape[1]} neurons are kept.", drawing)
+        return _captioned(f"{round(kept * x.shape[1])} of {x.shape[1]} neurons are kept.", drawing)
 
 
 def budget(runs: list[Run], found: Run, max_drop: float) -> str:
-    """A search's trials, fastest first, and which of them another budget would allow."""
+    """Return a table of a search's trials, fastest first, that shows which of them `max_drop` would allow."""
     trials: Any = [(run, trial.estimated_drop) for trial in found.trials for run in runs if run.id == trial.run_id]
-    rows = [
-        [
-            run.recipe.label,
-            megabytes(run.size_bytes),
-            milliseconds(run.latency.median_ms),
-            f"{drop:.2f}",
-            "yes" * (drop <= max_drop),
-        ]
-        for run, drop in sorted(trials, key=lambda trial: trial[0].latency.median_ms)
-    ]
+    rows = []
+    for run, drop in sorted(trials, key=lambda trial: trial[0].latency.median_ms):
+        size, latency = megabytes(run.size_bytes), milliseconds(run.latency.median_ms)
+        rows.append([run.recipe.label, size, latency, f"{drop:.2f}", "yes" if drop <= max_drop else ""])
     return html_table(["Trial", "Size", "Latency", "Estimated drop", "Within the budget"], rows)

@@ -15,8 +15,6 @@ TASKS: dict[str, Task] = {
     task.name: task()
     for task in (Classification, Regression, Answering, Entities, Embeddings, FillMask, NextToken, Encoder, AnyModel)
 }
-
-
 ANY_MODEL = TASKS[AnyModel.name]
 """The task of a model that no other task knows."""
 
@@ -30,7 +28,7 @@ def task_name(name: object) -> str:
 
 
 def find_task(config: Config, model: str, name: str | None) -> Task:
-    """The named task, or else the one that the checkpoint was made for."""
+    """Return the named task, or else the one that the checkpoint was made for."""
     kind = ", ".join(config.get("architectures") or [f"{config.get('model_type', 'nameless')} model"])
     if config.get("quantization_config"):
         raise WorkbenchError(f"{model} is already quantized, for another runtime. Give its float checkpoint.")

@@ -4,26 +4,23 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.core import Change, Examples
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor
 from workbench.tasks.labels import items
 from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
 from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
-
-if TYPE_CHECKING:
-    import torch
 
 LONGEST_ANSWER = 30
 CANDIDATES = 20
 
 
 def words(answer: str) -> list[str]:
-    """As SQuAD compares answers: without case, punctuation and articles."""
+    """Return an answer's words as SQuAD compares them: without case, punctuation and articles."""
     return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(str.maketrans("", "", string.punctuation))).split()
 
 
@@ -33,7 +30,7 @@ def overlap(answer: str, right: str) -> float:
 
 
 def spans(tokens: np.ndarray, context: str, may_abstain: bool = False) -> dict[str, float]:
-    """The likeliest answers first. A row of `tokens` holds its two logits and the characters that it covers."""
+    """Return answers with their probabilities, best first. A row of `tokens` is two logits and a character span."""
     starts, ends = softmax(tokens[:, :2].T)
     likeliest = [np.argsort(-shares[1:])[:CANDIDATES] + 1 for shares in (starts, ends)]
     found = {"": starts[0] * ends[0]} if may_abstain or len(tokens) == 1 else {}
@@ -62,37 +59,36 @@ class Answering(TextTask):
         ]
         return encoded
 
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         import torch
 
         return torch.stack([result["start_logits"], result["end_logits"]], -1)
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
-        """The first token, which stands for no answer, and then the context's."""
+        """Return the logits and character spans of the first token, which means no answer, and the context's tokens."""
         return np.hstack([output[:length], key], dtype=np.float32)[(key[:, 0] >= 0) | (np.arange(length) == 0)]
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         may_abstain = not all(examples.labels or ())
 
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
+        def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             context, right = (examples.pairs or examples.texts)[index], examples.labels and examples.labels[index]
             answer, original = (next(iter(spans(tokens, context, may_abstain))) for tokens in (ours, theirs))
-            figures = [
-                (max(overlap(x, y) for y in right or [""]), 1, any(words(x) == words(y) for y in right or [""]))
-                for x in (answer, original)
-            ]
+            gold = right or [""]
+            f1 = [max(overlap(x, y) for y in gold) for x in (answer, original)]
+            exact = [any(words(x) == words(y) for y in gold) for x in (answer, original)]
             same, label = words(answer) == words(original), right[0] if right else None
             change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
-            far = hellinger(ours[:, :2].T, theirs[:, :2].T)
-            return RowScore(figures[0], figures[1], same, 1, far, None if same else change)
+            divergence = hellinger(ours[:, :2].T, theirs[:, :2].T)
+            return RowScore((f1[0], 1, exact[0]), (f1[1], 1, exact[1]), same, 1, divergence, None if same else change)
 
         metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
-        return summarise((mark(i, *pair) for i, pair in enumerate(outputs)), metrics if examples.labels else {})
+        return summarise((score_row(i, *pair) for i, pair in enumerate(outputs)), metrics if examples.labels else {})
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {answer: float(chance) for answer, chance in spans(rows[0], (asked.pairs or [""])[0]).items()}
 
-    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """The margins of the best start and the best end over the next best."""
+    def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Return the margins of the best start and the best end over the next best."""
         best, second = output.masked_fill(mask[..., None] == 0, -1e9).topk(2, dim=1).values.unbind(1)
         return super().pruning_signal(best - second, mask)

@@ -31,7 +31,7 @@ class Arrays(Inputs):
 
     @classmethod
     def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray]) -> "Arrays":
-        """Finds out, by trying, whether the model takes another batch size and another length."""
+        """Return the inputs, after testing whether the model takes another batch size and another length."""
         rows, length = shape_of(given)
         arrays = cls(given, len(np.atleast_1d(run(given))), True, True)
 
@@ -63,7 +63,7 @@ class Arrays(Inputs):
             return self.pinned(FixedShape(batch_size, next((n for n in buckets if n != shape[1]), None)))
         if buckets:
             padded = replace(self.pinned(FixedShape(batch_size)), buckets=buckets)
-            return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._taken(shape[1])))
+            return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._nearest_length(shape[1])))
         for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
             if wanted not in (None, size) and not free:
                 raise WorkbenchError(f"The model takes only its example's size of {size} there, and not {wanted}.")
@@ -77,9 +77,9 @@ class Arrays(Inputs):
         return {name: {axis: kind for axis, kind in self._axes(name).items() if free[kind]} for name in self.given}
 
     def example(self) -> Batch:
-        """Exporters take a size of 1 for a constant."""
+        """Return the batch to export with. Free axes are at least 2 long, as exporters treat 1 as a constant."""
         rows, length = shape_of(self.given)
-        return self._resized(max(rows, 1 + self.free_batch), self._taken(max(length, 1 + self.free_length)))
+        return self._resized(max(rows, 1 + self.free_batch), self._nearest_length(max(length, 1 + self.free_length)))
 
     @property
     def lengths(self) -> list[int]:
@@ -95,12 +95,10 @@ class Arrays(Inputs):
         return self.given
 
     def shaped(self, lengths: Sequence[int]) -> Batch:
-        """As near to these row lengths as the model takes. Values are drawn from the example's, so they are valid."""
+        """Return a batch as near to these lengths as the model takes, with valid values drawn from the example."""
         rows, length = shape_of(self.given)
-        rows, length = (
-            len(lengths) if self.free_batch else rows,
-            self._taken(max(lengths)) if self.free_length else length,
-        )
+        rows = len(lengths) if self.free_batch else rows
+        length = self._nearest_length(max(lengths)) if self.free_length else length
         batch, rng = self._resized(rows, length), np.random.default_rng(list(lengths))
         real = np.arange(length) < np.resize([*lengths[: rows - 1], length], rows)[:, None]
         for name, array in batch.items():
@@ -112,15 +110,15 @@ class Arrays(Inputs):
                 batch[name] = rng.choice(self.given[name].ravel(), array.shape)
         return batch
 
-    def _taken(self, length: int) -> int:
-        """The nearest length that the export takes."""
+    def _nearest_length(self, length: int) -> int:
+        """Return the nearest length that the export takes."""
         if not self.buckets:
             return length
         bucket = min((n for n in self.buckets if n >= length), default=max(self.buckets))
         return min(length, bucket) if "attention_mask" in self.given else bucket
 
     def _axes(self, name: str) -> dict[int, str]:
-        """An axis is taken for the batch or the length where it is as long as the first input's."""
+        """Return an input's batch and length axes: those that are as long as the first input's."""
         array, (rows, length) = self.given[name], shape_of(self.given)
         last = array.ndim if "mask" in name else min(2, array.ndim)
         axes = {axis: "length" for axis in range(1, last) if array.shape[axis] == length}

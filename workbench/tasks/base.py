@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
 if TYPE_CHECKING:
     import torch
 
+Tensor: TypeAlias = "torch.Tensor"  # quoted, so that annotations do not import PyTorch
 MAX_CHANGES = 500
 OutputPairs = Iterable[tuple[np.ndarray, np.ndarray]]
 """For each row, the run's trimmed output and the original's."""
@@ -63,11 +64,11 @@ class Task(ABC):
     auto_class: str
     """The transformers class that loads it."""
     heads: tuple[str, ...] = ()
-    """How the names of the classes that were made for it end."""
+    """The suffixes of the transformers class names that were made for this task."""
     output = "logits"
     """The name of the export's output."""
     tolerance = 1.0
-    """Quantization alone should not lose more points than this beyond doubt."""
+    """The points of quality that quantization alone may lose, beyond the confidence interval."""
     answers_per_row = 1
     """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
     reads_data = True
@@ -131,7 +132,7 @@ class Task(ABC):
     def adapt(self, model: Any, folder: Path) -> None:  # noqa: B027 - most tasks have nothing to add
         """Add to a loaded PyTorch model whatever `result` needs."""
 
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         """Return the one tensor that is exported, from what the model returned."""
         return result[self.output]
 
@@ -167,8 +168,8 @@ class Task(ABC):
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         """Return one example's output as numbers by name, for a person to read."""
 
-    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """What pruning should disturb least. By default a random direction for each vector, so that all count."""
+    def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Return what pruning should disturb least: by default each vector along a random direction, so all count."""
         import torch
 
         signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(output.numel())) * 2 - 1

@@ -1,19 +1,16 @@
 """Text classification: a label for a text or a pair of texts, or several labels at once."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.core import Change, Examples, Finding, Quality
 from workbench.tasks import labels as reading
-from workbench.tasks.base import MAX_CHANGES, ModelFiles, OutputPairs, Scored
+from workbench.tasks.base import MAX_CHANGES, ModelFiles, OutputPairs, Scored, Tensor
 from workbench.tasks.config import Config, label_names
 from workbench.tasks.scoring import RowScore, hellinger, paired_interval, share_interval, softmax, summarise
 from workbench.tasks.text import TextTask
-
-if TYPE_CHECKING:
-    import torch
 
 
 def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
@@ -23,7 +20,7 @@ def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
 
 
 def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[Finding]:
-    """Warns where the original would be far more often right with the labels given to other classes."""
+    """Return a warning if the original would be far more often right with the labels given to other classes."""
     from scipy.optimize import linear_sum_assignment
 
     confusion = np.zeros((len(names), len(names)))
@@ -38,12 +35,12 @@ def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[F
     return [Finding.warning("labels-swapped", message, fix)]
 
 
-def _several(config: Config) -> bool:
+def _is_multi_label(config: Config) -> bool:
     return config.get("problem_type") == "multi_label_classification"
 
 
-def _each(logits: np.ndarray) -> np.ndarray:
-    """Each label's own yes against no."""
+def _binary_logits(logits: np.ndarray) -> np.ndarray:
+    """Return a pair of logits for each label, yes against no, so that a softmax over it gives the sigmoid."""
     return np.stack([logits, np.zeros_like(logits)], -1)
 
 
@@ -57,15 +54,15 @@ class Classification(TextTask):
         return len(label_names(config)) > 1 and config.get("problem_type") != "regression"
 
     def label_names(self, config: Config) -> list[str]:
-        return [] if _several(config) else label_names(config)
+        return [] if _is_multi_label(config) else label_names(config)
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         return reading.ids(cells, names, mapping) if names else None
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
-        if _several(files.config):
-            return summarise((_mark_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
+        if _is_multi_label(files.config):
+            return summarise((_score_label_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
         compared = np.array([(ours.argmax(), theirs.argmax(), hellinger(ours, theirs)) for ours, theirs in outputs])
         answers, originals = compared[:, :2].astype(int).T
         changed, rows, labels = np.flatnonzero(answers != originals), len(answers), examples.labels
@@ -79,29 +76,24 @@ class Classification(TextTask):
             figures |= {"metric": "accuracy", "value": 100 * right.mean(), "baseline": 100 * was_right.mean()}
             figures |= {"drop": 100 * (lost - gained) / rows, "interval": paired_interval(lost, gained, rows)}
             figures["others"] = {"macro F1": [macro_f1(each, np.array(labels)) for each in (answers, originals)]}
-        changes = [
-            Change(
-                text=examples.shown(i),
-                label=names[labels[i]] if labels else None,
-                original=names[originals[i]],
-                answer=names[answers[i]],
-            )
-            for i in changed[:MAX_CHANGES]
-        ]
+        changes = []
+        for i in changed[:MAX_CHANGES]:
+            label, original, answer = names[labels[i]] if labels else None, names[originals[i]], names[answers[i]]
+            changes.append(Change(text=examples.shown(i), label=label, original=original, answer=answer))
         findings = swapped(originals, np.array(labels), names) if labels else []
         return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        shares = softmax(_each(rows[0]))[:, 0] if _several(files.config) else softmax(rows[0])
+        shares = softmax(_binary_logits(rows[0]))[:, 0] if _is_multi_label(files.config) else softmax(rows[0])
         return dict(zip(label_names(files.config), shares.tolist(), strict=True))
 
-    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """The margin between the two best labels: the answer changes when it crosses zero."""
+    def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Return the margin between the two best labels: the answer changes when it crosses zero."""
         best, second = output.topk(2).values.unbind(-1)
         return best - second
 
 
-def _mark_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:
+def _score_label_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:
     answer, original = (", ".join(np.array(names)[logits > 0]) for logits in (ours, theirs))
     change = Change(text=text, label=None, original=original, answer=answer) if answer != original else None
-    return RowScore((), (), change is None, 1, hellinger(_each(ours), _each(theirs)), change)
+    return RowScore((), (), change is None, 1, hellinger(_binary_logits(ours), _binary_logits(theirs)), change)

@@ -9,7 +9,7 @@ from workbench.core import WorkbenchError
 Config = dict[str, Any]
 POOLING = "pooling_steps"
 MERGE = (
-    "{} is a LoRA or other PEFT adapter, which holds only changes to {}. Merge it into that model first: "
+    "This is a LoRA or other PEFT adapter, which holds only changes to {}. Merge it into that model first: "
     "peft.{}.from_pretrained(ADAPTER).merge_and_unload().save_pretrained('merged'). "
     "Then give the folder merged, with the base model as its tokenizer."
 )
@@ -30,30 +30,28 @@ def read_config(folder: Path) -> Config:
         if (folder / "adapter_config.json").exists():
             adapter = _read(folder / "adapter_config.json")
             base, kind = adapter.get("base_model_name_or_path") or "its base model", adapter.get("task_type")
-            raise WorkbenchError(MERGE.format("This", base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
+            raise WorkbenchError(MERGE.format(base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
         config = dict(_read(folder / "config.json"))
         if (folder / "modules.json").exists():
-            config[POOLING] = [_step(folder, module) for module in _read(folder / "modules.json")]
+            config[POOLING] = [_read_pooling_step(folder, module) for module in _read(folder / "modules.json")]
         return config
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         checkpoints = sorted(path.name for path in folder.glob("checkpoint-*"))
-        fix = f"Give one of the folders in it, such as {checkpoints[-1]}." if checkpoints else ""
-        raise WorkbenchError(
-            f"{folder} has no readable config.json ({error}). {fix or 'Give a folder written by save_pretrained().'}"
-        ) from None
+        fix = "Give a folder written by save_pretrained()."
+        if checkpoints:
+            fix = f"Give one of the folders in it, such as {checkpoints[-1]}."
+        raise WorkbenchError(f"{folder} has no readable config.json ({error}). {fix}") from None
 
 
-def _step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
+def _read_pooling_step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
     kind, place = module["type"].rpartition(".")[2], folder / module["path"]
     file = place / ("sentence_bert_config.json" if kind == "Transformer" else "config.json")
-    return (_read(file) if file.exists() or kind in ("Pooling", "Dense") else {}) | {
-        "kind": kind,
-        "path": module["path"],
-    }
+    settings = _read(file) if file.exists() or kind in ("Pooling", "Dense") else {}
+    return settings | {"kind": kind, "path": module["path"]}
 
 
 def saved_config(folder: Path) -> Config:
-    """Empty for a module or a graph that came without one."""
+    """Return the folder's config, which is empty for a module or a graph that came without one."""
     return read_config(folder) if (folder / "config.json").exists() else {}
 
 
@@ -67,13 +65,13 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def padding_id(config: Any) -> int:
-    """A model with no padding token is padded with its end-of-text token."""
+    """Return the id to pad with: the padding token, or else the end-of-text token, or else 0."""
     ids = (getattr(config, name, None) for name in ("pad_token_id", "eos_token_id"))
     return next((value for value in ids if isinstance(value, int)), 0)
 
 
 def sparse_from(config: Any) -> int | None:
-    """The shortest length at which block-sparse attention is in use. Below it, BigBird attends in full."""
+    """Return the shortest length at which block-sparse attention is in use. Below it, BigBird attends in full."""
     if getattr(config, "attention_type", None) != "block_sparse":
         return None
     return (5 + 2 * config.num_random_blocks) * config.block_size + 1

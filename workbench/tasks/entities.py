@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.core import Change, Examples, Finding
 from workbench.tasks import labels
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor
 from workbench.tasks.config import Config, label_names
 from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
 from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
-
-if TYPE_CHECKING:
-    import torch
 
 Entity = tuple[int, int, str]
 """Its first word, its last word and its kind."""
@@ -23,7 +20,7 @@ WORD = r"\w+|[^\w\s]"
 
 
 def entities(tags: Sequence[str]) -> set[Entity]:
-    """As CoNLL counts them. A tag with no prefix, such as a part of speech, is an entity of one word."""
+    """Return the entities as CoNLL counts them. A tag with no prefix, such as a part of speech, is one by itself."""
     found: list[Entity] = []
     for index, tag in enumerate(tags):
         prefix, kind = (tag[0], tag[2:]) if labels.TAG.fullmatch(tag) else ("S", tag)
@@ -35,7 +32,7 @@ def entities(tags: Sequence[str]) -> set[Entity]:
 
 
 def by_word(tokens: np.ndarray, text: str, pattern: str) -> tuple[list[tuple[int, int]], np.ndarray]:
-    """The words that were not cut off, and the logits of each one's first token. A row ends in its last character."""
+    """Return the spans of the uncut words, and their first tokens' logits. A token's row ends with its end offset."""
     places = [word.span() for word in re.finditer(pattern, text) if word.start() < tokens[:, -1].max(initial=0)]
     return places, tokens[np.searchsorted(tokens[:, -1], [start for start, _ in places], "right").astype(int), :-1]
 
@@ -77,13 +74,13 @@ class Entities(TextTask):
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
 
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
+        def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else ())
             (places, a), (_, b) = (by_word(x, text, r"\S+" if examples.labels else WORD) for x in (ours, theirs))
             found, original = (entities([names[tag] for tag in logits.argmax(-1)]) for logits in (a, b))
 
             def listed(some: set[Entity]) -> str:
-                return ", ".join(_named(x, places, text) for x in sorted(some) if x[1] < len(places))
+                return ", ".join(_entity_text(x, places, text) for x in sorted(some) if x[1] < len(places))
 
             label = listed(right) if examples.labels else None
             change = Change(text=text[:1000], label=label, original=listed(original), answer=listed(found))
@@ -91,7 +88,7 @@ class Entities(TextTask):
             same, far = (2 * len(found & original), len(found) + len(original)), hellinger(a, b) if places else 0
             return RowScore(figures[0], figures[1], *same, far, change if found != original else None)
 
-        marks = (mark(index, *pair) for index, pair in enumerate(outputs))
+        marks = (score_row(index, *pair) for index, pair in enumerate(outputs))
         scored = summarise(marks, {"entity F1": share} if examples.labels else {})
         if (baseline := scored.quality.baseline) is None or baseline > 30:
             return scored
@@ -101,14 +98,16 @@ class Entities(TextTask):
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         (places, logits), names = by_word(rows[0], asked.texts[0], WORD), label_names(files.config)
-        found, sure = entities([names[tag] for tag in logits.argmax(-1)]), softmax(logits).max(-1)
-        return {_named(x, places, asked.texts[0]): float(sure[x[0] : x[1] + 1].mean()) for x in sorted(found)}
+        found, confidence = entities([names[tag] for tag in logits.argmax(-1)]), softmax(logits).max(-1)
+        return {
+            _entity_text(x, places, asked.texts[0]): float(confidence[x[0] : x[1] + 1].mean()) for x in sorted(found)
+        }
 
-    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """Each token's margin, which counts for less the surer it is: most tokens are plainly no entity."""
+    def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Return each token's margin, weighted down the larger it is, because most tokens are plainly no entity."""
         margin = -output.topk(2).values.diff()
         return super().pruning_signal(margin * (-margin.detach() / 4).exp(), mask)
 
 
-def _named(entity: Entity, places: list[tuple[int, int]], text: str) -> str:
+def _entity_text(entity: Entity, places: list[tuple[int, int]], text: str) -> str:
     return f"{text[places[entity[0]][0] : places[entity[1]][1]]} ({entity[2]})"

@@ -34,7 +34,7 @@ class Encoded(Output):
 
     typical_length: int
     max_length: int
-    """The most that the model takes."""
+    """The longest input that the model takes."""
     total_length: int
 
 
@@ -48,7 +48,7 @@ class Inputs(ABC):
     """False where only trying tells which shapes the model takes."""
     batch_size: int | None = None
     length: int | None = None
-    """With the batch size, set for an export of fixed shape: every batch is then filled up to it."""
+    """The batch size and length are set for an export of fixed shape. Every batch is then padded to them."""
     buckets: tuple[int, ...] = ()
     """The lengths that an export pads to by itself."""
 
@@ -92,12 +92,12 @@ class Inputs(ABC):
         They are the example, its shape with other contents, one axis changed at a time, and shapes far from it.
         """
         rows, length = shape_of(example := self.example())
-        near = (
-            [length // 2 + 1] * (rows - 1) + [length],
-            [length] * (1 if rows > 1 else 3),
-            [length + length // 3 + 5] * rows,
-        )
-        batches = [example, *map(self.shaped, (*near, *FAR_SHAPES, *([n] for n in self.buckets)))]
+        other_contents = [length // 2 + 1] * (rows - 1) + [length]
+        other_rows, longer = [length] * (1 if rows > 1 else 3), [length + length // 3 + 5] * rows
+        batches = [
+            example,
+            *map(self.shaped, (other_contents, other_rows, longer, *FAR_SHAPES, *([n] for n in self.buckets))),
+        ]
         return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
@@ -109,7 +109,6 @@ class Inputs(ABC):
         return (self.lengths[0],)
 
     def padding(self, name: str) -> int:
-        """Return the value that this input is padded with."""
         return 0
 
     def key(self, index: int) -> Any:

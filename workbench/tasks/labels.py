@@ -19,7 +19,7 @@ class BadLabel(Exception):
 
 
 def items(cell: str) -> list[str] | None:
-    """A list as JSON, Python or NumPy writes it. None for a cell that holds no list."""
+    """Return the items of a list as JSON, Python or NumPy writes it, or None if the cell holds no list."""
     if cell[:1] + cell[-1:] != "[]" or ITEM.sub("", cell[1:-1]).strip(", \n"):
         return None
     try:
@@ -29,13 +29,13 @@ def items(cell: str) -> list[str] | None:
 
 
 def _key(label: str) -> str:
-    """1, 1.0 and 1E+00 are one label."""
+    """Return a label in normal form, so that 1, 1.0 and 1E+00 are the same label."""
     label = label.strip().casefold()
     return f"{float(label.replace(',', '.')):.15g}" if NUMBER.fullmatch(label) else label
 
 
 def _lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, int | None]:
-    """Numbers are the model's names if all of them can be, and otherwise its ids."""
+    """Return each value's class id or None. Numbers count as label names if they all are, and otherwise as ids."""
     by_name, by_id = {_key(name): index for index, name in enumerate(names)}, {str(i): i for i in range(len(names))}
     given = {_key(value): _key(target) for value, target in mapping.items()}
     keys = {value: given.get(_key(value), _key(value)) for value in dict.fromkeys(values)}
@@ -45,7 +45,7 @@ def _lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, s
 
 
 def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str | None]:
-    """The model's name for each of the file's labels. If some are unknown and there are as many as the model has,
+    """Return the model's name for each of the file's labels. If some are unknown and the two are equal in number,
     they are paired off in sorted order, which is how most training code numbers them."""
     found = _lookup(values, names, mapping)
     distinct = {_key(value): value for value in found}

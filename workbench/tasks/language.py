@@ -1,20 +1,17 @@
 """Language models: the words behind masks, and each next token. The text is its own label, and nothing is generated."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from workbench.core import Change, Examples
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor
 from workbench.tasks.config import Config
 from workbench.tasks.scoring import RowScore, share, softmax, summarise
 from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
-
-if TYPE_CHECKING:
-    import torch
 
 MASKED = 0.15
 SHOWN = 20
@@ -34,7 +31,7 @@ class Language(TextTask):
         return bool(config.get("tie_word_embeddings", True))
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
-        """A whole vocabulary for each token would fill the disk. This is the best id, the right one, and its loss."""
+        """Return each token's predicted id, right id and loss. Keeping all its logits would fill the disk."""
         asked = np.flatnonzero(key >= 0)
         logits = output[asked]
         logits -= logits.max(-1, keepdims=True)
@@ -42,26 +39,25 @@ class Language(TextTask):
         return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        def mark(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
+        def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum()) for x in (ours, theirs)]
             differ, change = np.flatnonzero(ours[:, 0] != theirs[:, 0]), None
             if len(differ):
-                right, before, after = (
-                    ", ".join(map(files.word, ids[differ[:5]])) for ids in (ours[:, 1], theirs[:, 0], ours[:, 0])
-                )
+                columns = ours[:, 1], theirs[:, 0], ours[:, 0]
+                right, before, after = (", ".join(map(files.word, ids[differ[:5]])) for ids in columns)
                 change = Change(text=examples.texts[index][:300], label=right, original=before, answer=after)
             # Half the mean squared change in the loss is about the rise in log perplexity that noise brings.
-            far = 50 * np.square(ours[:, 2] - theirs[:, 2]).sum() / max(len(ours), 1)
-            return RowScore(figures[0], figures[1], len(ours) - len(differ), len(ours), far, change)
+            divergence = 50 * np.square(ours[:, 2] - theirs[:, 2]).sum() / max(len(ours), 1)
+            return RowScore(figures[0], figures[1], len(ours) - len(differ), len(ours), divergence, change)
 
-        return summarise((mark(index, *pair) for index, pair in enumerate(outputs)), self.metrics)
+        return summarise((score_row(index, *pair) for index, pair in enumerate(outputs)), self.metrics)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         shares, ids = softmax(rows[0]), np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
         return {files.word(token): float(shares[token]) for token in sorted(ids, key=shares.__getitem__)}
 
-    def pruning_signal(self, output: "torch.Tensor", mask: "torch.Tensor") -> "torch.Tensor":
-        """The log-probability of a token that the model draws itself. Its gradients give the Fisher information."""
+    def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
+        """Return the log-probability of tokens sampled from the model. Its gradients give the Fisher information."""
         import torch
 
         logs = output.log_softmax(-1).flatten(0, 1)
@@ -76,7 +72,7 @@ class FillMask(Language):
     metrics = {"masked accuracy": share}
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        """A text that has no mask gets some, at places that follow from the text alone."""
+        """Tokenize the texts. One with no mask gets some, at random places that are seeded by the text."""
         texts = [re.sub(r"(?i)\[mask\]|<mask>", lambda _: tokenizer.mask_token, text) for text in examples.texts]
         encoded, special = super().tokenize(tokenizer, Examples(texts=texts), limit), set(tokenizer.all_special_ids)
         encoded[KEY] = []

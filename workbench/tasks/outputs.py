@@ -1,43 +1,30 @@
 """Models with no answer to mark: they are scored by how far their output is from the original's."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.core import Examples, Finding, Quality, Source, WorkbenchError
 from workbench.tasks.arrays import Arrays
-from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Task
+from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Task, Tensor
 from workbench.tasks.config import Config
 from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
 from workbench.tasks.scoring import ratio_interval
 from workbench.tasks.text import TextTask
-
-if TYPE_CHECKING:
-    import torch
 
 
 class OutputMatch(Task):
     tolerance = 5.0
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        """100, less the squared error as a percentage of the output's own square."""
+        """Score the outputs as 100 minus the squared error, taken as a percentage of the original's sum of squares."""
         pairs = ((ours.astype(float), theirs.astype(float)) for ours, theirs in outputs)
-        errors, sizes = np.array(
-            [(np.square(ours - theirs).sum(), np.square(theirs).sum()) for ours, theirs in pairs]
-        ).T
+        squares = [(np.square(ours - theirs).sum(), np.square(theirs).sum()) for ours, theirs in pairs]
+        errors, sizes = np.array(squares).T
         drop, low, high = np.clip(ratio_interval(errors, sizes), 0, 100)
-        quality = Quality(
-            metric="output match",
-            value=None,
-            baseline=None,
-            agreement=100 - drop,
-            drop=drop,
-            interval=(low, high),
-            rows=len(errors),
-            divergence=drop,
-        )
-        return Scored(quality)
+        figures: dict[str, Any] = {"agreement": 100 - drop, "drop": drop, "interval": (low, high), "divergence": drop}
+        return Scored(Quality(metric="output match", value=None, baseline=None, rows=len(errors), **figures))
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {"output match": self.score(zip(rows, original, strict=True), asked, files).quality.agreement / 100}
@@ -75,7 +62,7 @@ class AnyModel(OutputMatch):
         message = "The graph has no config and tokenizer of a known task beside it, so its inputs are random."
         return Arrays.explored(original.example(), original.run), [Finding.info("data", message)] * model.is_graph
 
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         return first_tensor(result)
 
     def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
@@ -91,8 +78,7 @@ class AnyModel(OutputMatch):
         return [run(example)]
 
 
-def first_tensor(result: Any) -> "torch.Tensor":
-    """Return the first tensor in whatever a model returned."""
+def first_tensor(result: Any) -> Tensor:
     import torch
 
     for leaf in torch.utils._pytree.tree_leaves(result):

@@ -41,9 +41,8 @@ class Pooling(torch.nn.Module):
         self.steps, self.modes = steps, ["mean"]
         for index, step in enumerate(steps):
             if step["kind"] == "Pooling":
-                listed = step.get("pooling_mode") or [
-                    x for x, flag in MODES.items() if step.get(f"pooling_mode_{flag}")
-                ]
+                flagged = [mode for mode, flag in MODES.items() if step.get(f"pooling_mode_{flag}")]
+                listed = step.get("pooling_mode") or flagged
                 self.modes = [listed] if isinstance(listed, str) else listed
             elif step["kind"] == "Dense":
                 self.add_module(f"dense{index}", _dense(step, folder))

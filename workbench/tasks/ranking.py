@@ -2,24 +2,21 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from workbench.core import Examples, Finding, Source
 from workbench.tasks import labels
-from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored
+from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor
 from workbench.tasks.config import POOLING, Config, label_names, read_config
 from workbench.tasks.inputs import Inputs
 from workbench.tasks.scoring import RowScore, bootstrap_interval, summarise
 from workbench.tasks.text import TextTask
 
-if TYPE_CHECKING:
-    import torch
-
 
 def spearman(rows: np.ndarray) -> float:
-    """Of two columns, times 100. One that never varies has no order to agree with."""
+    """Return the Spearman correlation of two columns, times 100. It is 0 if a column is constant."""
     from scipy.stats import rankdata
 
     first, second = rankdata(rows, axis=0).T - (len(rows) + 1) / 2
@@ -48,7 +45,7 @@ class Regression(Ranking):
         return len(label_names(config)) == 1
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        """Agreement is the rank correlation with the original's scores."""
+        """Score the outputs. Agreement is their rank correlation with the original's scores."""
         scores = np.array([(ours[0], theirs[0]) for ours, theirs in outputs], float)
         distances = 50 * np.square(scores[:, 0] - scores[:, 1]) / max(scores[:, 1].var(), 1e-12)
         given = examples.labels or [0] * len(scores)
@@ -74,16 +71,15 @@ class Embeddings(Ranking):
         return any(step["kind"] == "Pooling" for step in config.get(POOLING, ()))
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        """The two texts of a pair are two rows."""
+        """Tokenize the texts, with the two texts of a pair as two rows."""
         texts = [text for pair in zip(*filter(None, (examples.texts, examples.pairs)), strict=True) for text in pair]
         return super().tokenize(tokenizer, Examples(texts=texts), limit)
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
         tokens, notes = super().template(model, original, files)
         if not self.recognises(read_config(model.folder)):
-            notes.append(
-                Finding.info("data", "The checkpoint states no pooling, so the embedding is the mean of its tokens.")
-            )
+            message = "The checkpoint states no pooling, so the embedding is the mean of its tokens."
+            notes.append(Finding.info("data", message))
         return tokens, notes
 
     def adapt(self, model: Any, folder: Path) -> None:
@@ -94,18 +90,18 @@ class Embeddings(Ranking):
             setattr(model.config, POOLING, steps)  # so that a pruned copy has it too
             model.pooling = Pooling(steps, folder)
 
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> "torch.Tensor":
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         return model.pooling(result["last_hidden_state"], inputs["attention_mask"])
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        def mark(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
+        def score_row(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
             alike, label = np.mean([cosine(*row) for row in rows]), examples.labels[index] if examples.labels else 0
             ours, theirs = ((cosine(rows[0][side], rows[-1][side]), label) for side in (0, 1))
             return RowScore(ours, theirs, float(alike), 1, float(100 - 100 * alike))
 
         grouped = zip(*[iter(outputs)] * (2 if examples.pairs else 1), strict=True)
         metrics: Any = {"Spearman": spearman} if examples.labels and examples.pairs else {}
-        scored = summarise((mark(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
+        scored = summarise((score_row(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
         return Scored(scored.quality.model_copy(update={"changed": None}))
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:

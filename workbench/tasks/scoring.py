@@ -10,8 +10,10 @@ from workbench.core import Change, Quality
 from workbench.tasks.base import MAX_CHANGES, Scored
 
 TEMPERATURE = 2.0
+Z = 1.96
+RESAMPLES = 400
 Metric = Callable[[np.ndarray], float]
-"""From 0 to 100, or a perplexity, given a row of figures for each example."""
+"""A function from a row of figures for each example to a score from 0 to 100, or a perplexity."""
 
 
 class RowScore(NamedTuple):
@@ -31,20 +33,19 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def hellinger(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The mean squared distance, from 0 to 100. Softened, so that even a sure answer shows how sure it is."""
-    return 50 * float(
-        np.square(softmax(ours / TEMPERATURE) ** 0.5 - softmax(theirs / TEMPERATURE) ** 0.5).sum(-1).mean()
-    )
+    """Return the mean squared Hellinger distance, from 0 to 100. The temperature lets confident answers differ too."""
+    difference = softmax(ours / TEMPERATURE) ** 0.5 - softmax(theirs / TEMPERATURE) ** 0.5
+    return 50 * float(np.square(difference).sum(-1).mean())
 
 
 def share(rows: np.ndarray) -> float:
-    """The sum of the first figures over the sum of the second. Nothing wrong out of nothing is all right."""
+    """Return the sum of column 0 as a percentage of the sum of column 1, or 100 if that is zero."""
     part, whole = rows[:, :2].sum(0)
     return 100 * float(part / whole) if whole else 100.0
 
 
 def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled: str = "agreement") -> Scored:
-    """The first metric is the one that counts. With none, it is the agreement."""
+    """Combine the rows' scores into a quality. The first metric is the main one; with none, agreement is used."""
     kept, changes, changed = [], list[Change](), 0
     for mark in marks:
         kept.append(mark[:5])
@@ -68,12 +69,8 @@ def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled:
     return Scored(Quality.model_validate({"metric": name, "others": figures} | measured | counts), changes)
 
 
-Z = 1.96
-RESAMPLES = 400
-
-
 def paired_interval(lost: int, gained: int, rows: int) -> tuple[float, float]:
-    """For the drop in accuracy between two models on the same rows (Agresti and Min: half a count in each cell)."""
+    """Return the 95% interval of the accuracy drop on paired rows (Agresti and Min: add half a count to each cell)."""
     total = rows + 2
     difference = (lost - gained) / total
     half = Z * sqrt(((lost + gained + 1) / total - difference**2) / total)
@@ -81,14 +78,14 @@ def paired_interval(lost: int, gained: int, rows: int) -> tuple[float, float]:
 
 
 def share_interval(count: int, rows: int) -> tuple[float, float]:
-    """For a share of the rows (Wilson)."""
+    """Return the 95% Wilson interval of a share of the rows, in percent."""
     centre = (count + Z**2 / 2) / (rows + Z**2)
     half = Z * sqrt(count * (rows - count) / rows + Z**2 / 4) / (rows + Z**2)
     return max(0, 100 * (centre - half)), min(100, 100 * (centre + half))
 
 
 def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float, float]:
-    """The sum of the parts over the sum of the wholes, and its bounds (the delta method). One row has no spread."""
+    """Return sum(parts) / sum(wholes) in percent, and its 95% bounds by the delta method. One row has no spread."""
     total = max(float(wholes.sum()), 1e-30)
     ratio = float(parts.sum()) / total
     half = Z * sqrt(np.square(parts - ratio * wholes).sum() * len(parts) / max(1, len(parts) - 1)) / total
@@ -96,7 +93,7 @@ def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float,
 
 
 def bootstrap_interval(statistic: Callable[[np.ndarray], float], rows: int) -> tuple[float, float]:
-    """For any statistic of the rows that it is given the numbers of: the middle 95% over seeded resamples."""
+    """Return the 95% bootstrap interval of a statistic, which is called with the row indices of seeded resamples."""
     rng = np.random.default_rng(0)
     low, high = np.percentile([statistic(rng.integers(rows, size=rows)) for _ in range(RESAMPLES)], [2.5, 97.5])
     return float(low), float(high)

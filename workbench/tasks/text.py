@@ -47,8 +47,7 @@ class TextTask(Task):
         tokens, _ = self.encode(model, Examples(texts=[FILLER]))
         (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
         if not has_tokenizer(model.tokenizer_folder):
-            return tokens, [
-                Finding.info("data", "There is no tokenizer, so each word of the data stands for an arbitrary token.")
-            ]
+            message = "There is no tokenizer, so each word of the data stands for an arbitrary token."
+            return tokens, [Finding.info("data", message)]
         load_tokenizer(model.tokenizer_folder).save_pretrained(files)
         return tokens, []

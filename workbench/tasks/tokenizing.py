@@ -13,7 +13,7 @@ from workbench.tasks.config import POOLING, has_tokenizer, padding_id, read_conf
 from workbench.tasks.tokens import KEY, Tokens
 
 MAX_LENGTH = 4096
-AT_ONCE = 128
+CHUNK_ROWS = 128
 COUNTS_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 
 
@@ -28,16 +28,6 @@ class Tokenizes(Protocol):
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any: ...
 
 
-def load_config(model: Source) -> Any:
-    kind = read_config(model.folder).get("model_type")
-    if kind not in transformers.CONFIG_MAPPING:
-        raise WorkbenchError(
-            f"{model.name} is of the type {kind!r}, which transformers does not know, and a model's own code is never "
-            "run here. Load it yourself, and give it as a module with example_inputs."
-        )
-    return transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
-
-
 def load_tokenizer(folder: Path) -> Any:
     fix = "Name the base model's tokenizer with tokenizer= or --tokenizer, or save it in the folder."
     try:
@@ -46,16 +36,20 @@ def load_tokenizer(folder: Path) -> Any:
         raise Fault("config-mismatch", f"The tokenizer does not load: {error}", fix, str(folder)) from error
     # With no vocabulary file, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise Fault(
-            "config-mismatch", "The folder holds no tokenizer, as often with a Trainer's checkpoint.", fix, str(folder)
-        )
+        message = "The folder holds no tokenizer, as often with a Trainer's checkpoint."
+        raise Fault("config-mismatch", message, fix, str(folder))
     return tokenizer
 
 
 def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens, int]:
-    """The tokens, and how many texts were cut to the model's longest input."""
-    config, folder = load_config(model), model.tokenizer_folder
-    classes = getattr(transformers, task.auto_class)._model_mapping
+    """Return the tokens, and how many texts were cut to the model's longest input."""
+    if (kind := read_config(model.folder).get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise WorkbenchError(
+            f"{model.name} is of the type {kind!r}, which transformers does not know, and a model's own code is never "
+            "run here. Load it yourself, and give it as a module with example_inputs."
+        )
+    config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
+    folder, classes = model.tokenizer_folder, getattr(transformers, task.auto_class)._model_mapping
     if type(config) not in classes:
         raise WorkbenchError(f"transformers has no {config.model_type} model for {task.name}. Choose another task.")
     limit = min(getattr(config, "max_position_embeddings", None) or MAX_LENGTH, MAX_LENGTH + 2)
@@ -67,20 +61,16 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         tokenizer = load_tokenizer(folder)
         limit = min(limit, tokenizer.model_max_length)
         if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
-            raise Fault(
-                "config-mismatch",
-                f"The tokenizer has {len(tokenizer):,} tokens, but vocab_size is {config.vocab_size:,}.",
-                "Use the tokenizer that the model was trained with.",
-                str(folder),
-            )
+            message = f"The tokenizer has {len(tokenizer):,} tokens, but vocab_size is {config.vocab_size:,}."
+            raise Fault("config-mismatch", message, "Use the tokenizer that the model was trained with.", str(folder))
 
     takes, rows, cut = {KEY, *inspect.signature(classes[type(config)].forward).parameters}, [], 0
-    for start in range(0, len(examples.texts), AT_ONCE):
-        some = examples.take(range(start, min(start + AT_ONCE, len(examples.texts))))
+    for start in range(0, len(examples.texts), CHUNK_ROWS):
+        chunk = examples.take(range(start, min(start + CHUNK_ROWS, len(examples.texts))))
         if tokenizer is None:
-            encoded: Any = _arbitrary_ids(some.texts, config.vocab_size, limit)
+            encoded: Any = _arbitrary_ids(chunk.texts, config.vocab_size, limit)
         else:
-            encoded = task.tokenize(tokenizer, some, limit)
+            encoded = task.tokenize(tokenizer, chunk, limit)
             cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings or ())
         names = [name for name in encoded if name in takes]
         for index in range(len(encoded["input_ids"])):
@@ -92,9 +82,8 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
 
 
 def _arbitrary_ids(texts: list[str], vocabulary: int, limit: int) -> dict[str, list[list[int]]]:
-    """An id for each word, clear of the special ones, for a bare encoder that came without a tokenizer."""
-    ids = [
-        [vocabulary - 1 - crc32(word.encode()) % (vocabulary // 2) for word in text.split()[:limit]] for text in texts
-    ]
+    """Return an arbitrary id for each word, avoiding the special ids, for an encoder that has no tokenizer."""
+    rows = [text.split()[:limit] for text in texts]
+    ids = [[vocabulary - 1 - crc32(word.encode()) % (vocabulary // 2) for word in words] for words in rows]
     fills = {"token_type_ids": 0, "attention_mask": 1}
     return {"input_ids": ids} | {name: [[fill] * len(row) for row in ids] for name, fill in fills.items()}

@@ -1,7 +1,7 @@
 """Tokenized examples, and the batches made of them."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -45,9 +45,8 @@ class Tokens(Inputs):
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {name: np.concatenate([row[name] for row in self.rows]) for name in self.rows[0]}
         np.savez(folder / ARRAYS, **arrays)
-        (folder / FILE).write_text(
-            json.dumps({name: x for name, x in vars(self).items() if name != "rows"} | {"lengths": self.lengths})
-        )
+        fields = {name: value for name, value in vars(self).items() if name != "rows"}
+        (folder / FILE).write_text(json.dumps(fields | {"lengths": self.lengths}))
 
     @property
     def names(self) -> list[str]:
@@ -60,7 +59,7 @@ class Tokens(Inputs):
         limit = shape.length or max(shape.buckets, default=self.max_length)
         return replace(
             self,
-            rows=[{name: _cut(ids, limit) for name, ids in row.items()} for row in self.rows],
+            rows=[{name: _truncate(ids, limit) for name, ids in row.items()} for row in self.rows],
             batch_size=shape.batch_size or self.batch_size,
             length=shape.length,
             buckets=shape.buckets,
@@ -72,7 +71,7 @@ class Tokens(Inputs):
         return batch_size, length or max(self.example_length, min(USUAL_FIXED_LENGTH, self.max_length))
 
     def compile_lengths(self, timed: int | None) -> tuple[int, ...]:
-        """Return one for the length that is timed, and one for the longest text. Multiples of 8 fill vectors best."""
+        """Return the length that is timed and the length of the longest text. Multiples of 8 fill vectors best."""
         lengths = [min(-(-length // 8) * 8, self.max_length) for length in sorted(self.lengths)]
         return timed or lengths[len(lengths) // 2], max(timed or 0, lengths[-1])
 
@@ -108,24 +107,21 @@ class Tokens(Inputs):
         return replace(self, rows=rows)
 
     def pad(self, rows: Sequence[Row]) -> Batch:
-        """On the right, with an attention mask."""
+        """Return the rows as one batch, padded on the right, with an attention mask."""
         rows = list(islice(cycle(rows), self.batch_size or len(rows)))
         length = self.length or max(len(row["input_ids"]) for row in rows)
         fill = {name: self.padding(name) for name in self.names}
-        return {
-            name: np.array([[*row[name], *[value] * (length - len(row[name]))] for row in rows], dtype=np.int64)
-            for name, value in fill.items()
-        }
+        padded = {name: [[*row[name], *[fill[name]] * (length - len(row[name]))] for row in rows] for name in fill}
+        return {name: np.array(values, dtype=np.int64) for name, values in padded.items()}
 
     def batch(self, indices: Sequence[int]) -> Batch:
         return self.pad([self.rows[index] for index in indices])
 
     def shaped(self, lengths: Sequence[int]) -> Batch:
-        """A batch with rows of exactly these lengths, filled with the examples' own tokens."""
-        words = self._words()
-        rows = []
+        """Return a batch with rows of exactly these lengths, filled with the examples' own tokens."""
+        words = cycle(token for row in self.rows for token in row["input_ids"][1:-1].tolist() or row["input_ids"])
+        first, rows = self.rows[0]["input_ids"], []
         for length in np.minimum(lengths, self.max_length).tolist():
-            first = self.rows[0]["input_ids"]
             ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
             rows.append({name: [int(name == "attention_mask")] * length for name in self.names} | {"input_ids": ids})
         batch = self.pad(rows)
@@ -133,18 +129,13 @@ class Tokens(Inputs):
             batch["token_type_ids"] = second_half(batch["attention_mask"])
         return batch
 
-    def _words(self) -> Iterator[int]:
-        while True:
-            for row in self.rows:
-                yield from row["input_ids"][1:-1].tolist() or row["input_ids"]
-
 
 def second_half(mask: np.ndarray) -> np.ndarray:
-    """Token types as for a pair, so that a dropped or swapped input shows."""
+    """Return token types as for a pair of texts, so that verification notices a dropped or swapped input."""
     return mask * (mask.cumsum(1) > mask.sum(1, keepdims=True) // 2)
 
 
-def _cut(values: np.ndarray, length: int) -> np.ndarray:
+def _truncate(values: np.ndarray, length: int) -> np.ndarray:
     return values if len(values) <= length else np.concatenate([values[: length - 1], values[-1:]])
 
 

@@ -18,7 +18,7 @@ MEMBER = re.compile(r"runs/[0-9a-f]{12}/\.?\w[\w.-]*|examples/[0-9a-f]{20}\.exam
 
 
 def save(store: Store, path: Path, progress: Listener) -> Path:
-    """It replaces an earlier archive, once the new one is whole, and no other file."""
+    """Write every run to a zip and return its path. Only an earlier archive is replaced, once the new one is whole."""
     if path.exists() and not (zipfile.is_zipfile(path) and zipfile.Path(path, MARK).exists()):
         raise WorkbenchError(f"{path} is there already, and is no archive of results. Choose another name.")
     runs = store.runs()
@@ -37,11 +37,12 @@ def save(store: Store, path: Path, progress: Listener) -> Path:
 
 
 def open_into(store: Store, path: Path, trust: bool) -> list[Run]:
-    """The archive's runs as the workspace now has them. One that it had already stays as it is."""
+    """Add an archive's runs to the workspace and return them. A run that is already there stays as it is."""
     try:
         with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(dir=store.folder, prefix=".") as folder:
             members = [entry for entry in archive.infolist() if MEMBER.fullmatch(entry.filename)]
-            if (size := sum(entry.file_size for entry in archive.infolist())) > min(MAX_BYTES, _free(store)):
+            size = sum(entry.file_size for entry in archive.infolist())
+            if size > min(MAX_BYTES, shutil.disk_usage(store.folder).free):
                 raise WorkbenchError(f"{path} unpacks to {size / 1e9:.1f} GB: over 20 GB, or more than the disk holds.")
             if json.loads(archive.read(MARK))["format"] != FORMAT:
                 raise WorkbenchError(f"{path} was written by a newer release. Upgrade Transformer Workbench.")
@@ -59,12 +60,8 @@ def open_into(store: Store, path: Path, trust: bool) -> list[Run]:
         raise WorkbenchError(f"{path} is not a whole archive of results. Save or download it again.") from None
 
 
-def _free(store: Store) -> int:
-    return shutil.disk_usage(store.folder).free
-
-
 def _add(store: Store, run: Run, trust: bool) -> Run:
     if (held := store.get(run.id)) and held.ok and not (trust and held.untrusted):
         return held
     files = [file for file in run.folder.iterdir() if file.name != "run.json"]
-    return store.add(run.model_copy(update={"untrusted": not trust}), files)
+    return store.add(run.replace(untrusted=not trust), files)

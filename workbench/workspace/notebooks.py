@@ -10,7 +10,7 @@ PACKED, CHECKOUT = Path(__file__).parents[1] / "notebooks", Path(__file__).paren
 
 
 def provide(folder: Path | None) -> Path:
-    """Copies those that the folder lacks, and never replaces one. A checkout works in its own."""
+    """Copy the notebooks that the folder lacks, and return it. With no folder, a git checkout uses its own."""
     if folder is None and not PACKED.exists():
         return CHECKOUT
     source, folder = PACKED if PACKED.exists() else CHECKOUT, (folder or Path("workbench-notebooks")).expanduser()

@@ -23,9 +23,9 @@ def contents(run: RunRecord) -> dict[str, Path | bytes]:
 
 
 def write(files: dict[str, Path | bytes], folder: Path) -> Path:
-    """Replaces an earlier export once all is written, and never a file that the user made or edited."""
+    """Write the files and return the folder. An earlier export is replaced last, and a user's own edits never are."""
     try:
-        hashes, earlier = {name: _hash(content) for name, content in files.items()}, _written(folder)
+        hashes, earlier = {name: _hash(content) for name, content in files.items()}, _read_manifest(folder)
         present = {name: _hash(folder / name) for name in {*hashes, *earlier} if (folder / name).exists()}
         if clashes := [x for x in hashes if x in present and present[x] not in (hashes[x], earlier.get(x))]:
             raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}. Choose another folder, or move them.")
@@ -46,7 +46,7 @@ def write(files: dict[str, Path | bytes], folder: Path) -> Path:
     return folder
 
 
-def _written(folder: Path) -> dict[str, str]:
+def _read_manifest(folder: Path) -> dict[str, str]:
     try:
         return {name: x for name, x in json.loads((folder / MANIFEST).read_bytes()).items() if Path(name).name == name}
     except (OSError, ValueError, AttributeError):

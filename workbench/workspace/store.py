@@ -7,7 +7,7 @@ import shutil
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from workbench.workspace.run import Run
 
 FORMAT = 1
 MEASURED = ".measured.json"
-"""In a run's folder, what was measured on its layers."""
+"""The file in a run's folder that holds the measurements of its layers."""
 IDLE_SECONDS = 0.0
 """How long the workers outlive a job."""
 FOLDERS = {"runs": ("runs",), "cache": ("stage-cache", "stage-downloads"), "data": ("examples", "uploads")}
@@ -61,23 +61,19 @@ class Store:
             if cancel.is_set():
                 raise Cancelled("Cancelled.")
 
-        with WORKERS.held(threads, max(idle_seconds, IDLE_SECONDS), wait):
+        with WORKERS.held(threads, max(idle_seconds, IDLE_SECONDS), wait), ExitStack() as cleanup:
             lock = FileLock(self.folder / ".lock", is_singleton=True)
             while True:
                 with suppress(Timeout):
                     lock.acquire(timeout=0.2)
                     break
                 wait()
-            try:
-                yield Session(self.cache, cancel, listener, self)
-            finally:
-                try:
-                    self.cache.trim()
-                finally:
-                    lock.release()
+            cleanup.callback(lock.release)
+            cleanup.callback(self.cache.trim)  # this runs first, while the lock is still held
+            yield Session(self.cache, cancel, listener, self)
 
     def runs(self) -> list[Run]:
-        """Every run that can be read, oldest first. The others are left on disk."""
+        """Return every run that can be read, oldest first. The others are left on disk."""
         runs = [self.get(path.parent.name) for path in self._runs.glob("[!.]*/run.json")]
         return sorted(filter(None, runs), key=lambda run: run.created)
 
@@ -86,7 +82,7 @@ class Store:
         try:
             stored = json.loads((folder / "run.json").read_bytes())
             run = Run(**stored["run"], folder=folder) if stored["format"] == FORMAT else None
-            return _checked(run) if run and run.id == run_id else None
+            return _check_files(run) if run and run.id == run_id else None
         except (OSError, ValueError, KeyError, TypeError, WorkbenchError):
             return None
 
@@ -115,9 +111,8 @@ class Store:
     def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
         content = examples.model_dump_json().encode()
         digest = hashlib.sha256(content).hexdigest()[:20]
-        rows = Rows(
-            name=name, digest=digest, count=len(examples.texts), labelled=examples.labels is not None, part=part
-        )
+        labelled = examples.labels is not None
+        rows = Rows(name=name, digest=digest, count=len(examples.texts), labelled=labelled, part=part)
         if not self.path_of(rows).exists() or self.path_of(rows).read_bytes() != content:
             write_atomically(self.path_of(rows), content)
         return rows
@@ -144,8 +139,8 @@ class Session(StageRunner):
         return ExamplesFile(path=self.store.path_of(rows))
 
 
-def _checked(run: Run) -> Run:
-    """A run whose files are not all there counts as failed, so that its recipe is carried out again."""
+def _check_files(run: Run) -> Run:
+    """Return the run, marked as failed if a file is missing or damaged, so that its recipe is run again."""
     for name, size in run.files.items():
         if not (path := run.folder / name).is_file() or path.stat().st_size != size:
             message, fix = "A file of this stored run is missing or has changed in size.", "Run its recipe again."
