@@ -1,4 +1,4 @@
-"""Tests run their stages in real workers. To save time those stay up between tests, and most tests share one cache."""
+"""Tests run their stages in real workers. To save time those may grow large, and most tests share one cache."""
 
 import functools
 import os
@@ -18,9 +18,15 @@ settings.load_profile("quick")
 def _quick():
     """No test depends on a timing, so timings are brief. Tests run side by side, so each keeps to one core."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("workbench.workspace.store.IDLE_SECONDS", 600)
-        patch.setattr("workbench.engine.worker.MAX_WORKER_BYTES", 3e9)
-        for name in ("measuring.TIMING_SECONDS", "zeros.TIMING_SECONDS", "search.trials.RACE_SECONDS"):
+        patch.setattr("workbench.engine.pool.TORCH_IDLE_SECONDS", 900)
+        for name in ("WORKER", "WAITING", "TOGETHER"):
+            patch.setattr(f"workbench.engine.pool.MAX_{name}_BYTES", 4e9)
+        for name in (
+            "timing.RUN_SECONDS",
+            "timing.BASELINE_SECONDS",
+            "zeros.TIMING_SECONDS",
+            "search.trials.RACE_SECONDS",
+        ):
             patch.setattr(f"workbench.pipeline.{name}", 0.01)
         if "PYTEST_XDIST_WORKER" in os.environ:
             patch.setenv("LOKY_MAX_CPU_COUNT", "1")

@@ -3,27 +3,27 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench.core import Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
+from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
 from workbench.data import Data, Preview
-from workbench.engine import machine
+from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
-from workbench.pipeline import predicting, run_recipe, zeros
+from workbench.pipeline import predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
 from workbench.pipeline.settings import DEFAULT_MODEL, Settings
+from workbench.pipeline.timing import measure_again
 from workbench.pipeline.transforms import prune
 from workbench.targets import TARGETS
 from workbench.tasks import TASKS
 from workbench.workspace import Run, Session, Store, archive, saved_folder
 
-IDLE_SECONDS = 120
-"""How long `predict` keeps its models in memory."""
+OnRun = Callable[[Run], Any]
 
 
 class Bench:
@@ -45,11 +45,14 @@ class Bench:
         columns: Mapping[str, str | int | None] | None = None,
         labels: Mapping[Any, str | int] | None = None,
         max_rows: int | None = None,
+        sheet: str | None = None,
+        header_row: int | None = None,
+        encoding: str | None = None,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
             model, data, calibration, task, batch_size, length, threads, example_inputs, tokenizer, columns, labels,
-            max_rows,
+            max_rows, sheet, header_row, encoding,
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
@@ -70,12 +73,19 @@ class Bench:
         with self.working(progress) as session:
             return self.settings.preview(session)
 
-    def run(self, recipe: Recipe | None = None, *, progress: Listener | None = None) -> Run:
-        """Carry out a recipe. `progress` is called with the stage's name and the share done, or None."""
+    def run(
+        self, recipe: Recipe | None = None, *, progress: Listener | None = None, on_result: OnRun | None = None
+    ) -> Run:
+        """Carry out a recipe. `progress` is called with the stage's name and the share done, or None.
+
+        `on_result` is called with the unfinished run as it gains its size, then its latency, then its quality.
+        """
         recipe = Recipe() if recipe is None else recipe
         if not isinstance(recipe, Recipe):
             raise WorkbenchError('run() takes a recipe, as in bench.run(wb.Recipe(quantize="int8-dynamic")).')
         with self.working(progress) as session:
+            session.on_result = on_result or session.on_result
+            warm_up(torch=self._is_new_model())
             return run_recipe(session, self.settings.job(session), recipe)
 
     def apply(self, run: Run, repair: Repair | Finding, *, progress: Listener | None = None) -> Run:
@@ -93,7 +103,7 @@ class Bench:
         objective: str = "latency",
         time_budget: float = DEFAULT_SECONDS,
         progress: Listener | None = None,
-        on_run: Callable[[Run], Any] | None = None,
+        on_run: OnRun | None = None,
     ) -> Run:
         """Return the run of least "latency" or "size" that loses at most `max_drop` points, in `time_budget` seconds.
 
@@ -101,6 +111,7 @@ class Bench:
         """
         goal = Goal(max_drop, objective, time_budget)
         with self.working(progress) as session:
+            warm_up(torch=self._is_new_model())
             return Search(session, self.settings, goal, on_run).run()
 
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
@@ -144,12 +155,10 @@ class Bench:
     ) -> dict[str, dict[str, float]]:
         """Return the scores for a text by name, under "original" and under "run". A plain module takes no text."""
         run.require_ok("try")
-        if run.untrusted and run.recipe.target != "onnx":
-            message = "Loading this run's file can run code. If you trust its archive, open it with trust=True."
-            raise WorkbenchError(message)
+        _require_trust(run)
         task, target = TASKS[run.job.task], TARGETS[run.recipe.target]
         asked = task.question(text, pair)
-        with self.working(progress, IDLE_SECONDS) as session:
+        with self.working(progress) as session:
             job, shape = self.settings.job_of(session, run.job), target.fixed_shape(run.recipe)
             work = partial(predicting.predict, job, task, target, shape, run.folder, asked)
             try:
@@ -158,8 +167,31 @@ class Bench:
                 raise WorkbenchError(f"The models could not answer. {failure}") from None
 
     def delete(self, run: Run) -> None:
-        """Remove a run and its files from the workspace."""
+        """Remove a run from the workspace. `restore` brings it back, until the cache is cleared."""
         self.store.delete(run)
+
+    def restore(self, run: Run) -> Run:
+        """Undo a run's deletion, and return the run."""
+        return self.store.restore(run)
+
+    def measure_again(self, run: Run, *, progress: Listener | None = None) -> Run:
+        """Time a stored run and the original again, and return the run with its new latency."""
+        run.require_ok("time")
+        _require_trust(run)
+        with self.working(progress) as session:
+            return measure_again(session, self.settings.job_of(session, run.job), run)
+
+    def warm_up(self, torch: bool = False) -> None:
+        """Start the workers in the background, so that the next run need not wait for their imports."""
+
+        def give_up() -> None:
+            raise Cancelled("Another job has the workers, so they are up already.")
+
+        with suppress(Cancelled), WORKERS.held(self.settings.threads or machine.cpu_count(), give_up):
+            warm_up(torch or self._is_new_model())
+
+    def _is_new_model(self) -> bool:
+        return all(run.job.model.name != self.model_name for run in self.runs)
 
     def save_results(self, path: str | os.PathLike[str] = "results.zip", *, progress: Listener | None = None) -> Path:
         """Write every run, with its files, to one zip."""
@@ -185,13 +217,13 @@ class Bench:
         self._cancel.set()
 
     @contextmanager
-    def working(self, progress: Listener | None = None, idle_seconds: float = 0) -> Iterator[Session]:
+    def working(self, progress: Listener | None = None) -> Iterator[Session]:
         """Lock the workspace and its workers, and yield the session that runs stages. This is for internal use."""
         with self._busy:
             self._cancel.clear()
             threads, listener = self.settings.threads or machine.cpu_count(), progress or (lambda stage, fraction: None)
             try:
-                with self.store.session(threads, self._cancel, listener, idle_seconds) as session:
+                with self.store.session(threads, self._cancel, listener) as session:
                     yield session
             except StageFailed as failure:
                 raise WorkbenchError(str(failure.finding or failure)) from None
@@ -200,3 +232,8 @@ class Bench:
 
     def __repr__(self) -> str:
         return f"Workbench({self.model_name!r}, workspace={str(self.store.folder)!r})"
+
+
+def _require_trust(run: Run) -> None:
+    if run.untrusted and run.recipe.target != "onnx":
+        raise WorkbenchError("Loading this run's file can run code. If you trust its archive, open it with trust=True.")

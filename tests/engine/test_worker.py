@@ -11,7 +11,7 @@ import pytest
 import workbench as wb
 from workbench.core.errors import StageFailed
 from workbench.core.progress import report
-from workbench.engine.worker import WORKERS, Worker
+from workbench.engine.pool import WORKERS, Worker
 
 
 @pytest.fixture

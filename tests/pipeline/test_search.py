@@ -94,7 +94,7 @@ def test_no_trial_ends_after_the_deadline(bench, monkeypatch):
     bench.settings.max_rows = 37  # rows that no other test has left in the cache
     run = bench.search(30, time_budget=1000, progress=progress)
     assert 0 < timers[0][0] <= 930
-    assert [trial.label for trial in run.trials] == [run.recipe.label] == ["int8-dynamic + int4 emb."]
+    assert [trial.label for trial in run.trials] == [run.recipe.label] == ["int8-dynamic + int4 embeddings"]
     assert "The time ran out" in str(run)
 
 

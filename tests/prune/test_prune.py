@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.engine.worker import WORKERS
+from workbench.engine.pool import WORKERS
 from workbench.measure.verification import load_cases
 from workbench.models.hub import local_source
 from workbench.models.loading import load, tensors

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import zipfile
 
+import onnx
 import pytest
 import tiny
 
@@ -22,7 +23,8 @@ def test_int8_has_integer_products_and_runs_in_a_fresh_process(bench, target, tm
     assert {"quantized::linear_dynamic", "aten::_int_mm"} & TARGETS[target].profile(
         run.folder, batch, 1, tmp_path
     ).operators.keys()
-    assert zipfile.is_zipfile(run.folder / TARGETS[target].outline)
+    outline = run.folder / TARGETS[target].outline
+    assert zipfile.is_zipfile(outline) or "_int_mm" in {node.op_type for node in onnx.load(outline).graph.node}
 
     script = run.save(tmp_path / "out") / "run_model.py"
     code = f"import runpy, sys; sys.modules['workbench'] = None; runpy.run_path({str(script)!r}, run_name='__main__')"

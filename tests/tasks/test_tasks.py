@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.engine.worker import WORKERS
+from workbench.engine.pool import WORKERS
 from workbench.tasks import TASKS
 from workbench.tasks.answering import overlap, spans
 from workbench.tasks.entities import entities

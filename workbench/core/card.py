@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from html import escape
+from pathlib import Path
 
 from workbench.core.errors import Finding
+from workbench.core.job import EXAMPLE, SAMPLE
 from workbench.core.run import RunRecord
 
-MUTED = "color:var(--jp-ui-font-color2,#666)"
+MUTED = "color:var(--wb-muted,var(--jp-ui-font-color2,#666))"
 COLOURS = {
     "error": "var(--jp-error-color1,#c62828)",
     "warning": "var(--jp-warn-color1,#b26a00)",
@@ -33,35 +35,63 @@ def _ratio_text(ratio: float, better: str, worse: str) -> str:
     return f"{ratio:.1f}\u00d7 {better}" if ratio > 1 else f"{1 / ratio:.1f}\u00d7 {worse}"
 
 
+def verdict(run: RunRecord) -> str:
+    """Return a run's headline. It keeps apart whether the export is right and what compression costs."""
+    if run.fits_no_budget:
+        return "The search ended, and no recipe that it tried fits the budget."
+    if not run.ok:
+        return f"This run failed at the step \u201c{run.stage}\u201d."
+    source = "your ONNX file" if run.job.model.is_graph else "PyTorch"
+    matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
+    if not (quality := run.quality):
+        return matches
+    cause = "Compression" if run.recipe.quantizes or run.recipe.prune != "none" else "The fixed length"
+    cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
+    if quality.drop < 0.05:
+        return f"{matches} {cause} loses no {quality.metric} on this data."
+    if quality.unit == "%":
+        return f"{matches} {cause} raises {quality.metric} by {quality.drop:.1f}%."
+    return f"{matches} {cause} costs {quality.drop:.1f} points of {quality.metric}."
+
+
 def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
     """Return each headline figure's value, how it compares with the original, and how it was measured."""
     figures = []
     if size := run.size:
-        zipped = f", {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
+        zipped = f"; {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
         ratio = _ratio_text(size.original / size.total, "smaller", "larger")
-        figures.append((megabytes(size.total), ratio, f"from {megabytes(size.original)}{zipped}"))
+        figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
     if latency := run.latency:
         setting = f"{latency.batch_size} \u00d7 {latency.length} {latency.unit}".strip() + f", {latency.threads} thread"
         ratio = _ratio_text(latency.speedup, "faster", "slower")
-        figures.append((milliseconds(latency.median_ms), ratio, setting + "s" * (latency.threads > 1)))
+        ratio += " ({:.1f} to {:.1f})".format(*latency.speedup_range) if latency.speedup_range else ""
+        value = f"{milliseconds(latency.median_ms)}{' (busy)' * (latency.busy or latency.baseline_busy)}"
+        figures.append((value, ratio, setting + "s" * (latency.threads > 1)))
     if quality := run.quality:
         ends = sorted(quality.interval, key=quality.after)
-        change = f"{quality.change(quality.drop)} ({' to '.join(map(quality.change, ends))})"
+        change = f"{quality.change(quality.drop)} (95% interval {' to '.join(map(quality.change, ends))})"
         value = f"{quality.figure:.1f}" + " %" * (not quality.metric.startswith(("perplexity", "Spearman")))
-        figures.append((value, change, f"{quality.metric}, {quality.rows:,} rows, 95% interval"))
-    if not run.ok:
-        figures.append(("failed", run.stage or "", ""))
-    elif check := run.verification:
-        figures.append(("verified", f"error {check.max_error:.0e}", f"float export, {len(check.shapes)} shapes"))
+        before = "" if quality.baseline is None else f"; the original has {quality.baseline:.1f}"
+        figures.append((value, change, quality.metric + before))
     return figures
 
 
-def further_figures(run: RunRecord) -> str:
-    if not run.quality or run.quality.value is None:
-        return ""
-    metrics = {run.quality.metric: (run.quality.value, run.quality.baseline), **run.quality.others}
-    listed = "".join(f"{name} {before:.1f} \u2192 {after:.1f}; " for name, (after, before) in metrics.items())
-    return f"{listed}agreement with the original {run.quality.agreement:.1f}"
+def small_print(run: RunRecord) -> list[str]:
+    """Return sentences on which data the score is from, and on what was checked."""
+    lines, rows = [], run.job.data
+    if quality := run.quality:
+        where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
+        lines.append(f"Scored on {quality.rows:,} rows of {where}.")
+        if rows.name == SAMPLE:
+            lines.append("It is model-labelled and meant to be hard, so scores are lower than on public test sets.")
+        others = [f"{name} {before:.1f} \u2192 {after:.1f}" for name, (after, before) in quality.others.items()]
+        if quality.value is not None:
+            lines.append(f"Agreement with the original: {'; '.join([f'{quality.agreement:.1f}', *others])}.")
+    if (check := run.verification) and run.ok:
+        pruned = " with the pruned model" * (run.recipe.prune != "none")
+        compared = f"The float export was compared{pruned} at {len(check.shapes)} shapes"
+        lines.append(f"{compared}, and differs by at most {check.max_error:.0e}.")
+    return lines
 
 
 def finding_text(finding: Finding) -> str:
@@ -69,30 +99,36 @@ def finding_text(finding: Finding) -> str:
 
 
 def as_text(run: RunRecord) -> str:
-    figures = [f"  {value:<10} {change:<22} {method}".rstrip() for value, change, method in headlines(run)]
-    figures += [f"  {further}"] if (further := further_figures(run)) else []
-    return "\n".join([f"{run.job.model.name}: {run.recipe.label}", *figures, *map(finding_text, run.findings)])
+    figures = [f"  {value:<10} {change:<34} {method}" for value, change, method in headlines(run)]
+    lines = [f"{run.name} of {run.job.model.name}", verdict(run), *figures, *(f"  {x}" for x in small_print(run))]
+    return "\n".join([*lines, *map(finding_text, run.findings)])
 
 
 def figures_html(run: RunRecord) -> str:
+    """Return the headline and the figures. An unfinished run shows which are still to come."""
+    figures = headlines(run)
+    figures += [
+        ("\u2026", f"{name} is being measured", "") for name in ("size", "latency", "quality")[len(figures) :] if run.ok
+    ]
     cells = "".join(
-        '<div style="flex:1 1 auto;line-height:1.3">'
-        f'<div style="font-size:1.6em;font-weight:600;white-space:nowrap">{escape(value)}</div>'
-        f'<div>{escape(change)}</div><div style="font-size:.85em;{MUTED}">{escape(method)}</div></div>'
-        for value, change, method in headlines(run)
+        '<div style="flex:1 1 auto;line-height:1.25">'
+        f'<div style="font-size:1.5em;font-weight:600;white-space:nowrap">{escape(value)}</div>'
+        f'<div>{escape(change)}</div><div style="font-size:.9em;{MUTED}">{escape(method)}</div></div>'
+        for value, change, method in figures
     )
-    further = f'<div style="font-size:.85em;{MUTED}">{escape(further_figures(run))}</div>'
-    return f'<div style="display:flex;gap:14px">{cells}</div>{further}'
+    small = f'<div style="font-size:.88em;line-height:1.25;{MUTED}">{escape(" ".join(small_print(run)))}</div>'
+    return f'<div><b>{escape(verdict(run))}</b></div><div style="display:flex;gap:14px">{cells}</div>{small}'
 
 
 def finding_html(finding: Finding) -> str:
     details = f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script or '')}</pre></details>"
     script = details if finding.script else ""
     offers = "".join(f"<div>{escape(x.label)}: <code>{escape(x.to_python())}</code></div>" for x in finding.repairs)
+    severity = "info" if finding.code == "over-budget" else finding.severity  # it is an answer, and nothing broke
     where = f" <code>{escape(finding.where)}</code>" if finding.where else ""
     return (
-        f'<div style="border-left:3px solid {COLOURS[finding.severity]};padding-left:8px;margin:4px 0;'
-        f'line-height:1.35;overflow-wrap:anywhere"><b>{finding.severity} \u00b7 {escape(finding.code)}</b>{where} '
+        f'<div style="border-left:3px solid {COLOURS[severity]};padding-left:8px;margin:4px 0;'
+        f'line-height:1.35;overflow-wrap:anywhere"><b>{severity} \u00b7 {escape(finding.code)}</b>{where} '
         f"{escape(finding.message)} <i>{escape(finding.fix)}</i>{offers}{script}</div>"
     )
 
@@ -106,7 +142,7 @@ def traceback_html(run: RunRecord) -> str:
 
 
 def as_html(run: RunRecord) -> str:
-    title = f'<div><b>{escape(run.recipe.label)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
+    title = f'<div><b>{escape(run.name)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
     findings = "".join(map(finding_html, worst_first(run.findings))) + traceback_html(run)
     return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings}</div>'
 

@@ -10,6 +10,7 @@ from workbench.core.run import RunRecord
 class Differences(Record):
     """The change between two runs: nodes by operator, and bytes by part, where a negative number means fewer."""
 
+    names: tuple[str, str] = ("the first run", "the second")
     added: dict[str, int]
     removed: dict[str, int]
     bytes: dict[str, int]
@@ -19,7 +20,8 @@ class Differences(Record):
             return ", ".join(f"{count} {name}" for name, count in counts.items()) or "nothing"
 
         sizes = ", ".join(f"{part} {'+-'[n < 0]}{megabytes(abs(n))}" for part, n in self.bytes.items()) or "the same"
-        return f"Bytes: {sizes}\nAdded: {listed(self.added)}\nRemoved: {listed(self.removed)}"
+        change = "From {} to {}".format(*self.names)
+        return f"{change}, bytes: {sizes}\nNodes added: {listed(self.added)}\nNodes removed: {listed(self.removed)}"
 
 
 def compare(first: RunRecord, second: RunRecord) -> Differences:
@@ -29,6 +31,7 @@ def compare(first: RunRecord, second: RunRecord) -> Differences:
     before, after = Counter(first.operators), Counter(second.operators)
     sizes = {part: second.size.parts[part] - size for part, size in first.size.parts.items()}
     return Differences(
+        names=(f"#{first.number}", f"#{second.number}"),
         added=dict((after - before).most_common()),
         removed=dict((before - after).most_common()),
         bytes={part: change for part, change in sizes.items() if change},

@@ -32,6 +32,27 @@ class Latency(Record):
     threads: int
     unit: str = "tokens"
     """What `length` counts."""
+    speedup_range: tuple[float, float] | None = None
+    """The middle half of the speed-ups that single rounds gave."""
+    export_ms: float | None = None
+    """The original's float ONNX export, which runs take turns with in PyTorch's place."""
+    busy: bool = False
+    baseline_busy: bool = False
+    """Whether other programs were using the processor while the run, or while PyTorch, was timed."""
+    against_export: bool = False
+    """Whether the run took turns with the float export, and not with PyTorch itself."""
+
+    def on_scale_of(self, other: "Latency") -> "Latency":
+        """Return this latency as it stands beside another, whose baseline was measured at another time."""
+        factor, export_ms = other.baseline_ms / self.baseline_ms, other.export_ms
+        if self.against_export and self.export_ms:
+            export_ms = other.export_ms or self.export_ms * factor
+            factor = export_ms / self.export_ms
+        speedup = other.baseline_ms / (self.median_ms * factor)
+        bounds = self.speedup_range and tuple(bound * speedup / self.speedup for bound in self.speedup_range)
+        baseline = other.model_dump(include={"baseline_ms", "baseline_spread_ms", "baseline_busy"})
+        times = {"median_ms": self.median_ms * factor, "spread_ms": self.spread_ms * factor, "export_ms": export_ms}
+        return self.model_copy(update=baseline | times | {"speedup": speedup, "speedup_range": bounds})
 
 
 class Quality(Record):

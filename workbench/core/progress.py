@@ -1,9 +1,13 @@
 """How a stage, inside its worker, says how far it is."""
 
+import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+R = TypeVar("R")
 Listener = Callable[[str, float | None], None]
 listeners: list[Listener] = []
 
@@ -20,3 +24,20 @@ def track(items: Sequence[T], detail: str = "") -> Iterator[T]:
         if index % every == 0:
             report(detail, index / len(items))
         yield item
+
+
+def in_lanes(work: Callable[[T], R], items: Sequence[T], lanes: int = 0, detail: str = "") -> Iterator[R]:
+    """Yield `work` of each item in order, done on so many threads (by default a worker's), and report progress.
+
+    Only a few results are made ahead, so memory does not grow with the number of items.
+    """
+    if (lanes := lanes or int(os.environ.get("OMP_NUM_THREADS", 1))) == 1:
+        yield from map(work, track(items, detail))
+        return
+    with ThreadPoolExecutor(lanes) as pool:
+        ahead: deque[Future[R]] = deque()
+        for item in track(items, detail):
+            ahead.append(pool.submit(work, item))
+            if len(ahead) > 2 * lanes:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)

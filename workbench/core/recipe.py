@@ -120,10 +120,15 @@ class Recipe(BaseModel):
             parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
         if self.quantize != "none":
             parts.append(self.quantize)
-        if self.quantize.startswith("int8") and not self.smooth:
-            parts.append("unsmoothed")
+        if self.quantize.startswith("int8"):
+            options = {"unsmoothed": self.smooth, "per-tensor": self.per_channel, "full range": self.reduce_range}
+            parts += [name for name, on in options.items() if not on]
+        if self.quantize == "int8-static" and self.calibration_method != "minmax":
+            parts.append(self.calibration_method)
+        if not self.fuse:
+            parts.append("unfused")
         if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):
-            parts.append(f"{self.embeddings} emb.")
+            parts.append(f"{self.embeddings} embeddings")
         if self.keep_float:
             parts.append(f"{len(self.keep_float)} in float")
         if self.lengths:

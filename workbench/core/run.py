@@ -41,6 +41,8 @@ class RunRecord(Record):
     seconds: float = 0.0
     environment: dict[str, str] = {}
     folder: Path = Field(default=Path(), exclude=True)
+    number: int = Field(default=0, exclude=True)
+    """Its number in its workspace, which never changes. It is 0 until the run is stored."""
     sources: tuple[Path, ...] = Field(default=(), exclude=True)
     """Until the run is stored, the files in the cache that are to be copied to its folder."""
 
@@ -51,6 +53,23 @@ class RunRecord(Record):
     @property
     def size_bytes(self) -> int | None:
         return self.size.total if self.size else None
+
+    @property
+    def fits_no_budget(self) -> bool:
+        """Whether it records a search in which nothing went wrong, but no trial met the budget."""
+        return self.stage == "Searching"
+
+    @property
+    def name(self) -> str:
+        """What every list and view calls it: its number and its recipe."""
+        kind = "trial: " if self.job.data.part == "choosing" else "search result: " if self.trials else ""
+        return f"#{self.number} " * bool(self.number) + ("search" if self.fits_no_budget else kind + self.recipe.label)
+
+    @property
+    def timed_alike(self) -> tuple[object, ...]:
+        """What two runs must share, apart from the shape and the threads, for their timings to be compared."""
+        machine = [self.environment.get(name) for name in ("cpu", "instructions", "torch", "onnxruntime")]
+        return self.job.model.fingerprint, self.job.task, *machine
 
     def require_ok(self, verb: str) -> None:
         if not self.ok:

@@ -34,7 +34,11 @@ class ReadOptions(BaseModel, arbitrary_types_allowed=True):
     labelled: bool = True
     sample: bool = False
     columns: dict[str, str | None] = {}
-    labels: dict[str, str] = {}
+    labels: dict[str, str | None] = {}
+    """Rows whose label is mapped to None are left out."""
+    sheet: str | None = None
+    header_row: int | None = None
+    encoding: str | None = None
     max_rows: int = 20_000
 
 
@@ -53,6 +57,10 @@ class Preview(Record):
     model_labels: list[str]
     notes: list[str]
     problem: str | None
+    sheets: list[str] = []
+    """A workbook's sheets, with the one that was read first."""
+    header_row: int = 0
+    """The number of the row that names the columns, or 0."""
 
     def summary_html(self) -> str:
         """Return the problem, or else the number of rows and the notes."""

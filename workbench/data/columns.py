@@ -28,6 +28,7 @@ class Columns:
     roles: dict[str, int | None]
     problem: str | None = None
     """Why the roles are not settled, if they are not."""
+    header_row: int = 0
 
 
 def _normalise(name: str) -> str:
@@ -48,7 +49,9 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()} & set(header)
     familiar = [header[index] for index in roles.values() if index is not None]
     named = table.named or bool(requested) or bool(set(familiar) - {_normalise(name) for name in wanted.names})
-    if not named:
+    if wanted.header_row == 0 and not table.named:
+        named, roles = False, dict.fromkeys(roles)
+    elif not named:
         roles = dict.fromkeys(roles)
         if named := _looks_like_header(table.rows[:SAMPLE_ROWS], wanted):
             table.notes.append(f"The first row of {table.name} was taken for a header.")
@@ -78,7 +81,7 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
             f"Cannot tell which columns of {table.name} hold the {problem}. They are {', '.join(names[:20])}. "
             f"Choose them under Data, or with columns={{'text': {names[0]!r}, ...}} or --columns."
         )
-    return Columns(names, rows, roles, problem)
+    return Columns(names, rows, roles, problem, table.rows[0][0] if named else 0)
 
 
 def _assign_by_content(

@@ -8,7 +8,7 @@ from workbench.core import Examples, Finding, WorkbenchError
 from workbench.data import Data, Preview, ReadOptions, is_path, name_of
 from workbench.data.columns import Columns, find_columns
 from workbench.data.table import Table, from_memory, read_table
-from workbench.tasks.labels import TAG, BadLabel, offer
+from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer
 
 SHOWN = 8
 
@@ -39,11 +39,17 @@ def preview(data: Data, options: ReadOptions) -> Preview:
         model_labels=options.names,
         notes=table.notes,
         problem=problem,
+        sheets=table.sheets,
+        header_row=columns.header_row,
     )
 
 
 def _table(data: Data, options: ReadOptions) -> Table:
-    table = read_table(Path(data).expanduser()) if is_path(data) else from_memory(data, name_of(data), options.names)
+    table = (
+        read_table(Path(data).expanduser(), options)
+        if is_path(data)
+        else from_memory(data, name_of(data), options.names)
+    )
     return _conll(table) if options.task.name == "token-classification" else table
 
 
@@ -68,7 +74,11 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
         raise WorkbenchError(f"One column of {name} was chosen for two roles. Choose another for one of them.")
 
     def missing(cell: str) -> bool:
-        return not cell or (options.task.name == "text-classification" and cell == "-1" and not signed)
+        return (
+            not cell
+            or is_left_out(cell, options.labels)
+            or (options.task.name == "text-classification" and cell == "-1" and not signed)
+        )
 
     values = {cells[roles["label"]] for _, cells in columns.rows} if roles["label"] is not None else set()
     signed = "-1" in (*options.labels, *options.names) or (values - {""} > {"-1"} and not {"0", "1"} <= values)
@@ -81,7 +91,7 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
     if not rows:
         raise WorkbenchError(f"No row of {name} has a {' and a '.join(at)}. Add one example on each line.")
     for role, count in Counter(filter(None, faults)).items():
-        what = "second text" if role == "pair" else role
+        what = {"pair": "second text", "label": "label that counts"}.get(role, role)
         table.notes.append(f"{count:,} of the {len(faults):,} rows of {name} hold no {what} and were skipped.")
     if options.labelled and len(at) < len(columns.names) and not options.sample:
         taken = ", ".join(f"{role} from {columns.names[index]!r}" for role, index in at.items())
@@ -89,8 +99,9 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
 
     cells = {role: [row[index] for _, row in rows] for role, index in at.items()}
     texts = list(map(task.read_text, cells["text"]))
+    mapping = {theirs: ours for theirs, ours in options.labels.items() if ours is not None}
     try:
-        labels = task.read_labels(cells["label"], texts, options.names, options.labels) if "label" in cells else None
+        labels = task.read_labels(cells["label"], texts, options.names, mapping) if "label" in cells else None
     except BadLabel as bad:
         raise WorkbenchError(f"{table.unit} {rows[bad.index][0]} of {name} has {bad}") from None
     examples = Examples(texts=texts, pairs=cells.get("pair"), labels=labels)

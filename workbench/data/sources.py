@@ -28,6 +28,7 @@ def _given_or_sample(data: Data, options: ReadOptions) -> tuple[Data, ReadOption
     usable = options.task.sample_labels <= {name.casefold() for name in options.names}
     note = Finding.info("data", "The sample's labels are not this model's, so quality is agreement with the original.")
     update = {"labelled": options.labelled and usable, "columns": {}, "labels": {}, "sample": True}
+    update |= {"sheet": None, "header_row": None, "encoding": None}
     file = SAMPLES / options.task.sample.format(options.role)
     return file, options.model_copy(update=update), [note] if options.labelled and not usable else []
 

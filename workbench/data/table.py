@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow.parquet
 
 from workbench.core import WorkbenchError
-from workbench.data import MAX_BYTES, MAX_CELL, MAX_ROWS
+from workbench.data import MAX_BYTES, MAX_CELL, MAX_ROWS, ReadOptions
 from workbench.data.delimited import read_cells
 
 MAX_UNPACKED = 5 * MAX_BYTES
@@ -31,12 +31,13 @@ class Table:
     """Whether the first row is known to be a header. Otherwise it may be one."""
     unit: str = "Row"
     notes: list[str] = field(default_factory=list)
+    sheets: list[str] = field(default_factory=list)
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, options: ReadOptions) -> Table:
     suffix = path.suffix.lower()
     try:
-        return READERS.get(suffix, _text)(path)
+        return READERS.get(suffix, _text)(path, options)
     except WorkbenchError:
         raise
     except Exception as error:  # each library has errors of its own for a damaged file
@@ -59,10 +60,10 @@ def from_memory(data: Any, name: str, label_names: Sequence[str] = ()) -> Table:
     frame = frame.set_axis(range(1, len(frame) + 1))
     if named := not all(isinstance(column, int) for column in frame.columns):
         frame = pd.concat([pd.DataFrame([list(frame.columns)], columns=frame.columns), frame.astype(object)])
-    return _table(frame, name, named, titled=False)
+    return _table(frame, name, named, header_row=0)
 
 
-def _decoded(path: Path) -> str:
+def _decoded(path: Path, options: ReadOptions) -> str:
     decoded = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
     if decoded is None or "\0" in str(decoded):
         raise WorkbenchError(f"{path.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
@@ -71,15 +72,15 @@ def _decoded(path: Path) -> str:
     return text
 
 
-def _text(path: Path) -> Table:
-    if (text := _decoded(path)).lstrip().startswith(('{"', "[{", "[\n", "{\n")):
+def _text(path: Path, options: ReadOptions) -> Table:
+    if (text := _decoded(path, options)).lstrip().startswith(('{"', "[{", "[\n", "{\n")):
         raise WorkbenchError(f"{path.name} looks like JSON. Give it a name that ends in .json or .jsonl.")
-    return _table(read_cells(text, path.name), path.name, unit="Line")
+    return _table(read_cells(text, path.name), path.name, unit="Line", header_row=options.header_row)
 
 
-def _json(path: Path) -> Table:
+def _json(path: Path, options: ReadOptions) -> Table:
     """Read a file that holds one JSON value, or one on each line."""
-    text, values, end, decoder = _decoded(path), [], 0, json.JSONDecoder()
+    text, values, end, decoder = _decoded(path, options), [], 0, json.JSONDecoder()
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         value, end = decoder.raw_decode(text, start)
         values.append(value)
@@ -100,21 +101,24 @@ def _json(path: Path) -> Table:
     return from_memory(content, path.name)
 
 
-def _parquet(path: Path) -> Table:
+def _parquet(path: Path, options: ReadOptions) -> Table:
     about = pyarrow.parquet.read_metadata(path)
     size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
     _require_at_most(path.name, about.num_rows, size)
     return from_memory(pd.read_parquet(path), path.name)
 
 
-def _workbook(path: Path) -> Table:
+def _workbook(path: Path, options: ReadOptions) -> Table:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             _require_at_most(path.name, 0, sum(entry.file_size for entry in archive.infolist()))
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
     title = max(sheets, key=lambda title: len(sheets[title]))
-    table = _table(sheets[title].set_axis(sheets[title].index + 1), path.name)
-    if sum(not sheet.empty for sheet in sheets.values()) > 1:
+    if options.sheet and not (title := next((x for x in sheets if x.casefold() == options.sheet.casefold()), "")):
+        raise WorkbenchError(f"{path.name} has no sheet {options.sheet!r}. Its sheets are {', '.join(sheets)}.")
+    table = _table(sheets[title].set_axis(sheets[title].index + 1), path.name, header_row=options.header_row)
+    table.sheets = [title, *(other for other, sheet in sheets.items() if other != title and not sheet.empty)]
+    if len(table.sheets) > 1 and not options.sheet:
         table.notes.append(f"Of the sheets in {path.name}, the longest was read: {title}.")
     return table
 
@@ -139,7 +143,9 @@ def _cell(value: Any) -> str:
     return "" if pd.isna(value) else str(value).removesuffix(".0")
 
 
-def _table(frame: pd.DataFrame, name: str, named: bool = False, unit: str = "Row", titled: bool = True) -> Table:
+def _table(
+    frame: pd.DataFrame, name: str, named: bool = False, unit: str = "Row", header_row: int | None = None
+) -> Table:
     """Return the frame as a table, without empty rows and columns, and without a title that stands above it."""
     _require_at_most(name, len(frame) - 1, 0)
     cleaned = ((number, list(map(_cell, cells))) for number, *cells in frame.itertuples(name=None))
@@ -150,7 +156,11 @@ def _table(frame: pd.DataFrame, name: str, named: bool = False, unit: str = "Row
         raise WorkbenchError(f"{unit} {number} of {name} has a text of over {MAX_CELL:,} characters. Split it.")
     filled = [sum(map(bool, cells)) for _, cells in rows]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
-    first = next(index for index, count in enumerate(filled) if count >= min(usual, 2)) if titled else 0
+    first = next(index for index, count in enumerate(filled) if count >= min(usual, 2))
+    if header_row is not None:
+        first, named = next((i for i, row in enumerate(rows) if row[0] >= header_row), -1), named or header_row > 0
+        if header_row and rows[first][0] != header_row:
+            raise WorkbenchError(f"{unit} {header_row} of {name} is empty, so it is no header. Choose another.")
     rows, notes = rows[first:], [f"What stands above {unit.lower()} {rows[first][0]} of {name} was taken for a title."]
     ends = [max(index for index, cell in enumerate(cells) if cell) + 1 for _, cells in rows]
     width = max(ends[0], Counter(ends).most_common(1)[0][0])

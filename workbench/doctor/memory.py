@@ -1,7 +1,7 @@
 """Estimates, before anything is loaded, whether a model fits in memory."""
 
 from workbench.core import Finding, Source
-from workbench.engine import machine
+from workbench.engine import memory
 from workbench.tasks import saved_config
 
 LIBRARIES = 0.6e9
@@ -22,7 +22,7 @@ def float_bytes(model: Source) -> int:
 
 
 def too_large(model: Source) -> Finding | None:
-    weights, limit = float_bytes(model), machine.memory()
+    weights, limit = float_bytes(model), memory.limit()
     if needed(weights) <= limit:
         return None
     message = f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "

@@ -132,3 +132,15 @@ def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions
     message = f"It runs at {run.latency.speedup:.2f} times the original's speed. The time goes to {top}."
     finding = Finding.warning if int8 and run.latency.baseline_ms > STEADY_MS else Finding.info
     return finding("not-faster", message, fix)
+
+
+def busy_note(run: RunRecord) -> list[Finding]:
+    """Return the finding for a timing that was taken while other programs were running, if this one was."""
+    if not (run.latency and (run.latency.busy or run.latency.baseline_busy)):
+        return []
+    message = "Other programs were using the processor, so this latency and speed-up are in doubt."
+    return [
+        Finding.info(
+            "busy-machine", message, "Press Measure again, or call bench.measure_again(run), once it is quiet."
+        )
+    ]

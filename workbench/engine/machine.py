@@ -1,16 +1,15 @@
 """What results depend on that is not in a job: library versions, this package's source and the CPU."""
 
 import hashlib
-import os
 import platform
 from functools import cache
 from importlib.metadata import distributions, version
 from pathlib import Path
 
 import loky
-import psutil
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "numpy")
+ONLY_DISPLAY = ("ui/", "lessons/", "cli.py", "core/card.py")
 
 
 def cpu_count() -> int:
@@ -20,9 +19,11 @@ def cpu_count() -> int:
 
 @cache
 def software() -> dict[str, str]:
-    source = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        source.update(path.read_bytes())
+    """Return the libraries' versions, and a hash of the part of this package that results depend on."""
+    source, package = hashlib.sha256(), Path(__file__).parents[1]
+    for path in sorted(package.rglob("*.py")):
+        if not path.relative_to(package).as_posix().startswith(ONLY_DISPLAY):
+            source.update(path.read_bytes())
     optional = {found.name: found.version for found in distributions(name="apache-tvm")}
     return {name: version(name) for name in LIBRARIES} | optional | {"workbench": source.hexdigest()[:12]}
 
@@ -38,13 +39,6 @@ def hardware() -> dict[str, str]:
 
     sets = [feature for feature in ("AVX2", "AVX512BW", "AVX512VNNI", "AVXVNNI", "ASIMDDP") if features.get(feature)]
     return {"cpu": name or platform.machine(), "instructions": " ".join(sets), "system": platform.system()}
-
-
-def memory() -> int:
-    """Return the usable bytes of memory: the least of the machine's, a container's and JupyterHub's limit."""
-    files = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-    limits = [os.environ.get("MEM_LIMIT", ""), *(path.read_text().strip() for path in files if path.exists())]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit() and int(limit))])
 
 
 def has_int8_instructions() -> bool:

@@ -12,7 +12,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar
 from workbench.core import Finding, Listener, StageFailed
 from workbench.engine import machine
 from workbench.engine.cache import Cache, R, digest
-from workbench.engine.worker import WORKERS
+from workbench.engine.pool import WORKERS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,15 +26,15 @@ class StageRunner:
     cancel: threading.Event
     listener: Listener
 
-    def call(self, title: str, work: Callable[[], T], *, torch: bool = False) -> T:
-        """Return what `work` returns in a worker, with no caching. `torch` says that it imports PyTorch."""
+    def call(self, title: str, work: Callable[[], T], *, torch: bool = False, timed: bool = False) -> T:
+        """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage."""
 
         def on_progress(detail: str, fraction: float | None) -> None:
             self.listener(f"{title}: {detail}" if detail else title, fraction)
 
         self.listener(title, None)
         try:
-            return WORKERS.call(work, torch, self.cancel, on_progress)
+            return WORKERS.call(work, torch, timed, self.cancel, on_progress)
         except StageFailed as failure:
             failure.stage = title
             # A library that is cut short in mid-write seldom says why.
@@ -57,6 +57,8 @@ class Stage(Generic[P, R]):
     """Whether it imports PyTorch. It does so inside its body, so that a notebook's own process never does."""
     per_cpu: bool
     """Whether another processor would give another result."""
+    timed: bool
+    """Whether it measures time, so that nothing else of ours may work beside it."""
 
     def using(self, title: str = "", *, torch: bool, per_cpu: bool = False) -> "Stage[P, R]":
         """Return the stage with the settings that follow from its target."""
@@ -64,7 +66,8 @@ class Stage(Generic[P, R]):
 
     def __call__(self, runner: StageRunner, /, *inputs: P.args, **named: P.kwargs) -> R:
         def make(out: Path) -> R:
-            return runner.call(self.title, partial(self.function, out, *inputs, **named), torch=self.torch)
+            work = partial(self.function, out, *inputs, **named)
+            return runner.call(self.title, work, torch=self.torch, timed=self.timed)
 
         name = self.function.__module__, self.function.__qualname__
         key = digest(name, inputs, named, machine.software(), machine.hardware() if self.per_cpu else None)
@@ -75,12 +78,12 @@ class Stage(Generic[P, R]):
 
 
 def stage(
-    title: str, *, torch: bool = False, per_cpu: bool = False
+    title: str, *, torch: bool = False, per_cpu: bool = False, timed: bool = False
 ) -> Callable[[Callable[Concatenate[Path, P], R]], Stage[P, R]]:
     """Declare a function as a stage. `title` is what the user reads while it runs."""
 
     def declare(function: Callable[Concatenate[Path, P], R]) -> Stage[P, R]:
         function.__qualname__ += ".function"  # where pickle finds it, once the stage has taken its name
-        return Stage(function, title, torch, per_cpu)
+        return Stage(function, title, torch, per_cpu or timed, timed)
 
     return declare

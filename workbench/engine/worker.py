@@ -19,23 +19,28 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, TypeVar
 
 import cloudpickle
 import psutil
 
 from workbench.core import Cancelled, Fault, Finding, StageFailed, WorkbenchError, progress
+from workbench.engine import memory
 
 T = TypeVar("T")
 PROGRESS_SECONDS = 0.7
 """The least time between progress reports. Each makes the browser redraw, on the cores that do the work."""
-MAX_WORKER_BYTES = 900e6
-"""An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
 READ_AT_IMPORT = re.compile(r"(?i)HF_|TRANSFORMERS_|OMP_|.*_proxy")
 """Environment variables that libraries read only once, so that a change needs a fresh worker."""
+MEMORY_FIX = "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe."
+INSTALLED = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
+"""Code from anywhere else is the user's own. If it is edited, a worker that has imported it is replaced."""
+KEPT: dict[str, Any] = {}
+"""Inside a worker, the loaded models that later calls may use again. The parent empties it when memory is needed."""
 
 
 class Worker:
@@ -45,6 +50,25 @@ class Worker:
         self.threads = threads
         self._process: subprocess.Popen[bytes] | None = None
         self._settings: dict[str, str] = {}
+        self._user_code: dict[str, int] = {}
+        self._unanswered = 0
+        self.make_room: Callable[[], None] = lambda: None
+        """It is called again and again while the worker works."""
+
+    def prepare(self, imports: Callable[[], object]) -> None:
+        """Start the worker on its slow imports without waiting for them, unless it is running already."""
+        if not self.running:
+            self._send(partial(_import_for_good, imports))
+
+    def settle(self, cancel: threading.Event) -> None:
+        """Wait until the worker has nothing left to do."""
+        with contextlib.suppress(StageFailed):
+            if self.running and self._unanswered:
+                self.call(int, cancel)
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
 
     def call(
         self, work: Callable[[], T], cancel: threading.Event | None = None, on_progress: progress.Listener | None = None
@@ -52,7 +76,9 @@ class Worker:
         """Return what `work` returns in the worker. Its errors are raised here, as StageFailed or WorkbenchError."""
         try:
             self._send(work)
-            kind, *body = self._wait(cancel or threading.Event(), on_progress)
+            while self._unanswered:  # an import that failed in `prepare` fails again in the call that needs it
+                self._user_code, kind, *body = self._wait(cancel or threading.Event(), on_progress)
+                self._unanswered -= 1
         except BaseException:
             self.close()
             raise
@@ -61,19 +87,26 @@ class Worker:
         return body[0]
 
     def _wait(self, cancel: threading.Event, on_progress: progress.Listener | None) -> tuple[Any, ...]:
+        """Return the next reply. Stop the work if memory runs out, before the system stops the whole container."""
         while not cancel.is_set():
+            self.make_room()
+            if (headroom := memory.headroom()) < 0:
+                message = (
+                    f"The work was stopped because it was about to use all {memory.limit() / 1e9:.1f} GB of memory."
+                )
+                raise StageFailed(message, finding=Finding.error("out-of-memory", message, MEMORY_FIX))
             with contextlib.suppress(queue.Empty):
-                kind, *body = self._replies.get(timeout=0.1)
+                kind, *body = self._replies.get(timeout=min(0.1, 0.005 + headroom / memory.FASTEST_GROWTH))
                 if kind == "closed":
                     raise self._exit_error()
-                if kind != "progress":
-                    return kind, *body
+                if kind == "reply":
+                    return tuple(body)
                 if on_progress:
                     on_progress(*body)
         raise Cancelled("Cancelled.")
 
     @property
-    def memory(self) -> int:
+    def bytes_used(self) -> int:
         with contextlib.suppress(psutil.Error):
             if self._process:  # in a Windows environment, python.exe only launches the real process
                 root = psutil.Process(self._process.pid)
@@ -81,7 +114,7 @@ class Worker:
         return 0
 
     def close(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._unanswered, self._user_code = self._process, None, 0, {}
         if process and process.stdin:
             with contextlib.suppress(OSError):
                 process.stdin.close()
@@ -91,13 +124,15 @@ class Worker:
 
     def _send(self, work: Callable[[], object]) -> None:
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "TOKENIZERS_PARALLELISM": "false"}
+        environment |= {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle threads would spin on the cores that do the work
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
-        if settings != self._settings or (self._process and self._process.poll() is not None):
+        if settings != self._settings or not self.running or _modified(self._user_code) != self._user_code:
             self.close()
         self._process, self._settings = self._process or self._start(environment), settings
         assert self._process.stdin
+        self._unanswered += 1
         with contextlib.suppress(OSError):  # a dead worker is noticed, and explained, by the reading side
-            self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), Path.cwd(), sys.path)))
+            self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), Path.cwd(), sys.path, environment)))
             self._process.stdin.flush()
 
     def _start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
@@ -123,53 +158,8 @@ class Worker:
         self._log.seek(0)
         log = self._log.read()[-4000:].decode(errors="replace")
         message = "The worker process was killed, which is what the system does when memory runs out."
-        fix = "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe."
-        finding = Finding.error("out-of-memory", message, fix) if status == -9 else None
+        finding = Finding.error("out-of-memory", message, MEMORY_FIX) if status == -9 else None
         return StageFailed(f"The worker process ended with status {status}.", log, finding)
-
-
-class Workers:
-    """The two workers of this process: one that may import PyTorch, and a light one that never does."""
-
-    def __init__(self) -> None:
-        self.torch, self.light = Worker(), Worker()
-        self._lock = threading.RLock()
-        self._timer = threading.Timer(0, self.close)
-
-    @contextlib.contextmanager
-    def held(self, threads: int, idle_seconds: float, on_wait: Callable[[], None]) -> Iterator[None]:
-        """Reserve the workers for one job. They end once no job has used them for `idle_seconds`."""
-        while not self._lock.acquire(timeout=0.2):
-            on_wait()
-        try:
-            self._timer.cancel()
-            self.torch.threads = self.light.threads = threads
-            yield
-        finally:
-            self._timer.cancel()
-            self._timer = threading.Timer(idle_seconds, self.close)
-            self._timer.daemon = True
-            self._timer.start() if idle_seconds else self.close()
-            self._lock.release()
-
-    def call(self, work: Callable[[], T], torch: bool, cancel: threading.Event, on_progress: progress.Listener) -> T:
-        """Return what `work` returns in one of the workers, and replace that worker if it has grown too large."""
-        worker = self.torch if torch else self.light
-        try:
-            return worker.call(work, cancel, on_progress)
-        finally:
-            if worker.memory > MAX_WORKER_BYTES:
-                worker.close()
-
-    def close(self) -> None:
-        """End both workers, which gives their memory back. It does nothing while another thread holds them."""
-        if self._lock.acquire(blocking=False):
-            self.torch.close()
-            self.light.close()
-            self._lock.release()
-
-
-WORKERS = Workers()
 
 
 def _read_messages(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Callable[[], Any]) -> None:
@@ -205,13 +195,19 @@ def serve() -> None:
 
     progress.listeners.append(send_progress)
     while True:
-        work, folder, sys.path[:] = pending.get()
+        work, folder, sys.path[:], environment = pending.get()
         os.chdir(folder)
-        reply(*_outcome(work))
+        os.environ.update(environment)
+        outcome = _outcome(work)
         del work
         gc.collect()
         if platform.libc_ver()[0] == "glibc":  # which keeps what was freed, while the other worker needs it
             ctypes.CDLL(None).malloc_trim(0)
+        files = (
+            vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType)
+        )
+        reply("reply", _modified(x for x in files if isinstance(x, str) and not x.startswith(INSTALLED)), *outcome)
+        del outcome
 
 
 def _outcome(work: bytes) -> tuple[Any, ...]:
@@ -223,3 +219,18 @@ def _outcome(work: bytes) -> tuple[Any, ...]:
     except Exception as error:
         finding = error.finding if isinstance(error, Fault) else None
         return "error", StageFailed, f"{type(error).__name__}: {error}", traceback.format_exc(), finding
+
+
+def _modified(files: Iterable[str]) -> dict[str, int]:
+    """Return when each file that exists was last changed."""
+    return {name: Path(name).stat().st_mtime_ns for name in files if Path(name).exists()}
+
+
+def _import_for_good(imports: Callable[[], object]) -> None:
+    """Import libraries, and keep the garbage collector from ever going through their million objects."""
+    gc.disable()
+    try:
+        imports()
+    finally:
+        gc.freeze()
+        gc.enable()

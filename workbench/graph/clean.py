@@ -40,7 +40,7 @@ def fold_transposes(graph: ir.Graph) -> None:
         folded[weight, straight] = weight
         if (weight, axes) not in folded:
             tensor = ir.LazyTensor(
-                lambda weight=weight, axes=axes: ir.tensor(np.ascontiguousarray(read(weight).transpose(axes))),
+                lambda weight=weight, axes=axes: ir.tensor(_transposed(read(weight), axes)),
                 weight.const_value.dtype,
                 ir.Shape([weight.const_value.shape[axis] for axis in axes]),
             )
@@ -72,3 +72,11 @@ def name_products(graph: ir.Graph) -> None:
             known.append(product.inputs[1])
         if (index := known.index(product.inputs[1])) or not layer:
             product.metadata_props[LAYER] = f"{layer}.product{index}".lstrip(".")
+
+
+def _transposed(array: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """Return a transposed copy, made in strips that fit the processor's cache, which is several times quicker."""
+    copy = np.empty([array.shape[axis] for axis in axes], array.dtype)
+    for start in range(0, len(array), 32):
+        copy.transpose(np.argsort(axes))[start : start + 32] = array[start : start + 32]
+    return copy

@@ -1,7 +1,6 @@
 """Writes ONNX files with little memory."""
 
 import shutil
-import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -26,36 +25,46 @@ def save_apart(model: ir.Model, folder: Path) -> None:
 
 
 def save(model: ir.Model, folder: Path) -> list[str]:
-    """Write the model, as one file if it fits, and a weightless outline for Netron. Return the model's file names."""
-    save_apart(model, folder)
-    shutil.copyfile(folder / MODEL, folder / OUTLINE)
-    if (folder / WEIGHTS).stat().st_size > SINGLE_FILE_LIMIT:
+    """Write the model, as one file if it fits, and a weightless outline for Netron. Return the model's file names.
+
+    onnx.save would hold three copies of all weights. Serialised messages merge end to end, so the graph is written
+    one tensor at a time instead.
+    """
+    weights = {name: value.const_value for name, value in model.graph.initializers.items()}
+    if sum(tensor.nbytes for tensor in weights.values()) > SINGLE_FILE_LIMIT:
+        save_apart(model, folder)
+        shutil.copyfile(folder / MODEL, folder / OUTLINE)
         return [MODEL, WEIGHTS]
-    _join(folder)
-    (folder / WEIGHTS).unlink()
+    for name, tensor in weights.items():
+        if tensor.nbytes > SMALL or isinstance(tensor, ir.ExternalTensor):
+            stand_in = ir.ExternalTensor(WEIGHTS, 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name)
+            model.graph.initializers[name].const_value = stand_in
+    proto = ir.to_proto(model)
+    (folder / OUTLINE).write_bytes(proto.SerializeToString())
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    heads = {name: _tensor_head(name, tensor) for name, tensor in weights.items()}
+    size = len(graph) + sum(len(heads[name]) + tensor.nbytes for name, tensor in weights.items())
+    with (folder / MODEL).open("wb") as file:
+        file.write(proto.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+        for name, tensor in weights.items():
+            file.writelines((heads[name], tensor.tobytes()))
+            if isinstance(tensor, ir.ExternalTensor):
+                tensor.release()
     return [MODEL]
 
 
-def _join(folder: Path) -> None:
-    """Write graph and weights as one file. onnx.save would hold three copies of all weights, but serialised
-    messages merge end to end, so the graph is written one tensor at a time and its length put in front afterwards."""
-    proto = onnx.load(folder / OUTLINE, load_external_data=False)
-    tensors = list(proto.graph.initializer)
-    proto.graph.ClearField("initializer")
-    with tempfile.TemporaryFile(dir=folder) as graph, (folder / MODEL).open("wb") as file:
-        graph.write(proto.graph.SerializeToString())
-        for tensor in tensors:
-            part = onnx.GraphProto(initializer=[tensor])
-            if onnx.external_data_helper.uses_external_data(tensor):
-                onnx.external_data_helper.load_external_data_for_tensor(part.initializer[0], str(folder))
-                part.initializer[0].ClearField("data_location")
-                part.initializer[0].ClearField("external_data")
-            graph.write(part.SerializeToString())
-        proto.ClearField("graph")
-        file.write(proto.SerializeToString() + _varint(onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2))
-        file.write(_varint(graph.tell()))
-        graph.seek(0)
-        shutil.copyfileobj(graph, file)
+def _tensor_head(name: str, tensor: ir.TensorProtocol) -> bytes:
+    """Return all of an initializer's bytes that come before its values."""
+    about = onnx.TensorProto(name=name, dims=list(tensor.shape), data_type=tensor.dtype.value).SerializeToString()
+    about += _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, tensor.nbytes)
+    return _field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(about) + tensor.nbytes) + about
+
+
+def _field(number: int, length: int) -> bytes:
+    """Return the bytes that open a protocol buffer's field of this length."""
+    return _varint(number << 3 | 2) + _varint(length)
 
 
 def _varint(number: int) -> bytes:

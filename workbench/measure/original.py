@@ -7,7 +7,7 @@ import torch
 
 from workbench.core import Finding, Source
 from workbench.measure.verification import Case, error_of
-from workbench.models.loading import TaskModule, load
+from workbench.models.loading import TaskModule, shared
 from workbench.models.repairs import quantized_layers
 from workbench.tasks import Batch, Inputs, Runner, Task
 
@@ -22,7 +22,7 @@ class Original:
 
     @cached_property
     def module(self) -> TaskModule:
-        return load(self.source, self.task, self.attention)
+        return shared(self.source, self.task, self.attention)
 
     @cached_property
     def _runner(self) -> Runner:

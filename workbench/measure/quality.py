@@ -2,12 +2,12 @@
 
 import zipfile
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from workbench.core import track
+from workbench.core.progress import in_lanes
 from workbench.tasks import Inputs, Runner, Task
 
 OUTPUTS = "outputs.npz"
@@ -23,10 +23,17 @@ def outputs(
         rows = zip(group, np.atleast_1d(run(inputs.batch(group))), strict=False)
         return [(index, task.trim(output, lengths[index], inputs.key(index))) for index, output in rows]
 
-    with ThreadPoolExecutor(lanes) as pool:
-        for start in track(range(0, len(groups), 8 * lanes)):
-            for answers in (pool.map if lanes > 1 else map)(answer, groups[start : start + 8 * lanes]):
-                yield from answers
+    return chain.from_iterable(in_lanes(answer, groups, lanes))
+
+
+def in_order(numbered: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield outputs by rising number, holding back those that come early."""
+    early, due = dict[int, np.ndarray](), 0
+    for index, output in numbered:
+        early[index] = output
+        while due in early:
+            yield due, early.pop(due)
+            due += 1
 
 
 def save_outputs(run: Runner, task: Task, inputs: Inputs, folder: Path) -> None:

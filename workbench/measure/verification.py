@@ -65,7 +65,8 @@ def error_of(output: np.ndarray, case: Case) -> float:
 def check_case(run: Runner, case: Case) -> float:
     error = error_of(run_case(run, case), case)
     if not error <= TOLERANCE:
-        message = f"On {place_of(case[0])} the export is {error:.2g} away from the original; {TOLERANCE:g} is rounding."
+        message = f"On {place_of(case[0])} the export is {error:.2g} away from the original."
+        message += f" Differences below {TOLERANCE:g} are normal float rounding."
         raise Fault("output-mismatch", message, "Do not use this export.")
     return error
 

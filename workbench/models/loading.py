@@ -12,6 +12,8 @@ import torch
 import transformers
 
 from workbench.core import Fault, Source
+from workbench.engine import digest
+from workbench.engine.worker import KEPT
 from workbench.models import live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
@@ -31,6 +33,7 @@ class TaskModule(torch.nn.Module):
         self.by_position: list[str] = []
         for name in set(repairs) & set(ONCE):
             ONCE[name](self)
+        self.own_attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
         self.sparse = sparse_encoders(model)
         self.eval().requires_grad_(False)
 
@@ -47,6 +50,16 @@ class TaskModule(torch.nn.Module):
             result = self.model(*[values.pop(name) for name in self.by_position], **values)
         return self.task.result(self.model, result, named)
 
+    def use_attention(self, attention: str | None) -> bool:
+        """Switch to this implementation of attention, or with None to the model's own, and return whether it could."""
+        if not isinstance(self.model, transformers.PreTrainedModel):
+            return True
+        wanted = attention or self.own_attention
+        if self.model.config._attn_implementation != wanted:
+            with suppress(ValueError):
+                self.model.set_attn_implementation(wanted)
+        return self.model.config._attn_implementation == wanted
+
     def run(self, batch: Batch) -> np.ndarray:
         with torch.no_grad():
             return self(**tensors(batch)).numpy()
@@ -61,16 +74,30 @@ def tensors(batch: Batch) -> dict[str, torch.Tensor]:
 
 
 def load(source: Source, task: Task, attention: str | None = "eager") -> TaskModule:
-    """Load the model with float32 weights. Eager attention exports as plain products that can be fused again."""
+    """Return a copy that the caller may change. Eager attention exports as plain products that can be fused again."""
+    module = shared(source, task, attention)
+    KEPT.clear()
+    return module
+
+
+def shared(source: Source, task: Task, attention: str | None = "eager") -> TaskModule:
+    """Return the copy that this worker's stages share, and must leave as it is. `attention` None is the model's own."""
     torch.backends.mha.set_fastpath_enabled(attention is None)  # no exporter knows nn.Transformer's fused kernel
+    if (key := digest(source, task)) not in KEPT or not KEPT[key].use_attention(attention):
+        KEPT.clear()
+        KEPT[key] = _read(source, task, None)
+        if not KEPT[key].use_attention(attention) and source.on_disk:  # some models choose only as they are built
+            KEPT.clear()
+            return _read(source, task, attention)
+    return KEPT[key]
+
+
+def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
     given, by_position = {}, []
     if not source.on_disk:
         with (source.folder / live.FILE).open("rb") as file:
             model, given, by_position = pickle.load(file)  # the user's own object, which this process's parent wrote
         model = model.cpu().float()
-        if attention and isinstance(model, transformers.PreTrainedModel):
-            with suppress(ValueError):
-                model.set_attn_implementation(attention)
     elif pruned.is_pruned(source.folder):
         model = pruned.load(source.folder, attention)
     else:

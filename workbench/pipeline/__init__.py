@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 
 from workbench.core import Job, Recipe, StageFailed, Trial
 from workbench.doctor import messages, outcomes
-from workbench.engine import digest, machine
+from workbench.engine import WORKERS, digest, machine
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.loading import load
-from workbench.pipeline.measuring import explain_shortfalls, measure_latency, measure_quality, measure_size
+from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
+from workbench.pipeline.timing import measure_latency
 from workbench.pipeline.transforms import prune
 from workbench.workspace import Run, Session
 
@@ -30,20 +31,21 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
 
     built = quantize(session, model, exported)
     yield (run := measure_size(session, model, built, run))
-    yield (run := measure_quality(session, model, built, run))
     yield (run := measure_latency(session, model, built, run))
+    yield (run := measure_quality(session, model, built, run))
     yield explain_shortfalls(session, model, built, run)
 
 
 def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
     """Return the stored run of this job and recipe, or else make one. A stage that fails gives a run too."""
     run = new_run(job, recipe, trials)
-    if (stored := session.store.get(run.id)) and stored.ok and not stored.untrusted:
-        return stored
+    for stored in session.store.runs():
+        if stored.ok and not stored.untrusted and (stored.id == run.id or (not trials and _same(stored, run))):
+            return stored
     start = time.perf_counter()
     try:
         for known in stages(session, run):
-            run = known
+            session.on_result(run := known)
     except StageFailed as failure:
         run = run.with_findings(messages.explain(failure)).replace(stage=failure.stage, traceback=failure.trace)
     session.listener("Saving the run", None)
@@ -61,3 +63,26 @@ def new_run(job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
         trials=trials,
         environment=machine.software() | machine.hardware(),
     )
+
+
+def _same(stored: Run, asked: Run) -> bool:
+    """Return whether a stored run is the one asked for, though its recipe now has the automatic choices filled in."""
+    jobs = [digest(run.job.model_copy(update={"notes": ()})) for run in (stored, asked)]
+    return (stored.recipe, stored.environment) == (asked.recipe, asked.environment) and jobs[0] == jobs[1]
+
+
+def warm_up(torch: bool) -> None:
+    """Start the workers on their slow imports. The caller holds them."""
+    WORKERS.light.prepare(_import_runtime)
+    if torch:
+        WORKERS.torch.prepare(_import_torch)
+
+
+def _import_runtime() -> None:
+    import workbench.targets.onnx.writing  # noqa: F401
+
+
+def _import_torch() -> None:
+    import transformers.models.auto.modeling_auto  # noqa: F401
+
+    import workbench.measure.original  # noqa: F401

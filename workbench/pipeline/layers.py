@@ -83,7 +83,7 @@ def quantize_each(
     return Sensitivity(layers=layers)
 
 
-@stage("Profiling", per_cpu=True)
+@stage("Profiling", timed=True)
 def profile(out: Path, target: Target, built: Written, workload: Workload) -> Profile:
     return target.profile(built.folder, workload.batch(), workload.threads, out)
 

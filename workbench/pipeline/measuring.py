@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.core import Change, ExamplesFile, Latency, Layer, Quality, Size, Source, StageFailed
+from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, StageFailed
+from workbench.core.progress import in_lanes
 from workbench.doctor import outcomes
 from workbench.engine import Output, machine, stage
-from workbench.measure import quality, size, timing
+from workbench.measure import quality, size
 from workbench.measure.verification import CASES, batch_dependence, load_cases, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
 from workbench.pipeline.layers import Workload, analyse_layers, profile
@@ -19,7 +20,7 @@ from workbench.targets import Target, Written
 from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
 
-TIMING_SECONDS = 2.0
+FLOAT_NOISE = 1e-5
 MAX_SAVED_BYTES = 2_000_000
 """The most bytes of one saved answer. A language model gives a whole vocabulary for each position."""
 
@@ -56,11 +57,6 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
     return run.with_findings(*data.findings, *scored.findings, *outcomes.batch_dependent(run, scored.batch_dependence))
-
-
-def measure_latency(session: Session, model: Model, built: Written, run: Run) -> Run:
-    timed = time_export(session, model.target, built, model.job.model, Workload.of(session, model), TIMING_SECONDS)
-    return run.replace(latency=timed.latency)
 
 
 def explain_shortfalls(session: Session, model: Model, built: Written, run: Run) -> Run:
@@ -107,27 +103,18 @@ def score(
 ) -> Scores:
     """Run the file at the verified shapes, and then score it at the job's batch size, which dynamic INT8 depends on.
 
-    Where the target allows it, each thread takes batches of its own, which gets more done than sharing out one.
+    Single rows are batched with others of their length only where that was seen to leave their outputs as they are.
     """
-    parallel_batches = threads if target.runs_in_parallel else 1
-    run, inputs = target.load(built.folder, threads // parallel_batches), task.inputs.load(reference.data.folder)
-    cases = [(case[0], run_case(run, case)) for case in load_cases(reference.cases.folder / CASES)]
+    lanes = threads if target.runs_in_parallel else 1  # a batch for each thread gets more done than sharing out one
+    run, inputs = target.load(built.folder, threads // lanes), task.inputs.load(reference.data.folder)
+    cases = list(
+        in_lanes(lambda case: (case[0], run_case(run, case)), load_cases(reference.cases.folder / CASES), lanes)
+    )
     change = batch_dependence(run, max(cases, key=lambda case: len(np.atleast_1d(case[1]))))
     save_cases(out / CASES, cases[:1] + [case for case in cases[1:] if case[1].nbytes <= MAX_SAVED_BYTES])
     del cases
-    ours = quality.outputs(run, task, inputs, inputs.in_order(batch_size), parallel_batches)
+    independent = batch_size == 1 and change is not None and change < FLOAT_NOISE
+    groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
+    ours = quality.in_order(quality.outputs(run, task, inputs, groups, lanes))
     pairs, files = quality.beside_saved(ours, reference.answers.folder), ModelFiles(reference.original.folder / "files")
     return Scores(**task.score(pairs, reference.rows.load(), files)._asdict(), batch_dependence=change)
-
-
-class Timed(Output):
-    latency: Latency
-
-
-@stage("Timing", torch=True, per_cpu=True)
-def time_export(out: Path, target: Target, built: Written, source: Source, workload: Workload, seconds: float) -> Timed:
-    from workbench.measure.original import Original
-
-    run, original = target.load(built.folder, workload.threads), Original(source, workload.task).run
-    unit = workload.task.inputs.unit
-    return Timed(latency=timing.latency(run, original, workload.batch(), unit, workload.threads, seconds))

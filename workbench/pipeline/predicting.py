@@ -1,14 +1,13 @@
 """Answers one question with the original and with a run. It is called in a worker, where both stay loaded."""
 
+from functools import partial
 from pathlib import Path
 
 from workbench.core import Examples, Job
-from workbench.engine import digest
+from workbench.engine.worker import KEPT
 from workbench.measure.verification import CASES, load_cases
 from workbench.targets import Target
-from workbench.tasks import FixedShape, ModelFiles, Runner, Task
-
-_loaded: dict[str, dict[str, Runner]] = {}
+from workbench.tasks import FixedShape, ModelFiles, Task
 
 
 def predict(
@@ -17,9 +16,9 @@ def predict(
     """Return both answers as numbers by name. `folder` is the run's."""
     from workbench.measure.original import Original
 
-    if (key := digest(job.model, task, str(folder))) not in _loaded:
-        _loaded.clear()
-        _loaded[key] = {"original": Original(job.model, task).run, "run": target.load(folder, job.threads)}
-    example = load_cases(folder / CASES)[0][0]
-    rows = {name: task.ask(run, job.model, asked, shape, example) for name, run in _loaded[key].items()}
+    answer = partial(task.ask, model=job.model, asked=asked, shape=shape, example=load_cases(folder / CASES)[0][0])
+    rows = {"original": answer(Original(job.model, task).run)}
+    if KEPT.get("run folder") != folder:
+        KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
+    rows["run"] = answer(KEPT["run"])
     return {name: task.describe(each, rows["original"], asked, ModelFiles(folder)) for name, each in rows.items()}

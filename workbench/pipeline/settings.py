@@ -17,6 +17,7 @@ from workbench.tasks import ANY_MODEL, Task, find_task, read_config, saved_confi
 from workbench.workspace import Session
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+READ_OPTIONS = ("columns", "labels", "max_rows", "sheet", "header_row", "encoding")
 LIMITS = {"batch_size": 512, "length": 4096, "threads": 256, "max_rows": 100_000}
 
 
@@ -37,6 +38,10 @@ class Settings:
     columns: Mapping[str, Any] | None = None
     labels: Mapping[Any, Any] | None = None
     max_rows: int | None = None
+    sheet: str | None = None
+    header_row: int | None = None
+    """The number of the row that names the columns, 0 if there is none, or None to find it."""
+    encoding: str | None = None
     _snapshots: set[str] = field(default_factory=set, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
@@ -45,6 +50,10 @@ class Settings:
             value = getattr(self, name)
             if (value is not None or name == "batch_size") and not (isinstance(value, int) and 1 <= value <= limit):
                 raise WorkbenchError(f"{name}={value!r} cannot work. Give a whole number from 1 to {limit}.")
+        if not (self.header_row is None or (isinstance(self.header_row, int) and self.header_row >= 0)):
+            raise WorkbenchError("header_row is the number of the row that names the columns, or 0 if none does.")
+        if not isinstance(self.sheet or "", str) or not isinstance(self.encoding or "", str):
+            raise WorkbenchError("sheet and encoding are names, as in sheet='Reviews' or encoding='cp1250'.")
         if self.task is not None:
             task_name(self.task)
         if not isinstance(self.columns or {}, Mapping) or not set(self.columns or ()) <= set(data.ROLES):
@@ -104,8 +113,11 @@ class Settings:
             role=role,
             labelled=role == "evaluation",
             columns={key: None if name is None else str(name) for key, name in (self.columns or {}).items()},
-            labels={str(theirs): str(ours) for theirs, ours in (self.labels or {}).items()},
+            labels={str(theirs): None if ours is None else str(ours) for theirs, ours in (self.labels or {}).items()},
             max_rows=(role == "evaluation" and self.max_rows) or task.most_rows,
+            encoding=self.encoding,
+            sheet=self.sheet if role == "evaluation" else None,
+            header_row=self.header_row if role == "evaluation" else None,
         )
 
     def preview(self, session: Session) -> Preview:
@@ -119,7 +131,7 @@ class Settings:
         model, task = self._model(session)
         rows, notes = sources.rows(session, self.data, options := self.read_options(model, task))
         calibration, more = sources.rows(session, self.calibration, self.read_options(model, task, "calibration"))
-        chosen = {name for name in ("columns", "labels", "max_rows") if getattr(self, name)}
+        chosen = {name for name in READ_OPTIONS if getattr(self, name) not in (None, {})}
         return Job(
             model=model,
             task=task.name,

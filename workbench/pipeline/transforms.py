@@ -126,17 +126,17 @@ class Structured(Transform):
 @stage("Ranking heads and neurons", torch=True)
 def rank_units(out: Path, fitting: Fitting) -> Ranking:
     """Rank every head and neuron. One ranking serves every sparsity."""
-    from workbench.models.loading import load
+    from workbench.models.loading import shared
     from workbench.prune.statistics import gather
 
-    return gather(load(fitting.source, fitting.task), fitting.inputs(), out)
+    return gather(shared(fitting.source, fitting.task), fitting.inputs(), out)
 
 
 class UnitCosts(Output):
     times: list[tuple[float, float]]
 
 
-@stage("Timing heads and neurons", per_cpu=True)
+@stage("Timing heads and neurons", timed=True)
 def time_units(out: Path, ranking: Ranking, length: int, threads: int) -> UnitCosts:
     from workbench.measure.unit_costs import unit_costs
 

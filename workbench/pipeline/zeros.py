@@ -72,7 +72,7 @@ class Curve(Output):
     points: list[Point]
 
 
-@stage("Compiling each sparsity", torch=True, per_cpu=True)
+@stage("Compiling each sparsity", torch=True, timed=True)
 def time_sparsities(
     out: Path, request: ExportRequest, dense: Written, recipe: Recipe, shares: list[float], threads: int, seconds: float
 ) -> Curve:

@@ -1,16 +1,17 @@
 """Watches the activations that enter each linear layer while the float graph reads calibration text."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from workbench.core import track
+from workbench.core.progress import in_lanes
 from workbench.graph.edit import layer_of, weight_products
 from workbench.graph.runtime import open_session
-from workbench.tasks import Inputs
+from workbench.tasks import Batch, Inputs
 
 FILE = "ranges.npz"
 PERCENTILE = 95
@@ -42,7 +43,8 @@ class Ranges:
 
 
 def summary(x: np.ndarray) -> np.ndarray:
-    return np.stack([x.min(0), x.max(0), x.mean(0), np.square(x).mean(0)])
+    """Return the least, greatest, mean and mean square value of each channel, over the tokens."""
+    return np.stack([x.min(-2), x.max(-2), x.mean(-2), np.square(x).mean(-2)])
 
 
 def tap(model: ir.Model) -> dict[str, list[str]]:
@@ -57,23 +59,37 @@ def tap(model: ir.Model) -> dict[str, list[str]]:
     return taps
 
 
-def activations(session: Any, taps: dict[str, list[str]], batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Run a batch and return each layer's inputs, with a row for each token of each of its calls."""
+def _run(session: Any, batch: Batch) -> dict[str, np.ndarray]:
+    """Return every output of the graph by name, as a matrix whose columns are its last axis."""
     names = [value.name for value in session.get_outputs()]
-    values = dict(zip(names, session.run(None, {x.name: batch[x.name] for x in session.get_inputs()}), strict=True))
-    rows = {name: values[name].reshape(-1, values[name].shape[-1]) for inputs in taps.values() for name in inputs}
-    return {layer: np.concatenate([rows[name] for name in inputs]) for layer, inputs in taps.items()}
+    values = session.run(None, {x.name: batch[x.name] for x in session.get_inputs()})
+    return {name: x.reshape(-1, x.shape[-1]) for name, x in zip(names, values, strict=True) if np.ndim(x)}
+
+
+def activations(session: Any, taps: dict[str, list[str]], batch: Batch) -> dict[str, np.ndarray]:
+    """Run a batch and return each layer's inputs, with a row for each token of each of its calls."""
+    values = _run(session, batch)
+    return {layer: np.concatenate([values[name] for name in inputs]) for layer, inputs in taps.items()}
 
 
 def record(model: ir.Model, weights: Path, inputs: Inputs, threads: int, out: Path) -> None:
-    """Write each layer's activation statistics to `out`. Texts run one at a time, so that no padding is counted."""
-    taps = tap(model)
-    session = open_session(model, threads, weights)
-    seen: dict[str, list[np.ndarray]] = {layer: [] for layer in taps}
-    for group in track(inputs.in_order(1)):
-        for layer, x in activations(session, taps, inputs.batch(group)).items():
-            seen[layer].append(summary(x))
-    arrays: dict[str, Any] = {layer: np.stack(rows, axis=1) for layer, rows in seen.items()}
+    """Write each layer's activation statistics to `out`. A batch has examples of one length, so none is padded."""
+    taps, together = tap(model), len(inputs.in_order(1)[0])
+    session = open_session(model, 1, weights)
+
+    def summaries(group: list[int]) -> dict[str, np.ndarray]:
+        values, count = _run(session, inputs.batch(group)), max(1, len(group) // together)
+
+        @cache  # query, key and value have one input
+        def of(*names: str) -> np.ndarray:
+            # An input that does not follow the batch, such as DeBERTa's positions, counts for every example.
+            calls = [x[None].repeat(count, 0) if len(x) % count else x for x in map(values.__getitem__, names)]
+            return summary(np.concatenate([x.reshape(count, -1, x.shape[-1]) for x in calls], axis=1))
+
+        return {layer: of(*names) for layer, names in taps.items()}
+
+    seen = list(in_lanes(summaries, inputs.of_equal_length(), threads))
+    arrays: dict[str, Any] = {layer: np.concatenate([each[layer] for each in seen], axis=1) for layer in taps}
     np.savez(out / FILE, **arrays)
 
 

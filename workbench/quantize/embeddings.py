@@ -5,6 +5,7 @@ from math import gcd
 import numpy as np
 import onnx_ir as ir
 
+from workbench.core.progress import in_lanes
 from workbench.graph.edit import Builder, is_float_matrix, layer_of, read, replace
 from workbench.quantize import four_bits, pack, symmetric
 from workbench.quantize.fp16 import to_fp16
@@ -12,7 +13,7 @@ from workbench.quantize.fp16 import to_fp16
 GROUP = 64
 MIN_ROWS = 16
 """A table of token types has two rows: nothing to gain, and its error would reach every token."""
-ROWS_AT_ONCE = 4096
+ROWS_AT_ONCE = 512
 FLOAT = ir.DataType.FLOAT
 
 
@@ -44,13 +45,17 @@ def quantize(nodes: list[ir.Node], width: str) -> None:
 def _encode(table: np.ndarray, kind: str, layer: str) -> dict[str, np.ndarray]:
     if kind == "fp16":
         return {kind: to_fp16(table, layer)}
-    if kind == "int8":
-        return dict(zip((kind, "scale"), symmetric(table, 127, axis=1), strict=True))
     group = gcd(GROUP, table.shape[1])
-    groups = table.reshape(len(table), -1, group)
-    parts = [four_bits(groups[start : start + ROWS_AT_ONCE]) for start in range(0, len(table), ROWS_AT_ONCE)]
-    levels, scales = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    return {kind: pack(levels[..., : group // 2], levels[..., group // 2 :]), "scale": to_fp16(scales, layer)}
+
+    def rounded(start: int) -> tuple[np.ndarray, np.ndarray]:
+        rows = table[start : start + ROWS_AT_ONCE]
+        if kind == "int8":
+            return symmetric(rows, 127, axis=1)
+        levels, scales = four_bits(rows.reshape(len(rows), -1, group))
+        return pack(levels[..., : group // 2], levels[..., group // 2 :]), to_fp16(scales, layer)
+
+    parts = zip(*in_lanes(rounded, range(0, len(table), ROWS_AT_ONCE)), strict=True)
+    return dict(zip((kind, "scale"), map(np.concatenate, parts), strict=True))
 
 
 def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from workbench.core import Recipe, track
+from workbench.core import Recipe
+from workbench.core.progress import in_lanes
 from workbench.graph.edit import CONTRIB, Builder, layer_of, read, replace
 from workbench.quantize import four_bits, pack
 from workbench.quantize.calibrate import Ranges
@@ -14,19 +15,27 @@ INT8_ARITHMETIC = 4
 
 
 def grouped(weight: np.ndarray) -> np.ndarray:
-    """Reshape an inputs-by-outputs weight to outputs by groups by GROUP, padded with zeros."""
-    return np.pad(weight.T, ((0, 0), (0, -len(weight) % GROUP))).reshape(weight.shape[1], -1, GROUP)
+    """Return an inputs-by-outputs weight as outputs by groups by GROUP, padded with zeros. Nothing is transposed in
+    memory, since NumPy is several times quicker across groups than along such short ones."""
+    return np.pad(weight, ((0, -len(weight) % GROUP), (0, 0))).reshape(-1, GROUP, weight.shape[1]).transpose(2, 0, 1)
+
+
+def _packed(weight: ir.Value) -> tuple[np.ndarray, np.ndarray]:
+    levels, scales = four_bits(grouped(read(weight)))
+    return np.ascontiguousarray(pack(levels[..., 0::2], levels[..., 1::2])), np.ascontiguousarray(scales[..., 0])
 
 
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
     stored: dict[ir.Value, list[ir.Value]] = {}
-    for product in track(products):
+    weights = list(dict.fromkeys(product.inputs[1] for product in products))
+    packed = dict(zip(weights, in_lanes(_packed, weights), strict=True))
+    for product in products:
         add, (x, weight), layer = Builder(product), product.inputs, layer_of(product)
         if weight not in stored:
-            levels, scales = four_bits(grouped(read(weight)))
+            levels, scales = packed[weight]
             stored[weight] = [
-                add.constant(pack(levels[..., 0::2], levels[..., 1::2]), f"{layer}.weight.int4"),
-                add.constant(scales[..., 0], f"{layer}.weight.scale"),
+                add.constant(levels, f"{layer}.weight.int4"),
+                add.constant(scales, f"{layer}.weight.scale"),
             ]
         inputs, outputs = weight.const_value.shape
         options = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP, "accuracy_level": INT8_ARITHMETIC}

@@ -7,7 +7,8 @@ products stay in float: they hold the outliers that a transformer needs, and the
 import numpy as np
 import onnx_ir as ir
 
-from workbench.core import Recipe, track
+from workbench.core import Recipe
+from workbench.core.progress import in_lanes
 from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
 from workbench.quantize import asymmetric_grid, recover_int8, symmetric
 from workbench.quantize.calibrate import Ranges
@@ -49,13 +50,28 @@ def factors_for(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> np
     return choose_factors(np.hstack(weights), seen, *weight_grid(recipe))
 
 
+Rounded = tuple[np.ndarray | None, dict[ir.Value, tuple[np.ndarray, np.ndarray, np.ndarray | None]]]
+"""A group's smoothing factors, and for each of its weights the integers, the scales and the shift of the bias."""
+
+
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
-    for group in track(sharing_inputs(products)):
-        _quantize_group(group, recipe, ranges.get(layer_of(group[0])))
+    def round_group(group: list[ir.Node]) -> Rounded:
+        seen, weights = ranges.get(layer_of(group[0])), {}
+        gain = 1 if (factors := factors_for(group, recipe, seen)) is None else factors
+        for weight in dict.fromkeys(product.inputs[1] for product in group):
+            scaled = read(weight) if factors is None else read(weight) / factors[:, None]
+            integers, scale = rounded(scaled, recipe)
+            shift = (seen.mean * gain) @ (scaled - integers * scale) if seen and recipe.smooth else None
+            weights[weight] = integers, scale, shift
+        return factors, weights
+
+    groups = sharing_inputs(products)
+    for group, result in zip(groups, list(in_lanes(round_group, groups)), strict=True):
+        _rewrite_group(group, result, recipe, ranges.get(layer_of(group[0])))
 
 
-def _quantize_group(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> None:
-    static, factors = recipe.quantize == "int8-static", factors_for(group, recipe, seen)
+def _rewrite_group(group: list[ir.Node], result: Rounded, recipe: Recipe, seen: Ranges | None) -> None:
+    static, (factors, weights) = recipe.quantize == "int8-static", result
     inputs: dict[ir.Value, list[ir.Value]] = {}
     stored: dict[ir.Value, list[ir.Value]] = {}
     smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
@@ -71,8 +87,7 @@ def _quantize_group(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -
             else:
                 inputs[x] = add.many("DynamicQuantizeLinear", [smooth], 3)
         if weight not in stored:
-            scaled = read(weight) / gain[:, None]
-            integers, scale = rounded(scaled, recipe)
+            integers, scale, shift = weights[weight]
             # Unsigned weights cannot overflow either, which is the way out for integers that came with a full range.
             unsigned = recipe.reduce_range and (integers.min() < -64 or integers.max() > 64)
             stored[weight] = [
@@ -80,9 +95,8 @@ def _quantize_group(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -
                 add.constant(scale.squeeze(), f"{layer}.weight.scale"),
                 add.constant(np.uint8(128) if unsigned else np.int8(0), f"{layer}.weight.zero_point"),
             ]
-            if seen and recipe.smooth:
-                calls = [call for call in group if call.inputs[1] is weight]
-                _correct_bias(calls, (seen.mean * gain) @ (scaled - integers * scale))
+            if shift is not None:
+                _correct_bias([call for call in group if call.inputs[1] is weight], shift)
         (x8, x_scale, x_zero), (w8, w_scale, w_zero) = inputs[x], stored[weight]
         found = bias_of(product)
         if static:

@@ -15,12 +15,15 @@ WORTHWHILE = 0.5
 """Smoothing costs one more pass over the activations, so it must cut the expected error to this share."""
 
 
-def expected_error(weight: np.ndarray, ranges: Ranges, factors: np.ndarray, limit: int, axis: int | None) -> float:
-    """Return the squared output error from rounding weights and activations, each error uniform over one step."""
+def expected_error(sizes: np.ndarray, ranges: Ranges, factors: np.ndarray, limit: int, axis: int | None) -> float:
+    """Return the squared output error from rounding weights and activations, each error uniform over one step.
+
+    `sizes` are the weights' absolute values.
+    """
     low, high = ranges.extremes(factors)
-    scaled = weight / factors[:, None]
+    scaled = sizes / factors[:, None]
     from_activations = np.mean(((high - low) / 255) ** 2) * np.einsum("ij,ij", scaled, scaled)
-    steps = np.broadcast_to(np.abs(scaled).max(axis=axis) / limit, weight.shape[1])
+    steps = np.broadcast_to(scaled.max(axis=axis) / limit, sizes.shape[1])
     from_weights = np.sum(steps**2) * np.sum((ranges.square - ranges.mean**2) * factors**2)
     return float(from_activations + from_weights) / 12
 
@@ -30,9 +33,9 @@ def choose_factors(weight: np.ndarray, ranges: Ranges, limit: int, axis: int | N
     peaks = np.maximum(-ranges.low, ranges.high).max(axis=0)
     # A channel that was quiet in calibration may not stay so: never amplify it past the typical one.
     peaks = np.maximum(peaks, np.median(peaks) + TINY)
-    rows = np.abs(weight).max(axis=1)
+    rows = (sizes := np.abs(weight)).max(axis=1)
     rows = np.maximum(rows, 0.1 * rows.mean() + TINY)
     candidates = [np.ones_like(peaks)] + [rows ** (1 - strength) / peaks**strength for strength in STRENGTHS]
-    errors = [expected_error(weight, ranges, factors, limit, axis) for factors in candidates]
+    errors = [expected_error(sizes, ranges, factors, limit, axis) for factors in candidates]
     best = candidates[int(np.argmin(errors))]
     return (best / np.median(best)).astype(np.float32) if min(errors) < WORTHWHILE * errors[0] else None

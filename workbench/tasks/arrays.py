@@ -88,6 +88,9 @@ class Arrays(Inputs):
     def in_order(self, size: int) -> list[range]:
         return [range(self.count)]
 
+    def of_equal_length(self, amount: int = 0) -> list[list[int]]:
+        return self.by_length()
+
     def by_length(self, amount: int = 0) -> list[list[int]]:
         return [list(range(self.count))]
 

@@ -17,6 +17,8 @@ Runner = Callable[[Batch], np.ndarray]
 """A model that is ready to run, in any format."""
 MASK = "attention_mask"
 """An input of this name is 1 at the positions that hold data, and 0 at those that only pad a row."""
+STRETCH = 12_000
+"""Rows are regrouped only within this total length, which bounds the outputs that wait to be put back in order."""
 FAR_SHAPES = ((3,), (19, 5, 12, 19, 4), (67, 30, 8), (260,))
 """The row lengths of batches that are unlike any that a model is exported with."""
 
@@ -138,6 +140,20 @@ class Inputs(ABC):
             if groups[-1] and (len(groups[-1]) + 1) * lengths[index] > amount:
                 groups.append([])
             groups[-1].append(index)
+        return groups
+
+    def of_equal_length(self, amount: int = 256) -> list[list[int]]:
+        """Return groups of examples that need no padding, each of at most this total and from one stretch of rows."""
+        if self.batch_size or "batch" not in next(iter(self.axes.values())).values():
+            return [list(group) for group in self.in_order(1)]
+        groups: list[list[int]] = []
+        filling: dict[tuple[int, int], list[int]] = {}
+        for index, (length, end) in enumerate(zip(self.lengths, np.cumsum(self.lengths), strict=True)):
+            group = filling.get(key := (end // STRETCH, length))
+            if group is None or (len(group) + 1) * (self.length or length) > amount:
+                groups.append(group := [])
+            filling[key] = group
+            group.append(index)
         return groups
 
     def saved_in(self, folder: Path) -> Encoded:

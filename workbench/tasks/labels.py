@@ -8,6 +8,11 @@ NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 TAG = re.compile(r"O|[BIESLU]-\S*")
 ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|-?\d+""")
 MAX_OFFERED = 100
+MOODS = {
+    -1: ("negative", "neg", "bad", "sad", "unhappy", "dislike", "poor", "rotten"),
+    0: ("neutral", "neu", "mixed"),
+    1: ("positive", "pos", "good", "happy", "like", "great", "fresh"),
+}
 
 
 class BadLabel(Exception):
@@ -44,18 +49,36 @@ def _lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, s
     return {value: known.get(key) for value, key in keys.items()}
 
 
-def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, str | None]:
-    """Return the model's name for each of the file's labels. If some are unknown and the two are equal in number,
-    they are paired off in sorted order, which is how most training code numbers them."""
-    found = _lookup(values, names, mapping)
+def is_left_out(value: str, mapping: Mapping[str, str | None]) -> bool:
+    """Return whether the user has mapped this label to None."""
+    return any(target is None and _key(label) == _key(value) for label, target in mapping.items())
+
+
+def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Return the model's name for each of the file's labels, or a suggestion where the labels are not the model's."""
+    found = _lookup(values, names, {label: target for label, target in mapping.items() if target is not None})
     distinct = {_key(value): value for value in found}
-    order = sorted(distinct, key=lambda key: (float(key) if re.fullmatch(r"-?\d+", key) else 0, key))
+    order = sorted(distinct, key=lambda key: (float(key) if NUMBER.fullmatch(key) else 0, key))
     if len(order) > MAX_OFFERED:
         return {}
-    named = any(key == _key(name) and not key.isdigit() for key in order for name in names)
-    if None in found.values() and len(order) == len(names) and not (named or mapping):
-        return {distinct[key]: name for key, name in zip(order, names, strict=True)}
-    return {distinct[key]: None if (index := found[distinct[key]]) is None else names[index] for key in order}
+    if None in found.values() and not mapping:
+        return {distinct[key]: name for key, name in zip(order, _suggestions(order, names, found), strict=True)}
+    known = {
+        value: None if index is None or is_left_out(value, mapping) else names[index] for value, index in found.items()
+    }
+    return {distinct[key]: known[distinct[key]] for key in order}
+
+
+def _suggestions(keys: list[str], names: Sequence[str], found: Mapping[str, int | None]) -> list[str | None]:
+    """Return a name for each of the file's sorted labels, where their meaning or their order gives a reason for one."""
+    by_mood = {mood: name for name in names for mood, words in MOODS.items() if _key(name) in words}
+    if all(map(NUMBER.fullmatch, keys)) and len(keys) > 1 and {-1, 1} <= by_mood.keys():  # ratings, low to high
+        middle = (float(keys[0]) + float(keys[-1])) / 2
+        return [by_mood.get((float(key) > middle) - (float(key) < middle)) for key in keys]
+    if len(keys) == len(names) and all(re.fullmatch(r"label_\d+", _key(name)) for name in names):
+        return list(names)  # most training code numbers the labels in sorted order
+    exact = {_key(value): names[index] for value, index in found.items() if index is not None and not value.isdigit()}
+    return [exact.get(key) or next((by_mood.get(x) for x in MOODS if key in MOODS[x]), None) for key in keys]
 
 
 def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> list[int]:
@@ -64,8 +87,8 @@ def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str])
         guess = offer(values, names, mapping)
         choices = ", ".join(f"{index} or {name}" for index, name in enumerate(names[:12]))
         fix = f"Use {choices}, or map your labels to those under Data, with labels= or with --labels."
-        if guess and None not in guess.values():
-            fix += f" In sorted order that would be labels={guess}."
+        if any(guess.values()) and not mapping:
+            fix += f" A likely mapping is labels={guess}, where None leaves a label's rows out."
         raise BadLabel(values.index(unknown[0]), f"the label {unknown[0][:60]!r}, which the model does not know. {fix}")
     return [found[value] or 0 for value in values]
 

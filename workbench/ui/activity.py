@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from html import escape
+from pathlib import Path
 
 import ipywidgets as w
 
@@ -10,6 +11,9 @@ from workbench.bench import Bench
 from workbench.core import Cancelled, Finding, WorkbenchError
 from workbench.core.card import finding_html
 from workbench.ui.widgets import button, styled
+
+_LATEST: dict[Path, "Activity"] = {}
+"""For each workspace, the panels that last started work in it."""
 
 
 class Activity(w.VBox):
@@ -19,11 +23,35 @@ class Activity(w.VBox):
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
+        self._workspace, self.on_end = bench.store.folder, list[Callable[[], object]]()
         self.cancelled = threading.Event()
         """This is set by Cancel, for work that does not go through the workbench."""
         self.cancel.on_click(lambda _: self.cancelled.set())
         self.thread: threading.Thread | None = None
         super().__init__([self.bar, self.status])
+
+    def follow_earlier_panels(self) -> None:
+        """Show the job that earlier panels of this workspace have in progress, as when their cell was run again."""
+        if not (earlier := _LATEST.get(self._workspace)) or not earlier.busy or earlier is self:
+            return
+        shared = [("status", "value"), ("bar", "value"), ("cancel", "disabled")]
+        links = [w.dlink((getattr(earlier, name), trait), (getattr(self, name), trait)) for name, trait in shared]
+        links.append(w.dlink((earlier.bar.layout, "visibility"), (self.bar.layout, "visibility")))
+        self.cancel.on_click(lambda _: earlier.cancel.click() if links else None)
+
+        def end() -> None:
+            earlier.on_end.remove(end)
+            while links:
+                links.pop().unlink()
+            for action in self.on_end:
+                action()
+
+        earlier.on_end.append(end)
+
+    def forget_complaint(self) -> None:
+        """Clear the last message, since what it was about has changed."""
+        if not self.busy:
+            self.status.value = ""
 
     @property
     def busy(self) -> bool:
@@ -42,6 +70,7 @@ class Activity(w.VBox):
             return
         self.cancel.disabled, self.bar.layout.visibility = False, "visible"
         self.cancelled.clear()
+        _LATEST[self._workspace] = self
         self.progress("Starting", None)
         self.thread = threading.Thread(target=self._guard, args=(work,), daemon=True)
         self.thread.start()
@@ -60,3 +89,5 @@ class Activity(w.VBox):
             self.complain(f"{type(error).__name__}: {error}", "unexpected")
         finally:
             self.cancel.disabled, self.bar.layout.visibility = True, "hidden"
+            for action in list(self.on_end):
+                action()

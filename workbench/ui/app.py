@@ -1,6 +1,7 @@
 """The whole screen: controls on the left, tabs on the right."""
 
 from collections.abc import Callable
+from html import escape
 
 import ipywidgets as w
 
@@ -25,13 +26,13 @@ class GoalPanel(w.VBox):
     """The Search panel: a budget of quality and of time."""
 
     def __init__(self, search: Callable[[], None]) -> None:
-        self.max_drop = w.BoundedFloatText(1.0, min=0, max=100, step=0.25, description="Max drop")
+        self.max_drop = w.BoundedFloatText(1.0, min=0, max=100, step=0.25, description="May lose")
         self.start = button("Search", "Try recipes until the best within the budget is found", search)
         objectives = {"Least latency": "latency", "Least size": "size"}
         self.objective = w.Dropdown(options=objectives, description="Search for")
         self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
         self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
-        about = hint("Finds the best recipe within these points.")
+        about = hint("Finds the fastest recipe that loses at most these points.")
         super().__init__([heading("Or search"), w.HBox([self.max_drop, self.start]), about])
 
 
@@ -47,7 +48,9 @@ class App(w.HBox):
         self.doctor, self.zeros = Doctor(activity, self._apply), Zeros(bench, activity, self.controls)
         self.data = DataPanel(bench, activity, self.refresh)
         model_choices = self.inputs.model, self.inputs.other
-        on_change(lambda: setattr(self.controls, "keep_float", ()), *model_choices)
+        on_change(self.layers.follow_model, *model_choices)
+        on_change(activity.forget_complaint, *self.inputs.controls, self.controls.lengths, self.controls.target)
+        on_change(lambda: bench.warm_up(torch=self.controls.prune.on.value), self.controls.prune.on)
         on_change(self._forget_columns, *model_choices, self.inputs.data.path, self.inputs.task)
         self.inputs.data.on_upload = self._preview
 
@@ -55,7 +58,7 @@ class App(w.HBox):
         pages = (self.results, self.graph, self.layers, self.zeros, self.try_it, self.data, self.doctor)
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages], titles=titles), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        buttons = [self.run, self.goal.start, self.results.delete, self.layers.analyse, self.try_it.ask]
+        buttons = [self.run, self.goal.start, self.layers.analyse, self.try_it.ask]
         buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine]
         buttons += [self.data.look, self.data.use, self.data.workspace.clear, self.data.workspace.add]
         for control in buttons:  # none can be pressed while work is in progress
@@ -68,12 +71,33 @@ class App(w.HBox):
         advanced.observe(lambda _: show(basic, advanced.selected_index is None), "selected_index")
         export = [heading("Export"), self.controls.target, self.controls.about_target]
         side = [styled(w.VBox([basic, advanced]), "scroll"), *export, w.HBox([self.run, activity.cancel]), activity]
-        super().__init__([stylesheet(), styled(w.VBox(side), "side"), self.tabs])
+        self.title = styled(w.HTML(), "title")
+        super().__init__([stylesheet(), styled(w.VBox(side), "side"), styled(w.VBox([self.title, self.tabs]), "right")])
+        self.results.table.observe(lambda _: self._name_run(self.results.current), "current")
+        activity.on_end.append(self._after_work)
+        self._unfinished = False
+        activity.follow_earlier_panels()
         self.add_class("wb")
 
     def refresh(self, select: Run | None = None) -> None:
-        self.results.load(dict(enumerate(self.bench.runs, 1)), select)
+        self.results.load(self.bench.runs, select)
+        self._name_run(self.results.current)
+        self._unfinished = False
         self._open_tab()
+
+    def _name_run(self, run: Run | None) -> None:
+        self.title.value = f"<b>{escape(run.name)}</b> of {escape(run.job.model.name)}" if run else "No run is chosen."
+
+    def _show_unfinished(self, run: Run) -> None:
+        self._unfinished = True
+        self._name_run(run)
+        self.results.show_unfinished(run)
+
+    def _after_work(self) -> None:
+        """Bring the list up to date if a run was cancelled halfway, or was made by earlier panels."""
+        runs = self.bench.runs
+        if self._unfinished or {run.id for run in runs} != {run.id for run in self.results.runs}:
+            self.refresh(runs[-1] if runs and not self._unfinished else None)
 
     def _open_tab(self) -> None:
         page = self.tabs.children[self.tabs.selected_index or 0]
@@ -81,7 +105,8 @@ class App(w.HBox):
             page.enter(self.results.runs, self.results.current)
 
     def _forget_columns(self) -> None:
-        self.bench.settings.columns = self.bench.settings.labels = None
+        settings = self.bench.settings
+        settings.columns = settings.labels = settings.sheet = settings.header_row = settings.encoding = None
         self.data.forget()
 
     def _preview(self) -> None:
@@ -89,7 +114,11 @@ class App(w.HBox):
         self.data.preview()
 
     def _run(self) -> None:
-        self.activity.start(lambda: self._show(self.bench.run(self.controls.recipe(), progress=self.activity.progress)))
+        def work() -> str:
+            recipe, progress = self.controls.recipe(), self.activity.progress
+            return self._show(self.bench.run(recipe, progress=progress, on_result=self._show_unfinished))
+
+        self.activity.start(work)
 
     def _apply(self, run: Run, repair: Repair) -> None:
         self.activity.start(lambda: self._show(self.bench.apply(run, repair, progress=self.activity.progress)))
@@ -104,7 +133,13 @@ class App(w.HBox):
         self.activity.start(work)
 
     def _show(self, run: Run) -> str:
+        stored = any(other.id == run.id and other.created == run.created for other in self.results.runs)
         self.refresh(run)
         if not run.ok:
             self.tabs.selected_index = 0
-        return f"Done: {run.recipe.label}." if run.ok else "That failed. Results says why."
+            return (
+                "Nothing fits the budget. Results lists the trials."
+                if run.fits_no_budget
+                else "That failed. Results says why."
+            )
+        return f"Done: {run.recipe.label}." + f" It was already stored as #{run.number}, so nothing was run." * stored

@@ -12,12 +12,12 @@ from workbench.targets import TARGETS
 from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
-    "int8-dynamic": ("INT8 dynamic", "8-bit weights; activations scaled per call."),
-    "int8-static": ("INT8 static", "8-bit weights; activation scales fixed."),
+    "int8-dynamic": ("INT8 dynamic", "8-bit weights; input ranges found on each call."),
+    "int8-static": ("INT8 static", "8-bit weights; input ranges fixed in advance."),
     "int4-weights": ("INT4 weights", "The smallest file, but not the fastest."),
     "fp16": ("FP16", "Half the size, at the same speed."),
 }
-EMBEDDINGS = {"Follow quantize": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
+EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
 INT8 = ("int8-dynamic", "int8-static")
 
@@ -75,7 +75,7 @@ class Controls(w.VBox):
         self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
-        self.floats, self.tables = hint(), hint("The width of the word tables.")
+        self.floats, self.tables = hint(), hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
         self._why_unavailable = "".join(f" {reason}" for reason in unavailable.values() if reason)
         targets = [(target.title, name) for name, target in TARGETS.items() if not unavailable[name]]
@@ -88,7 +88,7 @@ class Controls(w.VBox):
         self.options = {
             "per_channel": Option(_checkbox("Per-channel scales"), "One scale for each output of a layer.", only_int8),
             "reduce_range": Option(_checkbox("Reduced range"), "7-bit weights, which are right on any CPU.", only_int8),
-            "smooth": Option(_checkbox("Smooth outliers"), "Evens out activations before rounding.", only_int8),
+            "smooth": Option(_checkbox("Smooth outliers"), "Shrinks very large inputs before rounding.", only_int8),
             "calibration_method": Option(method, "The calibration method: what a fixed scale covers.", only_static),
             "fuse": Option(
                 _checkbox("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."
@@ -123,7 +123,7 @@ class Controls(w.VBox):
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
         self.options["calibration_method"].enable(self.quantize.value == "int8-static")
-        self.floats.value = f"Kept in float: {len(self.keep_float)} ticked under Layers."
+        self.floats.value = f"{len(self.keep_float)} layers stay in float, as ticked under Layers."
         show(self.floats, self.keep_float)
 
     def recipe(self) -> Recipe:

@@ -8,10 +8,12 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core.card import disk_text, html_table
-from workbench.data import Preview
+from workbench.data import Preview, is_path, name_of
+from workbench.pipeline.settings import READ_OPTIONS
 from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
 from workbench.ui.inputs import FileField
+from workbench.ui.listing import short_name
 from workbench.ui.widgets import Download, button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
 
@@ -23,7 +25,7 @@ class DataPanel(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
         self._bench, self._activity = bench, activity
         self.look = button("Preview", "Read the data as a run would", self.preview)
-        self.use = button("Use this mapping", "Read your labels as these of the model's", self._map)
+        self.use = button("Use this mapping", "Accept the suggested mapping of your labels to the model's", self._map)
         self.summary, self.rows, self.workspace = w.HTML(), w.HTML(), Workspace(bench, activity, refresh)
         self.columns: Any = styled(w.HBox(), "wrap")
         self.labels: Any = styled(w.HBox(), "wrap")
@@ -31,7 +33,7 @@ class DataPanel(w.VBox):
         rows = styled(w.VBox([self.summary, self.columns, self.labels, w.HBox([self.use]), self.rows]), "scroll")
         super().__init__([w.HBox([self.look]), rows, self.workspace])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
+    def enter(self, runs: list[Run], current: Run | None) -> None:
         self.workspace.update()
 
     def forget(self) -> None:
@@ -40,37 +42,56 @@ class DataPanel(w.VBox):
         show(self.use, False)
 
     def preview(self) -> None:
-        self._activity.start(lambda: self._show(self._bench.preview(progress=self._activity.progress)))
+        """Read the data with the choices as they stand. One that is made meanwhile has it read again."""
+
+        def choices() -> list[Any]:
+            return [getattr(self._bench.settings, name) for name in READ_OPTIONS]
+
+        def work() -> None:
+            read_with = None
+            while read_with != choices():
+                read_with, found = choices(), self._bench.preview(progress=self._activity.progress)
+            self._show(found)
+
+        self._activity.start(work)
+
+    def _choose(self, **settings: Any) -> None:
+        for name, value in settings.items():
+            setattr(self._bench.settings, name, value)
+        self.preview()
 
     def _show(self, found: Preview) -> None:
-        task = TASKS[found.task]
-        self.summary.value = found.summary_html()
+        task, settings = TASKS[found.task], self._bench.settings
+        data = escape(f"{short_name(name_of(settings.data))}, read for {self._bench.model_name}")
+        self.summary.value = f"<b>{data}.</b> {found.summary_html()}"
         self.rows.value = html_table(found.header, found.rows)
+        if settings.data is None:
+            return
+        sheet = w.Dropdown(options=found.sheets, description="Sheet")
+        header = w.BoundedIntText(found.header_row, max=10**6, description="Header row", tooltip="0 if there is none")
+        on_change(lambda: self._choose(sheet=sheet.value, header_row=None, columns=None, labels=None), sheet)
+        on_change(lambda: self._choose(header_row=header.value, columns=None, labels=None), header)
         titles = {"text": task.prompts[0].partition(" with")[0], "pair": task.prompts[1], "label": "Label"}
         options = [NONE, *((name, name) for name in found.header)]
-        choices = {
+        roles = {
             role: w.Dropdown(options=options, value=found.columns[role] or "", description=title)
             for role, title in titles.items()
             if title and (role != "label" or task.label_column)
         }
-
-        def choose() -> None:
-            self._bench.settings.columns = {role: choice.value or None for role, choice in choices.items()}
-            self.preview()
-
-        own_data = self._bench.settings.data is not None
-        on_change(choose, *choices.values())
-        self.columns.children = list(choices.values()) * own_data
+        on_change(lambda: self._choose(columns={role: x.value or None for role, x in roles.items()}), *roles.values())
+        self.columns.children = (
+            [sheet] * (len(found.sheets) > 1) + [header] * is_path(settings.data) + [*roles.values()]
+        )
+        options = [("leave out", ""), *((name, name) for name in found.model_labels)]
         self.labels.children = [
-            w.Dropdown(options=found.model_labels, value=name, description=label, tooltip=f"Read {label} as")
+            w.Dropdown(options=options, value=name or "", description=label, tooltip=f"Read {label} as")
             for label, name in found.labels.items()
-            if own_data
         ]
-        show(self.use, self.labels.children)
+        on_change(self._map, *self.labels.children)
+        show(self.use, self.labels.children and found.problem)
 
     def _map(self) -> None:
-        self._bench.settings.labels = {x.description: x.value for x in self.labels.children if x.value}
-        self.preview()
+        self._choose(labels={x.description: x.value or None for x in self.labels.children})
 
 
 class Workspace(w.VBox):
@@ -78,7 +99,9 @@ class Workspace(w.VBox):
 
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
         self._bench, self._activity, self._refresh, self.usage = bench, activity, refresh, hint()
-        self.clear = activity.button("Clear the cache", "Runs stay whole; the next one takes longer", self._clear)
+        self.clear = activity.button(
+            "Clear the cache", "Runs stay whole, deleted ones go for good, and the next run takes longer", self._clear
+        )
         self.save = Download(label="Download results", hint="Every run with its files, to open on another machine")
         self.save.on_msg(lambda *_: activity.start(self._save))
         self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, ARCHIVE)

@@ -18,11 +18,12 @@ class Workbench(Bench):
         """Write these runs, or else all, as one HTML file that opens offline, and their table as CSV beside it."""
         from workbench.ui.report import write_report
 
-        return write_report(self.runs, runs, Path(path).expanduser())
+        return write_report(self.runs if runs is None else runs, Path(path).expanduser())
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         from workbench.ui.app import App
 
         self._panels = self._panels or App(self)
         self._panels.refresh()
+        self.warm_up()
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}

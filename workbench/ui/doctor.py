@@ -11,7 +11,7 @@ from workbench.core import Repair
 from workbench.core.card import finding_html, traceback_html, worst_first
 from workbench.pipeline.diagnosis import HEALTHY, diagnose
 from workbench.ui.activity import Activity
-from workbench.ui.widgets import button, heading, hint
+from workbench.ui.widgets import button, heading, hint, on_change
 from workbench.workspace import Run
 
 Apply = Callable[[Run, Repair], None]
@@ -28,6 +28,8 @@ class Doctor(w.VBox):
         self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
         self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
         self.verdict, self.title, self.findings = w.HTML(), heading(""), Findings(apply)
+        on_change(lambda: setattr(self.verdict, "value", ""), self.subject, self.original)
+        on_change(activity.forget_complaint, self.subject, self.original)
         about = hint(
             "An ONNX, safetensors, TorchScript or .pt2 file, or a model folder. "
             "Loading TorchScript or .pt2 can run code, so those are only inspected unless you trust them."
@@ -35,8 +37,8 @@ class Doctor(w.VBox):
         rows = [w.HBox([self.subject, self.examine]), w.HBox([self.original, self.trust]), about]
         super().__init__([*rows, self.verdict, self.title, self.findings])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        title = f"Findings of {current.recipe.label}{'' if current.findings else ': none'}" if current else ""
+    def enter(self, runs: list[Run], current: Run | None) -> None:
+        title = f"Findings of {current.name}{'' if current.findings else ': none'}" if current else ""
         self.title.value = escape(title)
         self.findings.fill(current)
 

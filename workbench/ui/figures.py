@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 INK = "#010203"
 """A placeholder that `to_svg` replaces with the theme's text colour."""
 BLUE, ORANGE, GREEN, GREY = "#3d8fd1", "#e69f00", "#1fa67f", "#999999"
+PURPLE, YELLOW = "#b061c9", "#d9cf4f"
 STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
     "axes.edgecolor": GREY,

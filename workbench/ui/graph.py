@@ -9,6 +9,7 @@ from workbench.core.differences import compare
 from workbench.pipeline.layers import view
 from workbench.targets import TARGETS
 from workbench.ui.links import publish
+from workbench.ui.listing import full_name
 from workbench.ui.widgets import Netron, hint, on_change, show, styled
 from workbench.workspace import Run
 
@@ -30,11 +31,11 @@ class Graph(w.VBox):
         top = w.HBox([*self.choices, self.section])
         super().__init__([top, styled(w.HBox([self.text, *self.panes]), "fill"), self.differences, self.about])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
+    def enter(self, runs: list[Run], current: Run | None) -> None:
         """List the runs and draw the current one. This waits for the tab to open, as Netron needs to be in view."""
-        runs = {number: run for number, run in runs.items() if run.ok}
-        self._runs = {run.id: run for run in runs.values()}
-        options = [(f"#{number} {run.recipe.label}", run.id) for number, run in runs.items()]
+        self._runs = {run.id: run for run in runs if run.ok}
+        several = len({run.job.model.name for run in runs}) > 1
+        options = [(full_name(run) if several else run.name, run.id) for run in self._runs.values()]
         first, second = self.choices
         beside, self._filling = second.value, True
         first.options, second.options = options, [("nothing", ""), *options]
@@ -78,6 +79,8 @@ def _hint_for(run: Run | None) -> str:
         return "Make a run to see its graph."
     if run.recipe.target == "onnx":
         return "Click a node for its layer, and for its time and error once Layers has analysed the run."
+    if run.recipe.target == "torch-export" and _has_sections(run):
+        return "The program's operators, without its weights. Click a node for its layer."
     if _has_sections(run):
         return "The graph that TVM is handed. Click a product for its kernel. Show has the Relax text."
     return "Weights are left out and show as zeros. This format cannot be cut to one layer."
@@ -88,4 +91,4 @@ def _has_sections(run: Run) -> bool:
 
 
 def _outline(run: Run) -> Path:
-    return run.folder / TARGETS[run.recipe.target].outline
+    return next(run.folder.glob("graph.*"), run.folder / TARGETS[run.recipe.target].outline)

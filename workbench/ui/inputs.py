@@ -9,8 +9,8 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.data import MAX_BYTES, is_path, name_of
-from workbench.doctor import memory
-from workbench.engine import machine
+from workbench.doctor.memory import needed
+from workbench.engine import machine, memory
 from workbench.pipeline.settings import DEFAULT_MODEL, LIMITS
 from workbench.tasks import TASKS, task_name
 from workbench.ui.activity import Activity
@@ -67,9 +67,9 @@ class FileField(w.HBox):
 
 
 def listed_models() -> dict[str, str]:
-    limit = machine.memory()
+    limit = memory.limit()
     return {
-        f"{'Too large here: ' * (memory.needed(size * 1e6) > limit)}{use}, {size} MB: {name.partition('/')[2]}": name
+        f"{'Too large here: ' * (needed(size * 1e6) > limit)}{use}, {size} MB: {name.partition('/')[2]}": name
         for use, (name, size) in MODELS.items()
     }
 
@@ -100,14 +100,15 @@ class Inputs(w.VBox):
         task = task_name(settings.task) if settings.task else ""
         self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
-        fitting = [self.calibration, hint("Text that pruning and INT8 are fitted on. No labels needed.")]
+        fitting = [self.calibration, hint("Pruning and INT8 are fitted on this text. It needs no labels.")]
         timing = [self.batch_size, self.length, self.threads]
-        about_timing = hint("The setting to time at. Length 0 is the data's median.")
+        about_timing = hint("Latency is timed with these. Length 0 is the data's median.")
         self.advanced = [self.task, self.tokenizer, *fitting, *timing, about_timing]
-        about = hint("To score on. The sample is model-labelled.")
+        about = hint("The rows that quality is scored on.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
         named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
-        on_change(self._apply, *named, *timing)
+        self.controls = (*named, *timing)
+        on_change(self._apply, *self.controls)
 
     def _apply(self) -> None:
         settings = self._settings

@@ -3,7 +3,6 @@
 from html import escape
 
 import ipywidgets as w
-import traitlets
 
 from workbench.bench import Bench
 from workbench.core import Layer
@@ -13,7 +12,7 @@ from workbench.ui.controls import Controls
 from workbench.ui.widgets import Table, hint, show, styled
 from workbench.workspace import Run
 
-ABOUT = "Error is the output's, with this layer alone quantized. Tick a layer to keep it in float in the next run."
+ABOUT = "Error is how far the output moves if this layer alone is quantized. Ticked layers stay in float next run."
 
 
 class Layers(w.VBox):
@@ -26,16 +25,30 @@ class Layers(w.VBox):
         self.about, self.plot = hint(), styled(w.HTML(), "plot")
         self.table = Table(columns=["Layer", "Size", "Time", "Error"], tick_label="Float")
         self.table.observe(lambda _: self._draw(), "current")
-        traitlets.link((controls, "keep_float"), (self.table, "ticked"), transform=(list, tuple))
+        self._ticks: dict[str, list[str]] = {}
+        """For each model by name, the layers that are to stay in float."""
+        self.table.observe(lambda _: self._tick(), "ticked")
         super().__init__([self.plot, self.about, w.HBox([self.analyse]), self.table])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
-        self._run = run = current if current and current.ok else None
+    def follow_model(self) -> None:
+        """Give the next run the ticks that belong to the model that is chosen on the left."""
+        self._controls.keep_float = tuple(self._ticks.get(self._bench.model_name, ()))
+
+    def _tick(self) -> None:
+        if self._run:
+            self._ticks[self._run.job.model.name] = self.table.ticked
+            self.follow_model()
+
+    def enter(self, runs: list[Run], current: Run | None) -> None:
+        earlier, self._run = self._run, (run := current if current and current.ok else None)
+        if run and (not earlier or run.id != earlier.id):
+            self.table.ticked = list(run.recipe.keep_float)
+            self._tick()
         layers = self._found.get(run.id, []) if run else []
         show(self.analyse, run and not layers)
         show(self.table, layers)
-        twin = ", measured as ONNX" if run and run.recipe.target != "onnx" else ""
-        self.about.value = escape(f"{run.recipe.label}{twin}. {ABOUT}") if run else "Make a run to see its layers."
+        twin = " The layers are measured as ONNX." if run and run.recipe.target != "onnx" else ""
+        self.about.value = escape(ABOUT + twin) if run else "Make a run to see its layers."
         roots = {layer.name.partition(".")[0] for layer in layers if "." in layer.name}
         root = f"{roots.pop()}." if len(roots) == 1 else ""  # the model's own name tells nothing
         self.table.rows = [
@@ -55,4 +68,4 @@ class Layers(w.VBox):
     def _analyse(self) -> None:
         if run := self._run:
             self._found[run.id] = self._bench.layers(run, progress=self._activity.progress)
-            self.enter({}, self._run)
+            self.enter([], self._run)

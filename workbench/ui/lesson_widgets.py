@@ -36,7 +36,7 @@ def drag(draw: Callable[..., str], *given: Any, **controls: Any) -> w.VBox:
 
 
 def compare(*runs: Run) -> w.VBox:
-    return _framed(styled(w.HTML(summary(dict(enumerate(runs, 1)))), "plot"))
+    return _framed(styled(w.HTML(summary(list(runs))), "plot"))
 
 
 def curve(points: list[Point]) -> w.VBox:
@@ -46,6 +46,6 @@ def curve(points: list[Point]) -> w.VBox:
 def graphs(first: Run, second: Run, section: str) -> w.VBox:
     """Return two runs side by side in Netron, cut down to the part whose name ends in `section`."""
     graph = Graph()
-    graph.enter({1: first, 2: second}, first)
+    graph.enter([first, second], first)
     graph.section.label, graph.choices[1].value, graph.layout.height = section, second.id, "480px"
     return _framed(graph)

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.ticker import LogLocator
+from matplotlib.transforms import Bbox
 
 from workbench.core import Histogram, Layer
 from workbench.measure.size import PARTS
-from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, figure, plain_ticks, to_svg
+from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, YELLOW, figure, plain_ticks, to_svg
 from workbench.workspace import Run
 
 MAX_BARS = 8
@@ -24,61 +25,88 @@ def pareto_front(points: list[Point]) -> list[Point]:
     return front
 
 
-def overview(runs: dict[int, Any], current: Run) -> str:
-    """Return the three plots as SVG, for measured runs by number. `current` is among them and gives the baseline."""
-    others = [number for number, run in runs.items() if run.id != current.id]
-    with_bars = {number: run for number, run in runs.items() if number not in others[: 1 - MAX_BARS]}
-    with figure(7, 2.3) as drawing:
-        size, latency, quality = drawing.subplots(1, 3, width_ratios=(1, 1, 1.3))
+def overview(runs: list[Any], current: Run) -> str:
+    """Return the three plots as SVG, for measured runs. `current` is among them and gives the baseline."""
+    others = [run for run in runs if run.id != current.id]
+    with_bars = [run for run in runs if run not in others[: 1 - MAX_BARS]]
+    with figure(7, 1.95) as drawing:
+        size, latency, quality = drawing.subplots(1, 3, width_ratios=(1, 0.8, 1.4))
         _sizes(size, with_bars, current)
         _latencies(latency, with_bars, current)
-        _trade_off(quality, runs, current)
-        drawing.legend(loc="outside lower center", ncols=5, handlelength=1.2, columnspacing=1.2, borderpad=0)
+        labels = _trade_off(quality, runs, current)
+        drawing.legend(
+            loc="outside lower center",
+            ncols=7,
+            handlelength=1,
+            columnspacing=0.9,
+            handletextpad=0.4,
+            borderpad=0,
+            fontsize=8,
+        )
+        drawing.draw_without_rendering()  # which settles where the points are
+        _label_apart(quality, labels)
         return to_svg(drawing)
 
 
-def _names(runs: dict[int, Any]) -> list[str]:
-    return ["original", *(f"#{number}" for number in runs)]
+def _names(runs: list[Any]) -> list[str]:
+    return ["original", *(f"#{run.number}" for run in runs)]
 
 
-def _sizes(axes: Any, runs: dict[int, Any], current: Any) -> None:
-    sizes = [current.size.original_parts, *(run.size.parts for run in runs.values())]
+def _sizes(axes: Any, runs: list[Any], current: Any) -> None:
+    sizes = [current.size.original_parts, *(run.size.parts for run in runs)]
     left = [0.0] * len(sizes)
-    for part, colour in zip(PARTS, (BLUE, ORANGE, GREEN, GREY), strict=True):
+    for part, colour in zip(PARTS, (BLUE, ORANGE, GREEN, YELLOW), strict=True):
         widths = [size.get(part, 0) / 1e6 for size in sizes]
-        axes.barh(_names(runs), widths, left=left, color=colour, label=part, height=0.7)
+        label = "other parts" if part == "other" else part
+        axes.barh(range(len(sizes)), widths, left=left, color=colour, label=label, height=0.7, tick_label=_names(runs))
         left = [start + width for start, width in zip(left, widths, strict=True)]
-    axes.set(title="Size", xlabel="MB", ylim=(len(sizes) - 0.4, -0.6))
+    axes.set(title="Size, MB", ylim=(len(sizes) - 0.4, -0.6))
 
 
-def _latencies(axes: Any, runs: dict[int, Any], current: Any) -> None:
-    medians = [current.latency.baseline_ms, *(run.latency.median_ms for run in runs.values())]
-    spreads = [current.latency.baseline_spread_ms, *(run.latency.spread_ms for run in runs.values())]
-    colours = [GREY, *(ORANGE if run.id == current.id else BLUE for run in runs.values())]
+def _latencies(axes: Any, runs: list[Any], current: Any) -> None:
+    medians = [current.latency.baseline_ms, *(run.latency.median_ms for run in runs)]
+    spreads = [current.latency.baseline_spread_ms, *(run.latency.spread_ms for run in runs)]
+    colours = [GREY, *(PURPLE if run.id == current.id else GREY for run in runs)]
     errors = [spread / 2 for spread in spreads]
-    axes.barh(_names(runs), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
-    axes.set(title="Latency", xlabel="ms, median and spread", xlim=0, ylim=(len(medians) - 0.4, -0.6), yticks=[])
+    axes.barh(range(len(medians)), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
+    axes.set(title="Latency, ms", xlim=0, ylim=(len(medians) - 0.4, -0.6), yticks=[])
 
 
-def _trade_off(axes: Any, runs: dict[int, Any], current: Any) -> None:
-    quality = current.quality
-    points = [(current.latency.baseline_ms, 0.0)]
-    axes.plot(points[0][0], quality.after(0), "s", color=GREY)
-    axes.annotate("original", (points[0][0], quality.after(0)), xytext=(4, 5), textcoords="offset points", ha="right")
-    for index, (number, run) in enumerate(runs.items()):
+def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Point]]:
+    """Draw quality against latency, and return each point's label and place, the most important first."""
+    quality, points = current.quality, [(current.latency.baseline_ms, 0.0)]
+    labels = [("original", (points[0][0], quality.after(0)))]
+    axes.plot(*labels[0][1], "s", color=GREY, markersize=5)
+    for index, run in enumerate(sorted(runs, key=lambda run: run.id != current.id)):
         points.append((run.latency.median_ms, -run.quality.drop))
-        place, colour = (points[-1][0], quality.after(run.quality.drop)), ORANGE if run.id == current.id else BLUE
+        place, colour = (points[-1][0], quality.after(run.quality.drop)), GREY if index else PURPLE
         axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
-        axes.plot(*place, "o", color=colour, markersize=5)
-        axes.annotate(f"#{number}", place, xytext=(3, 4 if index % 2 else -10), textcoords="offset points")
+        legend = dict(enumerate(["this run", "the others"])).get(index)
+        axes.plot(*place, "o", color=colour, markersize=5, label=legend, zorder=2 if index else 3)
+        labels.append((f"#{run.number}", place))
     front = [(latency, quality.after(-gain)) for latency, gain in pareto_front(points)]
-    axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front")
-    axes.set(title="Quality against latency", xlabel="ms", ylabel=quality.metric)
+    axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front (unbeaten)")
+    axes.set(title="Quality against latency, ms", ylabel=quality.metric)
     axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     plain_ticks(axes.xaxis)
-    axes.margins(x=0.12, y=0.14)
+    axes.margins(x=0.14, y=0.16)
+    return labels
+
+
+def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
+    """Put each label at a corner of its point where it covers nothing. One with no free corner is left out."""
+    taken = [Bbox([point - 3, point + 3]) for point in axes.transData.transform([place for _, place in labels])]
+    for text, place in labels:
+        for x, y in ((1, 1), (-1, 1), (1, -1), (-1, -1)):
+            corner = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top", "fontsize": 8}
+            label = axes.annotate(text, place, xytext=(3 * x, 3 * y), textcoords="offset points", **corner)
+            label.set_in_layout(False)
+            if not (box := label.get_window_extent()).count_overlaps(taken) and box.x1 < axes.bbox.x1 + 4:
+                taken.append(box)
+                break
+            label.remove()
 
 
 def layer_view(run: Run, layer: Layer | None) -> str:
@@ -108,7 +136,7 @@ def _histogram(axes: Any, title: str, histogram: Histogram) -> None:
     axes.stairs(histogram.counts, edges, fill=True, color=BLUE)
     every = 1 + (len(histogram.grid) - 1) // MAX_LINES
     axes.vlines(histogram.grid[::every], 0, 1, transform=axes.get_xaxis_transform(), color=ORANGE, lw=0.5)
-    unit = "in steps" if title == "Weights" and histogram.grid else "value"
-    lines = f"; line per {every} levels" if every > 1 else "; line per level" if histogram.grid else ""
+    unit = "steps of the scale" if title == "Weights" and histogram.grid else "value"
+    lines = f"; a line every {every} levels" if every > 1 else "; a line at each level" if histogram.grid else ""
     axes.set_yscale("symlog")
     axes.set(title=title, xlabel=unit + lines, yticks=[], ylabel="log count")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workbench.core import WorkbenchError
 from workbench.core.card import as_html, html_table
-from workbench.ui.listing import COLUMNS, comparable, rows
+from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows
 from workbench.ui.plots import overview
 from workbench.workspace import Run
 from workbench.workspace.store import write_atomically
@@ -31,30 +31,31 @@ FIELDS = (
 )
 
 
-def summary(runs: dict[int, Run]) -> str:
+def summary(runs: list[Run]) -> str:
     """Return the HTML of the table, and of a plot for each set of runs that can be compared."""
-    page, left = html_table(COLUMNS, [cells for _, *cells in rows(runs)]), {n: x for n, x in runs.items() if x.ok}
+    runs = on_one_scale(runs)
+    page, left = html_table(COLUMNS, [cells for _, *cells in rows(runs)]), [run for run in runs if run.ok]
     while left:
-        last = left[max(left)]
-        group = {number: left.pop(number) for number in list(left) if comparable(left[number], last)}
+        last = left[-1]
+        group, left = [x for x in left if not difference(x, last)], [x for x in left if difference(x, last)]
         page += f"<p>{escape(f'{last.job.model.name}, on {last.job.data.name}')}</p>{overview(group, last)}"
     return page
 
 
-def as_page(runs: dict[int, Run]) -> str:
+def as_page(runs: list[Run]) -> str:
     page = f"{HEAD}<h1>Transformer Workbench report</h1><p>{datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p>{summary(runs)}"
-    for number, run in runs.items():
+    for run in runs:
         machine = ", ".join(f"{name} {value}" for name, value in run.environment.items())
-        page += f"<h2>Run #{number}</h2>{as_html(run)}<pre>{escape(run.to_python())}</pre>"
+        page += f"<h2>Run #{run.number}</h2>{as_html(run)}<pre>{escape(run.to_python())}</pre>"
         page += f"<p><small>Made on {run.created:%Y-%m-%d} with {escape(machine)}.</small></p>"
     return page
 
 
-def as_csv(runs: dict[int, Run]) -> str:
+def as_csv(runs: list[Run]) -> str:
     table = csv.DictWriter(file := io.StringIO(), FIELDS, extrasaction="ignore")
     table.writeheader()
-    for number, run in runs.items():
-        row = {"run": number, "model": run.job.model.name, "task": run.job.task, "data": run.job.data.name}
+    for run in runs:
+        row = {"run": run.number, "model": run.job.model.name, "task": run.job.task, "data": run.job.data.name}
         row |= {"recipe": repr(run.recipe), "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}
         row |= {"size_bytes": run.size_bytes, "original_bytes": run.size and run.size.original}
         row |= dict(run.latency or ()) | dict(run.quality or ()) | run.environment
@@ -68,12 +69,11 @@ def _escape_formula(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def write_report(stored: list[Run], chosen: Sequence[Run] | None, path: Path) -> Path:
+def write_report(chosen: Sequence[Run], path: Path) -> Path:
     """Write the HTML and the CSV. Only an earlier report is replaced: the CSV may have the name of the user's data."""
-    numbers, chosen = {run.id: n for n, run in enumerate(stored, 1)}, stored if chosen is None else chosen
-    if not chosen or not all(isinstance(run, Run) for run in chosen):
+    if not (isinstance(chosen, list | tuple) and chosen) or not all(isinstance(run, Run) for run in chosen):
         raise WorkbenchError("There are no runs to report on. Make one, or give a list of runs.")
-    runs = {numbers.get(run.id, len(numbers) + n): run for n, run in enumerate(chosen, 1)}
+    runs = on_one_scale(list(chosen))
     if path.suffix.lower() not in (".html", ".htm"):
         raise WorkbenchError(f"A report's name ends in .html, and {path.name} does not. The CSV is written beside it.")
     files = {path: as_page(runs).encode(), path.with_suffix(".csv"): as_csv(runs).encode("utf-8-sig")}

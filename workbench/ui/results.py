@@ -2,17 +2,18 @@
 
 import zipfile
 from collections.abc import Callable
+from html import escape
 from pathlib import Path
 
 import ipywidgets as w
 
 from workbench.bench import Bench
-from workbench.core import Listener, Recipe
+from workbench.core import Listener, Recipe, WorkbenchError
 from workbench.core.card import figures_html, html_table
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
-from workbench.ui.listing import COLUMNS, comparable, rows
-from workbench.ui.widgets import Copy, Download, Table, button, show, styled
+from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows, trials_table
+from workbench.ui.widgets import Copy, Download, Table, button, hint, show, styled
 from workbench.workspace import Run, saved_folder
 
 WELCOME = (
@@ -25,73 +26,109 @@ WELCOME = (
 class Results(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
         self._bench, self._activity, self._refresh = bench, activity, refresh
-        self.runs: dict[int, Run] = {}
-        self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), styled(w.HTML(), "status")
-        self.findings = Findings(apply)
+        self.runs: list[Run] = []
+        self._deleted: list[Run] = []
+        self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), w.HTML()
+        self.unplotted, self.findings = hint(), Findings(apply)
         self.table = Table(columns=COLUMNS, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
         self.download.on_msg(lambda *_: activity.start(self._pack))
-        activity.cancel.observe(lambda _: self._offer_download(), "disabled")
+        activity.cancel.observe(lambda _: self._enable_buttons(), "disabled")
         self.copy = Copy()
+        w.jslink((self.table, "current"), (self.copy, "current"))  # in the browser, so that it never lags behind
+        self.again = activity.button("Measure again", "Time this run and the original again", self._measure_again)
         self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
+        self.undo = button("Undo", "Bring back what was last deleted", self._undo)
         self.report = Download(label="Report", hint="The ticked runs, or else all, as one HTML file")
         self.csv = Download(label="CSV", hint="The same runs as a table")
         for control, suffix in ((self.report, ".html"), (self.csv, ".csv")):
             control.on_msg(lambda control, *_, suffix=suffix: activity.start(lambda: self._report(control, suffix)))
-        self.actions = w.HBox([self.download, self.copy, self.report, self.csv, self.delete])
+        self.actions = w.HBox([self.download, self.copy, self.again, self.report, self.csv, self.delete, self.undo])
         self.table.observe(lambda _: self.draw(), ["current", "ticked"])
-        super().__init__([self.headline, self.plot, self.table, self.notes, self.findings, self.actions])
+        self.details = styled(w.VBox([self.findings, self.notes]), "details")
+        body = styled(w.VBox([self.headline, self.plot, self.unplotted, self.table, self.details]), "scroll")
+        super().__init__([body, self.actions])
 
     @property
     def current(self) -> Run | None:
-        return next((run for run in self.runs.values() if run.id == self.table.current), None)
+        return next((run for run in self.runs if run.id == self.table.current), None)
 
     @property
-    def ticked(self) -> dict[int, Run]:
-        return {number: run for number, run in self.runs.items() if run.id in self.table.ticked}
+    def ticked(self) -> list[Run]:
+        return [run for run in self.runs if run.id in self.table.ticked]
 
-    def load(self, runs: dict[int, Run], select: Run | None) -> None:
-        self.runs = runs
-        self.table.rows = rows(runs)[::-1]
-        chosen = (select or self.current or next(reversed(runs.values()))).id if runs else ""
-        if chosen == self.table.current:
+    def load(self, runs: list[Run], select: Run | None) -> None:
+        """List these runs, and show the one to select, or else the one that was shown. After a deletion none is."""
+        self.runs = on_one_scale(runs)
+        self.table.rows, self.copy.texts = rows(self.runs)[::-1], {run.id: run.to_python() for run in runs}
+        chosen = select or self.current or (runs[-1] if runs and not self._deleted else None)
+        if (chosen.id if chosen else "") == self.table.current:
             self.draw()
-        self.table.current = chosen
+        self.table.current = chosen.id if chosen else ""
+
+    def show_unfinished(self, run: Run) -> None:
+        """Show the figures of the run in progress, as far as they are known."""
+        self.headline.value = figures_html(run)
+        for widget in (self.plot, self.unplotted, self.details):
+            widget.layout.visibility = "hidden"
 
     def draw(self) -> None:
         run, ticked = self.current, self.ticked
-        for widget in (self.plot, self.table, self.notes, self.findings, self.actions):
-            show(widget, run)
+        show(self.table, self.runs)
+        show(self.actions, self.runs or self._deleted)
+        show(self.undo, self._deleted)
+        for widget in (self.plot, self.unplotted, self.details):
+            widget.layout.visibility = None
+        self._enable_buttons()
         self.delete.description = f"Delete {len(ticked)} ticked" if ticked else "Delete"
-        self.delete.button_style = ""
-        if run is None:
-            self.headline.value = WELCOME
-            return
-        self.headline.value = figures_html(run)
-        self.notes.value = _differences(ticked) if len(ticked) > 1 else ""
-        self.findings.fill(None if len(ticked) > 1 else run, routine=False)
-        self.findings.layout.max_height = "130px" if run.ok else "320px"
-        self.copy.text = run.to_python()
-        self._offer_download()
-        self.plot.value = ""
-        if run.ok:
+        self.findings.fill(run, routine=False)
+        self.notes.value = _differences(ticked) if len(ticked) > 1 else trials_table(run, self.runs) if run else ""
+        self.details.layout.max_height = "84px" if run and run.ok else "250px"
+        deleted = f"<b>Deleted {escape(', '.join(x.name for x in self._deleted))}.</b> Undo brings it back."
+        self.headline.value = figures_html(run) if run else deleted if self._deleted else WELCOME
+        self.plot.value = self.unplotted.value = ""
+        if run and run.ok:
             from workbench.ui.plots import overview  # matplotlib takes a second, which an empty panel need not wait
 
-            chosen = {n: other for n, other in self.runs.items() if not ticked or n in ticked or other is run}
-            self.plot.value = overview({n: other for n, other in chosen.items() if comparable(other, run)}, run)
+            chosen = [other for other in self.runs if other.ok and (not ticked or other in ticked or other is run)]
+            self.plot.value = overview([other for other in chosen if not difference(other, run)], run)
+            left_out: dict[str, list[str]] = {}
+            for other in chosen:
+                if reason := difference(other, run):
+                    left_out.setdefault(reason, []).append(f"#{other.number}")
+            reasons = "; ".join(f"{', '.join(numbers)} ({reason})" for reason, numbers in left_out.items())
+            self.unplotted.value = f"Not in these plots: {reasons}." if reasons else ""
 
-    def _offer_download(self) -> None:
-        self.report.disabled = self.csv.disabled = self._activity.busy
-        self.download.disabled = self._activity.busy or not (self.current and self.current.ok)
+    def _enable_buttons(self) -> None:
+        busy, run = self._activity.busy, self.current
+        self.report.disabled = self.csv.disabled = busy or not self.runs
+        self.download.disabled = self.again.disabled = busy or not (run and run.ok)
+        self.delete.disabled = busy or not (run or self.ticked)
 
     def _delete(self) -> None:
-        if not self.delete.button_style:
-            self.delete.description, self.delete.button_style = "Press again to delete", "danger"
-            return
-        for run in self.ticked.values() or filter(None, [self.current]):
-            self._bench.delete(run)
-        self.table.ticked = []
+        """Delete the ticked runs or the one shown, and then show none, so that a second click finds nothing."""
+        if doomed := self.ticked or list(filter(None, [self.current])):
+            for run in doomed:
+                self._bench.delete(run)
+            self._deleted = doomed
+            with self.table.hold_trait_notifications():
+                self.table.ticked, self.table.current = [], ""
+            self._refresh()
+
+    def _undo(self) -> None:
+        deleted, self._deleted = self._deleted, []
+        try:
+            restored = [self._bench.restore(run) for run in deleted]
+            self.table.current = restored[-1].id if restored else self.table.current
+        except WorkbenchError as error:
+            self._activity.complain(str(error))
         self._refresh()
+
+    def _measure_again(self) -> str:
+        if run := self.current:
+            self._bench.measure_again(run, progress=self._activity.progress)
+            self._refresh()
+        return "It was timed again."
 
     def _pack(self) -> None:
         if run := self.current:
@@ -100,8 +137,7 @@ class Results(w.VBox):
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
 
-        ticked = list(self.ticked.values())
-        path = write_report(self._bench.runs, ticked or None, self._bench.store.downloads / "report.html")
+        path = write_report(self.ticked or self.runs, self._bench.store.downloads / "report.html")
         control.deliver(path.with_suffix(suffix))
 
 
@@ -120,14 +156,18 @@ def _zip(run: Run, folder: Path, progress: Listener) -> Path:
     return path
 
 
-def _differences(runs: dict[int, Run]) -> str:
+def _differences(runs: list[Run]) -> str:
     """Return an HTML table of the settings in which the runs differ."""
     settings = [
         {"model": run.job.model.name, "data": run.job.data.name, "calibration": run.job.calibration.name}
         | run.job.model_dump(include={"batch_size", "length", "threads"})
         | {name: getattr(run.recipe, name) for name in Recipe.model_fields}
-        for run in runs.values()
+        for run in runs
     ]
     table = [[name, *(str(setting[name]) for setting in settings)] for name in settings[0]]
     table = [row for row in table if len(set(row[1:])) > 1]
-    return html_table(["Differs in", *(f"#{n}" for n in runs)], table) if table else "The settings are the same."
+    return (
+        html_table(["Differs in", *(f"#{run.number}" for run in runs)], table)
+        if table
+        else "The settings are the same."
+    )

@@ -26,7 +26,7 @@ class TryIt(w.VBox):
         changes = styled(w.VBox([self.changes]), "scroll")
         super().__init__([w.HBox([self.text, self.ask]), self.pair, self.about, self.answers, self.title, changes])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
+    def enter(self, runs: list[Run], current: Run | None) -> None:
         earlier, self._run = self._run, (run := current if current and current.ok else None)
         if run != earlier:
             self.answers.value = ""
@@ -44,7 +44,9 @@ class TryIt(w.VBox):
             self.about.value = "Make a run, or choose one that worked under Results."
             return
         given = "what you type" if task.reads_data else "the example inputs"
-        self.about.value = escape(f"The original beside {run.recipe.label}, on {given}. The first answer loads both.")
+        self.about.value = escape(
+            f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
+        )
         if (count := run.quality.changed) is None:
             return
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""

@@ -38,7 +38,8 @@ class Download(anywidget.AnyWidget):
 
 class Copy(anywidget.AnyWidget):
     _esm = _script("copy")
-    text = t.Unicode().tag(sync=True)
+    texts: Any = t.Dict().tag(sync=True)
+    current = t.Unicode().tag(sync=True)
 
 
 class Upload(anywidget.AnyWidget):

@@ -20,6 +20,13 @@ def break_even(points: list[Point]) -> float | None:
     return float(np.interp(-1, [-1 / below.speedup, -1 / above.speedup], [below.sparsity, above.sparsity]))
 
 
+def break_even_text(points: list[Point]) -> str:
+    if (even := break_even(points)) is None:
+        return f"sparse TVM is still slower than dense ONNX Runtime at {points[-1].sparsity:.0%} zeros."
+    best = f"At {points[-1].sparsity:.0%} it is {points[-1].speedup:.1f} times as fast."
+    return f"sparse TVM beats dense ONNX Runtime from {even:.0%} zeros on. {best}"
+
+
 def zero_view(pattern: np.ndarray | None, points: list[Point]) -> str:
     if pattern is None and not points:
         return ""
@@ -45,5 +52,10 @@ def _curve(axes: Any, points: list[Point]) -> None:
     axes.plot(shares, [point.dense_ms for point in points], "s-", color=GREY, label="dense ONNX Runtime")
     if (even := break_even(points)) is not None:
         axes.axvline(100 * even, color=INK, lw=1, ls="--", label=f"break-even, {even:.0%}")
-    axes.set(title="Latency against sparsity", xlabel="zeros, %", ylabel="ms", ylim=0)
+    axes.set(
+        title="Sparse never wins here" if even is None else f"Sparse wins from {even:.0%} zeros on",
+        xlabel="zeros, %",
+        ylabel="ms",
+        ylim=0,
+    )
     axes.legend(loc="lower left")

@@ -29,7 +29,7 @@ class Zeros(w.VBox):
         self.table.observe(lambda _: self._draw(), "current")
         super().__init__([self.plot, self.about, w.HBox([self.find, self.curve]), self.table])
 
-    def enter(self, runs: dict[int, Run], current: Run | None) -> None:
+    def enter(self, runs: list[Run], current: Run | None) -> None:
         self._run = run = current if current and current.ok else None
         patterns = self._patterns.get(run.id, {}) if run else {}
         stored = {weight.name: weight for weight in run.weights} if run else {}
@@ -38,7 +38,7 @@ class Zeros(w.VBox):
         self.table.rows = [[name, name, *cells] for name, cells in rows.items()]
         self.table.current = self.table.current if self.table.current in rows else next(iter(rows), "")
         obstacle = TARGETS["tvm"].unavailable()
-        about = f"The weights of {run.recipe.label}." if run else "Make a run to see its zeros."
+        about = "Each row is a weight matrix of this run." if run else "Make a run to see its zeros."
         curve = obstacle or self._curve_of or "The break-even takes a few minutes, with the block shape under Advanced."
         self.about.value = escape(f"{about} {curve}")
         for widget, visible in ((self.find, run and not patterns), (self.curve, not obstacle), (self.table, rows)):
@@ -54,10 +54,12 @@ class Zeros(w.VBox):
     def _find(self) -> None:
         if run := self._run:
             self._patterns = {run.id: self._bench.patterns(run, progress=self._activity.progress)}
-            self.enter({}, self._run)
+            self.enter([], self._run)
 
     def _time(self) -> None:
+        from workbench.ui.zero_plots import break_even_text
+
         block, model = self._controls.block.control.value, self._bench.model_name
         self._points = self._bench.sparsity_curve(block=block, progress=self._activity.progress)
-        self._curve_of = "The curve is of {}, in {}x{} blocks.".format(model, *block)
-        self.enter({}, self._run)
+        self._curve_of = f"For {model} in {block[0]}x{block[1]} blocks: {break_even_text(self._points)}"
+        self.enter([], self._run)

@@ -15,9 +15,9 @@ class Run(RunRecord):
         return saved_folder.write(saved_folder.contents(self), Path(folder).expanduser())
 
     def to_python(self) -> str:
-        """Return the Python that makes this run again."""
-        job = self.job
-        data, calibration = (rows.file(self.folder.parent.parent) for rows in (job.data, job.calibration))
+        """Return the Python that gives this run: the stored one in its own workspace, and a new one elsewhere."""
+        job, workspace = self.job, self.folder.parent.parent
+        data, calibration = (rows.file(workspace) for rows in (job.data, job.calibration))
         options = {
             "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
             "data": data,
@@ -27,6 +27,7 @@ class Run(RunRecord):
             "batch_size": job.batch_size if job.batch_size != 1 else None,
             "length": job.length,
             "threads": job.threads,
+            "workspace": None if workspace == Path("workbench-runs").resolve() else str(workspace),
         }
         model = repr(job.model.name) if job.model.on_disk else "model, example_inputs=example_inputs"
         arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])

@@ -6,7 +6,7 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +22,13 @@ from workbench.workspace.run import Run
 FORMAT = 1
 MEASURED = ".measured.json"
 """The file in a run's folder that holds the measurements of its layers."""
-IDLE_SECONDS = 0.0
-"""How long the workers outlive a job."""
-FOLDERS = {"runs": ("runs",), "cache": ("stage-cache", "stage-downloads"), "data": ("examples", "uploads")}
+MAX_DELETED = 20
+"""How many deleted runs can be brought back."""
+FOLDERS = {
+    "runs": ("runs",),
+    "cache": ("stage-cache", "stage-downloads", "deleted-runs"),
+    "data": ("examples", "uploads"),
+}
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -48,12 +52,10 @@ class Store:
         # Named so that trimming cannot meet a user's own "cache" folder.
         self.cache = Cache(self.folder / "stage-cache")
         self.downloads = self.folder / "stage-downloads"
-        self._runs = self.folder / "runs"
+        self._runs, self._deleted = self.folder / "runs", self.folder / "deleted-runs"
 
     @contextmanager
-    def session(
-        self, threads: int, cancel: threading.Event, listener: Listener, idle_seconds: float = 0
-    ) -> Iterator["Session"]:
+    def session(self, threads: int, cancel: threading.Event, listener: Listener) -> Iterator["Session"]:
         """Hold the workspace and the workers. Two jobs at once would race for the cache and spoil their timings."""
 
         def wait() -> None:
@@ -61,7 +63,7 @@ class Store:
             if cancel.is_set():
                 raise Cancelled("Cancelled.")
 
-        with WORKERS.held(threads, max(idle_seconds, IDLE_SECONDS), wait), ExitStack() as cleanup:
+        with WORKERS.held(threads, wait), ExitStack() as cleanup:
             lock = FileLock(self.folder / ".lock", is_singleton=True)
             while True:
                 with suppress(Timeout):
@@ -74,10 +76,31 @@ class Store:
 
     def runs(self) -> list[Run]:
         """Return every run that can be read, oldest first. The others are left on disk."""
-        runs = [self.get(path.parent.name) for path in self._runs.glob("[!.]*/run.json")]
-        return sorted(filter(None, runs), key=lambda run: run.created)
+        runs = [self._read(path.parent.name) for path in self._runs.glob("[!.]*/run.json")]
+        return self._numbered(sorted(filter(None, runs), key=lambda run: run.created))
 
     def get(self, run_id: str) -> Run | None:
+        return self._numbered([run])[0] if (run := self._read(run_id)) else None
+
+    def _numbered(self, runs: list[Run]) -> list[Run]:
+        """Return the runs with their numbers. A run gets the next one when it is first seen, and none is used twice."""
+        file = self.folder / "numbers.json"
+
+        def known() -> list[str]:
+            with suppress(OSError, ValueError):
+                return [str(run_id) for run_id in json.loads(file.read_bytes())]
+            return []
+
+        ids = known()
+        if not {run.id for run in runs} <= set(ids):
+            stored = filter(None, (self._read(path.parent.name) for path in self._runs.glob("[!.]*/run.json")))
+            new = [run.id for run in sorted(stored, key=lambda run: run.created)]
+            with suppress(OSError), FileLock(self.folder / ".numbers.lock"):  # the workspace may be read-only
+                write_atomically(file, json.dumps(ids := list(dict.fromkeys(known() + new))).encode())
+            ids = list(dict.fromkeys(ids + new + [run.id for run in runs]))
+        return [run.replace(number=ids.index(run.id) + 1) for run in runs]
+
+    def _read(self, run_id: str) -> Run | None:
         folder = self._runs / run_id
         try:
             stored = json.loads((folder / "run.json").read_bytes())
@@ -95,18 +118,35 @@ class Store:
             for path in files:
                 shutil.copyfile(path, partial / path.name)
             run = run.model_copy(update={"files": {x.name: x.stat().st_size for x in files if x.name[0] != "."}})
-            write_atomically(partial / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
+            _write_record(run, partial)
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
         except OSError as error:
             raise WorkbenchError(f"The run could not be stored: {error}. Free some space in {self.folder}.") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-        return run.replace(folder=folder, sources=())
+        return self._numbered([run.replace(folder=folder, sources=())])[0]
+
+    def update(self, run: Run) -> Run:
+        """Store a changed record of a run whose files stay as they are."""
+        _write_record(run, run.folder)
+        return run
 
     def delete(self, run: Run) -> None:
-        (self._runs / run.id / "run.json").unlink(missing_ok=True)
-        shutil.rmtree(self._runs / run.id, ignore_errors=True)
+        """Move a run out of the list. Its files stay until the cache is cleared, or many more have been deleted."""
+        if (self._runs / run.id).exists():
+            self._deleted.mkdir(exist_ok=True)
+            shutil.rmtree(self._deleted / run.id, ignore_errors=True)
+            os.utime((self._runs / run.id).rename(self._deleted / run.id))
+            for old in sorted(self._deleted.iterdir(), key=lambda path: -path.stat().st_mtime)[MAX_DELETED:]:
+                shutil.rmtree(old, ignore_errors=True)
+
+    def restore(self, run: Run) -> Run:
+        if (self._deleted / run.id).exists() and not (self._runs / run.id).exists():
+            (self._deleted / run.id).rename(self._runs / run.id)
+        if restored := self.get(run.id):
+            return restored
+        raise WorkbenchError("This run's files were removed with the cache. Run its recipe again.")
 
     def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
         content = examples.model_dump_json().encode()
@@ -127,6 +167,7 @@ class Store:
         self.cache.trim(-1)
         shutil.rmtree(self._runs / ".partial", ignore_errors=True)
         shutil.rmtree(self.downloads, ignore_errors=True)
+        shutil.rmtree(self._deleted, ignore_errors=True)
 
 
 @dataclass
@@ -134,9 +175,15 @@ class Session(StageRunner):
     """A stage runner that holds a workspace."""
 
     store: Store
+    on_result: Callable[[Run], object] = id
+    """It is given the run in progress each time that more of it is known."""
 
     def file_of(self, rows: Rows) -> ExamplesFile:
         return ExamplesFile(path=self.store.path_of(rows))
+
+
+def _write_record(run: Run, folder: Path) -> None:
+    write_atomically(folder / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
 
 
 def _check_files(run: Run) -> Run:

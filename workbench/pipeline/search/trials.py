@@ -210,7 +210,7 @@ class Race(Output):
     """Each entrant's time, as a multiple of the first one's."""
 
 
-@stage("Racing", per_cpu=True)
+@stage("Racing", timed=True)
 def race_runs(out: Path, entrants: list[tuple[Target, str]], workload: Workload, seconds: float) -> Race:
     """Time stored runs against each other. An entrant is a target and a run's folder."""
     calls = [partial(target.load(Path(folder), workload.threads), workload.batch()) for target, folder in entrants]

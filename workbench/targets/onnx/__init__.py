@@ -30,11 +30,11 @@ class Onnx(Target):
         if request.weights.is_graph:
             save_apart(adopt(request.weights), out)
         else:
-            from workbench.models.loading import load
+            from workbench.models.loading import shared
             from workbench.targets.onnx.export import to_graph
 
             inputs = request.inputs()
-            save_apart(to_graph(load(request.weights, request.task), inputs.example(), inputs.axes), out)
+            save_apart(to_graph(shared(request.weights, request.task), inputs.example(), inputs.axes), out)
         return Written()
 
     def load_export(self, exported: Written, fuse: bool, threads: int) -> tuple[Runner, list[Finding]]:

@@ -2,8 +2,9 @@
 
 import io
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -27,13 +28,12 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     The tracing exporter is several times quicker than the newer one, and names each node for its module.
     """
     module.names = list(example)
-    _shorten_mask(module, example)
     shape, free = module.run(example).shape, axes[module.names[0]]
     axes = axes | {module.output: module.task.output_axes(free, len(shape))}
     names: dict[str, Any] = {"input_names": module.names, "output_names": [module.output], "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
     file, inputs = io.BytesIO(), tuple(tensors(example).values())
-    with torch.no_grad():
+    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights():
         torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
@@ -61,11 +61,11 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     return model
 
 
-def _shorten_mask(module: TaskModule, example: Batch) -> None:
+def _shorten_mask(module: TaskModule, example: Batch) -> AbstractContextManager[Any]:
     """Give an encoder a ready-made padding mask, if that is seen to give the same output. It needs five operators,
     where transformers builds one from some forty, which take a few percent of a pruned model's time."""
     if module.sparse or getattr(getattr(module.model, "config", None), "model_type", None) not in FAMILIES:
-        return  # another family may add a window that a short example would not show
+        return nullcontext()  # another family may add a window that a short example would not show
 
     def ready_mask(_: Any, args: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         padding = named[MASK][:, None, None] == 0
@@ -75,8 +75,19 @@ def _shorten_mask(module: TaskModule, example: Batch) -> None:
     hook = module.model.register_forward_pre_hook(ready_mask, with_kwargs=True)
     with suppress(Exception):
         if np.allclose(module.run(example), expected, atol=1e-5):
-            return
+            return hook
     hook.remove()
+    return nullcontext()
+
+
+def _without_copying_weights() -> AbstractContextManager[Any]:
+    """Keep the large weights from the exporter's shape inference, which copies them and needs only their shapes."""
+    infer = torch._C._jit_pass_onnx_graph_shape_type_inference
+
+    def with_small_weights(graph: Any, weights: dict[str, Any], opset: int) -> None:
+        infer(graph, {name: x for name, x in weights.items() if not torch.is_tensor(x) or x.numel() < 10_000}, opset)
+
+    return mock.patch.object(torch._C, infer.__name__, with_small_weights)
 
 
 def _module_path(node_name: str, paths: set[str]) -> str:

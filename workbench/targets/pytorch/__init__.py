@@ -54,7 +54,7 @@ class TorchScript(PyTorch):
 
 
 class TorchExport(PyTorch):
-    name, title, file, outline = "torch-export", "torch.export", "model.pt2", "graph.pt2"
+    name, title, file, outline = "torch-export", "torch.export", "model.pt2", "graph.onnx"
     about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"
     format_module = "exported"

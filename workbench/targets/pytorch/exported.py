@@ -8,17 +8,21 @@ from typing import Any
 import torch
 
 from workbench.quantize.modules import Int8Linear
+from workbench.targets.fx_graph import write_outline
 from workbench.tasks import Axes
 
 LINEAR = Int8Linear
 
 
-def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path) -> Counter[str]:
+def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path, outline: Path) -> Counter[str]:
     """Write the program and return its operator counts. Inputs go by keyword, so their order cannot be mixed up."""
     free = {name: dict.fromkeys(axes[name], torch.export.Dim.AUTO) for name in example}
     program = torch.export.export(module, (), example, dynamic_shapes=free)
     with path.open("wb") as file:
         torch.export.save(program, file)
+    nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
+    steps = [node for node in nodes.values() if node.op == "call_function" and node.users]
+    write_outline(steps, [nodes[x] for x in signature.user_inputs], nodes[signature.user_outputs[0]], {}, outline)
     return Counter(str(node.target) for node in program.graph.nodes if str(node.target).startswith("aten."))
 
 

@@ -16,10 +16,11 @@ from workbench.quantize import modules
 from workbench.quantize.embeddings import MIN_ROWS
 from workbench.quantize.recipes import within
 from workbench.targets.base import ExportRequest, Written
+from workbench.targets.fx_graph import operator, write_outline
 from workbench.targets.tvm import layouts, tvm_model
 from workbench.targets.tvm.kernels.cpu import Cpu
 from workbench.targets.tvm.lowering import SUPPORTED, Lowering
-from workbench.targets.tvm.program import Program, operator, write_outline
+from workbench.targets.tvm.program import Program
 from workbench.targets.tvm.schedule import compile_for
 from workbench.targets.tvm.weights import Packer, Weights
 from workbench.tasks import MASK, FixedShape, Inputs, shape_of
@@ -88,7 +89,7 @@ def compile_programs(
     shutil.copyfile(tvm_model.__file__, out / LOADER)
     length, shown = next(iter(lowerings.items()))
     (out / LISTING).write_text(module[f"length_{length}"].script(), encoding="utf-8")
-    write_outline(shown.program, shown.layouts, out / OUTLINE)
+    write_outline(shown.program.steps, shown.program.inputs, shown.program.output, shown.layouts, out / OUTLINE)
     files = (tvm_model.LIBRARY, tvm_model.WEIGHTS, tvm_model.LAYOUT, LOADER)
     operators = Counter(map(operator, shown.program.steps))
     return Written(files=files, layers=weights.bytes_by_layer, operators=operators, weights=tuple(weights.reports))

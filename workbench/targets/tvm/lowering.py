@@ -12,9 +12,10 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from workbench.core import Fault
 from workbench.quantize import symmetric
+from workbench.targets.fx_graph import layer_of, operator
 from workbench.targets.tvm.kernels import dense, integer, rows, sparse
 from workbench.targets.tvm.kernels.cpu import Cpu, tiles
-from workbench.targets.tvm.program import Program, layer_of, operator
+from workbench.targets.tvm.program import Program
 from workbench.targets.tvm.weights import Stored, Weights
 
 MAX_INLINE_VALUES = 64

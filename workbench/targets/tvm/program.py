@@ -4,28 +4,16 @@ That is what finds the weights. Behind however many transposes, a weight is simp
 """
 
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 from torch import fx
 
-from workbench.graph import LAYER
 from workbench.models.loading import TaskModule, tensors
+from workbench.targets.fx_graph import operator
 from workbench.tasks import Batch
 
 TRANSPOSES = ("t.default", "transpose.int", "permute.default", "numpy_T.default", "mT.default", "swapaxes.default")
-
-
-def operator(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
-def layer_of(node: fx.Node) -> str:
-    """Return the path of the module that the node is in."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return paths[-1].partition("@")[0].partition(".")[2] if paths else ""
 
 
 def _mutates(node: fx.Node) -> bool:
@@ -73,28 +61,3 @@ class Program:
                 self.origins[node] = name, transposes + (operator(node) in TRANSPOSES)
             else:
                 self.steps.append(node)
-
-
-def write_outline(program: Program, layouts: dict[fx.Node, str], path: Path) -> None:
-    """Write the program without its weights, in ONNX's container, so that Netron can draw and cut it."""
-
-    def described(node: fx.Node) -> onnx.ValueInfoProto:
-        value = node.meta["val"]
-        kind = onnx.helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=value.dtype).numpy().dtype)
-        return onnx.helper.make_tensor_value_info(node.name, kind, list(value.shape))
-
-    nodes, constants = [], {}
-    for step in program.steps:
-        sources = [source.name for source in step.all_input_nodes]
-        nodes.append(onnx.helper.make_node(operator(step).partition(".")[0], sources, [step.name], step.name))
-        nodes[-1].metadata_props.add(key=LAYER, value=layer_of(step))
-        if step in layouts:
-            nodes[-1].metadata_props.add(key="kernel", value=layouts[step])
-        for source in step.all_input_nodes:
-            if torch.is_tensor(known := program.known.get(source)):
-                kind = described(source).type.tensor_type.elem_type
-                constants[source] = onnx.TensorProto(name=source.name, dims=known.shape, data_type=kind)
-    between = [described(step) for step in program.steps if torch.is_tensor(step.meta.get("val"))]
-    ends = list(map(described, program.inputs)), [described(program.output)]
-    graph = onnx.helper.make_graph(nodes, "torch.export", *ends, list(constants.values()), value_info=between)
-    path.write_bytes(onnx.helper.make_model(graph).SerializeToString())

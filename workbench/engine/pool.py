@@ -1,0 +1,88 @@
+"""The two workers of this process, and how long they live."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from workbench.core import Listener
+from workbench.engine import memory
+from workbench.engine.worker import KEPT, Worker
+
+T = TypeVar("T")
+TORCH_IDLE_SECONDS, LIGHT_IDLE_SECONDS = 120, 900
+MAX_WORKER_BYTES = 1000e6
+"""An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
+MAX_TOGETHER_BYTES = 1300e6
+"""Past this, the worker that is waiting is ended."""
+MAX_WAITING_BYTES = 550e6
+"""A worker that is larger than this drops its loaded models while the other one works."""
+
+
+class Workers:
+    """One worker that may import PyTorch, and a light one that never does. Both stay up between jobs."""
+
+    def __init__(self) -> None:
+        self.torch, self.light = Worker(), Worker()
+        self._lock = threading.RLock()
+        self._idle_since = 0.0
+        self._watcher: threading.Thread | None = None
+
+    @contextmanager
+    def held(self, threads: int, on_wait: Callable[[], None]) -> Iterator[None]:
+        """Reserve the workers for one job."""
+        while not self._lock.acquire(timeout=0.2):
+            on_wait()
+        try:
+            self.torch.threads = self.light.threads = threads
+            memory.claim()
+            yield
+        finally:
+            self._idle_since = time.monotonic()
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._end_idle_workers, daemon=True)
+                self._watcher.start()
+            self._lock.release()
+
+    def call(self, work: Callable[[], T], torch: bool, timed: bool, cancel: threading.Event, listener: Listener) -> T:
+        """Return what `work` returns in one of the workers. Work that is `timed` waits until the other is at rest."""
+        worker, other = (self.torch, self.light) if torch else (self.light, self.torch)
+        other.make_room = lambda: None
+        if other.bytes_used > MAX_WAITING_BYTES:
+            other.call(_drop_models, cancel)
+        if timed:
+            other.settle(cancel)
+
+        def make_room() -> None:
+            if worker.bytes_used + other.bytes_used > MAX_TOGETHER_BYTES or memory.headroom() < memory.ROOM_TO_WORK:
+                other.close()
+
+        worker.make_room = make_room
+        try:
+            return worker.call(work, cancel, listener)
+        finally:
+            if worker.bytes_used > MAX_WORKER_BYTES:
+                worker.call(_drop_models, cancel)
+            if worker.bytes_used > MAX_WORKER_BYTES:
+                worker.close()
+
+    def _end_idle_workers(self) -> None:
+        """End a worker that has been idle for long, and both if another notebook needs the memory."""
+        while True:
+            time.sleep(1)
+            with self._lock:
+                idle, needed = time.monotonic() - self._idle_since, memory.claimed_elsewhere()
+                for worker, limit in ((self.torch, TORCH_IDLE_SECONDS), (self.light, LIGHT_IDLE_SECONDS)):
+                    if needed or idle > limit:
+                        worker.close()
+                if not (self.torch.running or self.light.running):
+                    self._watcher = None
+                    return
+
+
+def _drop_models() -> None:
+    KEPT.clear()
+
+
+WORKERS = Workers()

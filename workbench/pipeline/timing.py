@@ -1,0 +1,125 @@
+"""Gives a run its latency, on one scale with every other run of the same model and setting.
+
+PyTorch is timed against the original's float ONNX export once. Later runs take turns with that export, so they need
+no PyTorch. A run's milliseconds are the export's, divided by the measured ratio. That keeps runs comparable even if
+the machine was faster on the day of one than on the day of another.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from workbench.core import Job, Latency, Source, StageFailed
+from workbench.doctor import outcomes
+from workbench.engine import machine
+from workbench.measure import timing
+from workbench.pipeline.exporting import export
+from workbench.pipeline.layers import Workload
+from workbench.pipeline.loading import Model, load
+from workbench.targets import Written
+from workbench.tasks import Runner, Task, shape_of
+from workbench.workspace import Run, Session
+
+RUN_SECONDS, BASELINE_SECONDS = 0.9, 1.3
+
+
+def measure_latency(session: Session, model: Model, built: Written, run: Run, afresh: bool = False) -> Run:
+    """Return the run with its latency. With `afresh`, PyTorch is timed again even if an earlier run has done that."""
+    workload, target, threads = Workload.of(session, model), model.target, model.job.threads
+    ours, pytorch = partial(target.load, built.folder, threads), partial(_original, model.job.model, model.task)
+    earlier = None if afresh else next((x.latency for x in reversed(same_setting(session, run, workload))), None)
+    pytorch_ms = earlier.baseline_ms if earlier else None
+
+    def duel(title: str, first: Callable[[], Runner], second: Callable[[], Runner], torch: bool) -> timing.Duel:
+        work = partial(
+            _duel, first, second, workload, *((BASELINE_SECONDS, timing.PAUSE) if torch else (RUN_SECONDS, 0))
+        )
+        return session.call(title, work, torch=torch, timed=True)
+
+    if exported := _float_export(session, model):
+        rival = partial(target.load, exported.folder, threads)
+        if not (earlier and earlier.export_ms):
+            base = duel("Timing the original", rival, pytorch, torch=True)
+            earlier = _latency(base, workload, earlier, pytorch_ms)
+            earlier = earlier.model_copy(update={"export_ms": earlier.median_ms, "baseline_busy": base.busy})
+        latency = _latency(duel("Timing", ours, rival, torch=False), workload, earlier, earlier.export_ms)
+        latency = latency.model_copy(update={"against_export": True})
+    else:
+        latency = _latency(duel("Timing", ours, pytorch, torch=True), workload, earlier, pytorch_ms)
+    return _with_latency(run, latency)
+
+
+def measure_again(session: Session, job: Job, run: Run) -> Run:
+    """Time a stored run and PyTorch again, and bring the other runs of the setting onto the new scale."""
+    model, run = load(session, job, run.recipe), run.replace(environment=run.environment | machine.hardware())
+    new = measure_latency(session, model, Written(folder=run.folder), run, afresh=True)
+    for other in same_setting(session, run, Workload.of(session, model)):
+        if other.id != run.id and other.latency and new.latency:
+            session.store.update(_with_latency(other, other.latency.on_scale_of(new.latency)))
+    return session.store.update(new)
+
+
+def same_setting(session: Session, run: Run, workload: Workload) -> list[Run]:
+    """Return the stored runs that were timed on this run's model and machine, at the same shape and threads."""
+    setting = (*shape_of(workload.batch()), workload.threads)
+    return [
+        other
+        for other in session.store.runs()
+        if other.latency and (other.latency.batch_size, other.latency.length, other.latency.threads) == setting
+        if other.timed_alike == run.timed_alike and not other.untrusted
+    ]
+
+
+def _with_latency(run: Run, latency: Latency) -> Run:
+    run = run.replace(latency=latency, findings=tuple(x for x in run.findings if x.code != "busy-machine"))
+    return run.with_findings(*outcomes.busy_note(run))
+
+
+def _float_export(session: Session, model: Model) -> Written | None:
+    """Return the original's float export, if this run can take turns with it in the light worker."""
+    plain = not (model.target.needs_torch or model.recipe.repairs or any(model.target.fixed_shape(model.recipe)))
+    with suppress(StageFailed):
+        return export(session, replace(model, weights=model.job.model)) if plain else None
+    return None
+
+
+def _original(source: Source, task: Task) -> Runner:
+    from workbench.measure.original import Original
+
+    return Original(source, task).run
+
+
+def _duel(
+    ours: Callable[[], Runner], rival: Callable[[], Runner], workload: Workload, seconds: float, pause: float
+) -> timing.Duel:
+    batch = workload.batch()
+    calls = [partial(open_model(), batch) for open_model in (ours, rival)]
+    for call in calls:
+        call()  # the first call loads and allocates
+    return timing.duel(calls[0], calls[1], workload.threads, seconds, pause)
+
+
+def _latency(duel: timing.Duel, workload: Workload, scale: Latency | None, rival_ms: float | None) -> Latency:
+    """Return a duel's latency on an earlier one's scale, where its rival took `rival_ms`. With none, it sets one."""
+    rival_ms = rival_ms or float(np.median(duel.rival))
+    baseline_ms = scale.baseline_ms if scale else rival_ms
+    fast, median, slow = np.percentile(rival_ms * duel.ours / duel.rival, [25, 50, 75]).tolist()
+    rows, length = shape_of(workload.batch())
+    return Latency(
+        median_ms=median,
+        spread_ms=slow - fast,
+        speedup=baseline_ms / median,
+        speedup_range=(baseline_ms / slow, baseline_ms / fast),
+        baseline_ms=baseline_ms,
+        baseline_spread_ms=scale.baseline_spread_ms if scale else timing.spread(duel.rival),
+        export_ms=scale.export_ms if scale else None,
+        busy=duel.busy,
+        baseline_busy=scale.baseline_busy if scale else duel.busy,
+        batch_size=rows,
+        length=length,
+        threads=workload.threads,
+        unit=workload.task.inputs.unit,
+    )
