@@ -42,7 +42,7 @@ def test_a_toggle_redoes_only_what_follows_it(bench, stages):
     assert bench.run(first.recipe) == first
     assert stages == []
     bench.run(wb.Recipe(quantize="fp16"))
-    assert stages == ["write_quantized", "score", "time_export"]
+    assert stages == ["write_quantized", "_duel", "score"]
 
 
 def test_runs_outlive_the_workbench_and_the_cache(bench, open_bench, trained, tmp_path, stages):
@@ -108,6 +108,9 @@ def test_the_copied_python_makes_the_same_model(bench, tmp_path, monkeypatch):
     run = bench.run(wb.Recipe(prune="structured", quantize="int8-dynamic"))
     monkeypatch.chdir(tmp_path)
     exec(run.to_python(), {})
+    assert bench.runs == [run]
+    exec(run.replace(folder=tmp_path / "workbench-runs" / "runs" / run.id).to_python(), {})
+    assert len(wb.Workbench().runs) == 1
     assert (tmp_path / "out" / "model.onnx").read_bytes() == (run.folder / "model.onnx").read_bytes()
 
 
@@ -157,7 +160,7 @@ def test_a_wrong_call_names_the_next_step(open_bench, trained, options, recipe, 
 def test_the_card_keeps_text_as_text(open_bench, trained, tmp_path):
     run = open_bench(shutil.copytree(trained, tmp_path / "a&b")).run()
     assert "a&amp;b" in run._repr_html_()
-    assert "verified" in repr(run)
+    assert "The export matches PyTorch" in repr(run)
 
 
 def test_public_names_and_light_imports():
@@ -181,3 +184,32 @@ def test_stray_files_disturb_nothing(open_bench, trained, tmp_path):
     (run.folder / ".ipynb_checkpoints").mkdir()
     assert bench.run() == run
     assert (run.save(tmp_path / "out") / "model.onnx").exists()
+
+
+def test_results_arrive_in_order_and_the_headline_keeps_them_apart(bench):
+    seen = []
+    run = bench.run(wb.Recipe(prune="magnitude", sparsity=0.95), on_result=seen.append)
+    known = [(bool(x.size), bool(x.latency), bool(x.quality)) for x in seen]
+    assert list(dict.fromkeys(known)) == [(False,) * 3, (True, False, False), (True, True, False), (True,) * 3]
+    assert f"Compression costs {run.quality.drop:.1f} points of accuracy." in str(run)
+    assert "320 rows of the bundled sample" in str(run)
+
+
+def test_a_run_keeps_its_number_and_a_deletion_can_be_undone(bench, stages):
+    first, second = bench.run(), bench.run(INT8)
+    bench.delete(first)
+    bench.delete(second)
+    assert bench.run(wb.Recipe(quantize="fp16")).name == "#3 fp16"
+    assert bench.restore(second) == second
+    assert [run.name for run in bench.runs] == ["#2 int8-dynamic", "#3 fp16"]
+    bench.clear_cache()
+    with pytest.raises(wb.WorkbenchError, match="removed with the cache"):
+        bench.restore(first)
+
+
+@pytest.mark.parametrize("quantize", ["int4-weights", "int8-static", "int8-dynamic"])
+def test_batched_scoring_gives_the_score_of_single_rows(bench, quantize):
+    run, examples = bench.run(wb.Recipe(quantize=quantize)), tiny.sample("evaluation")
+    session, tokenizer = onnxruntime.InferenceSession(run.folder / "model.onnx"), tiny.tokenizer()
+    answers = [session.run(None, dict(tokenizer([text], return_tensors="np")))[0].argmax() for text in examples.texts]
+    assert run.quality.value == pytest.approx(100 * np.mean(np.equal(answers, examples.labels)))

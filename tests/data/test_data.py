@@ -188,3 +188,22 @@ def test_squad(tmp_path):
 def test_tagged_words(tmp_path, name, content):
     examples = read(tmp_path, content, name, task=TASKS["token-classification"], names=["O", "B-LOC"])
     assert (examples.texts, examples.labels) == (['Rome "', "fell"], [["B-LOC", "O"], ["O"]])
+
+
+@pytest.mark.parametrize(
+    ("labels", "names", "offered"),
+    [
+        (["happy", "sad"], NAMES, ["POSITIVE", "NEGATIVE"]),
+        (["keep", "return"], NAMES, [None, None]),
+        (["1", "2", "3", "4", "5"], NAMES, ["NEGATIVE", "NEGATIVE", None, "POSITIVE", "POSITIVE"]),
+        (["1", "2"], NAMES[::-1], ["NEGATIVE", "POSITIVE"]),
+    ],
+)
+def test_a_suggested_mapping_is_never_backwards(labels, names, offered):
+    rows = [{"text": "a film", "label": label} for label in labels]
+    options = WANTED.model_copy(update={"names": names})
+    suggested = reading.preview(rows, options).labels
+    assert list(suggested.values()) == offered
+    if any(offered):
+        examples = reading.read(rows, options.model_copy(update={"labels": suggested}))[0]
+        assert [names[label] for label in examples.labels] == list(filter(None, offered))

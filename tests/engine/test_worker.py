@@ -76,3 +76,10 @@ def test_a_worker_outlives_a_call_and_follows_its_parents_folder_and_settings(wo
     assert worker.call(lambda: (os.getpid(), Path.cwd())) == (first, tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert worker.call(lambda: os.environ["HF_HUB_OFFLINE"]) == "1"
+
+
+def test_a_worker_does_not_go_on_with_code_that_the_user_has_edited(worker, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for value in (1, 22):
+        (tmp_path / "my_model.py").write_text(f"VALUE = {value}")
+        assert worker.call(lambda: __import__("my_model").VALUE) == value

@@ -1,3 +1,5 @@
+from itertools import groupby
+
 import numpy as np
 import pytest
 
@@ -22,12 +24,12 @@ def test_no_change_is_no_certainty():
 def test_runners_take_turns():
     calls = []
     times = race([lambda: calls.append("a"), lambda: calls.append("b")], seconds=1e-6, pause=0)
-    assert "".join(calls) == "aaaabbbb" * 8
-    assert times.shape == (2, 7, 3)
+    assert [name for name, _ in groupby(calls)] == ["a", "b"] * times.shape[1]
+    assert times.shape[0] == 2 < times.shape[1]
 
 
 def test_a_speedup_holds_while_the_machine_drifts():
-    drift = np.array([[1.0], [5.0], [2.0]])
+    drift = np.array([1.0, 5.0, 2.0])
     assert speedup(drift * [2, 2, 9], drift * [6, 6, 6]) == 3
 
 

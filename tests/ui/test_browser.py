@@ -24,7 +24,7 @@ def test_the_main_job_under_a_url_prefix(trained, tmp_path):
         page.get_by_role("button", name="Copy as Python").click()
         assert "prune='structured'" in page.evaluate("navigator.clipboard.readText()")
         with page.expect_download() as download:
-            page.get_by_role("button", name="Download").click()
+            page.get_by_role("button", name="Download", exact=True).click()
         assert "model.onnx" in zipfile.ZipFile(download.value.path()).namelist()
 
         requests = []

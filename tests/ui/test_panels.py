@@ -1,6 +1,8 @@
 import zipfile
 
+import pandas as pd
 import pytest
+import tiny
 
 import workbench as wb
 from workbench.ui.app import App
@@ -33,21 +35,22 @@ def test_select_compare_download_and_delete(app):
     app.controls.quantize.on.value = False
     press(app, app.run)
     results, (first, second) = app.results, app.bench.runs
-    assert results.current == second
+    assert results.current.id == second.id
     assert "Pareto front" in results.plot.value
 
     results.table.ticked = [first.id, second.id]
     assert "<td>quantize</td><td>int8-dynamic</td><td>none</td>" in results.notes.value
     results.table.current, results.table.ticked = first.id, []
-    assert "int8-dynamic" in results.copy.text
+    assert "int8-dynamic" in results.copy.texts[first.id]
     results._pack()
     with zipfile.ZipFile(next(app.bench.store.downloads.glob("*.zip"))) as archive:
         assert archive.getinfo("model.onnx").file_size == first.size_bytes
 
     results.delete.click()
-    assert len(app.bench.runs) == 2
     results.delete.click()
     assert app.bench.runs == [second]
+    results.undo.click()
+    assert (app.bench.runs, results.current.name) == ([first, second], "#1 int8-dynamic")
 
 
 def test_a_wrong_call_shows_as_text(app):
@@ -137,7 +140,10 @@ def test_the_data_tab_offers_a_mapping(app, tmp_path):
     assert "&lt;b&gt;fine" in app.data.rows.value
     press(app, app.data.use)
     assert app.bench.settings.labels == {"bad": "NEGATIVE", "good": "POSITIVE"}
-    assert app.data.summary.value.startswith("2 rows")
+    assert "2 rows" in app.data.summary.value
+    app.data.labels.children[0].value = ""
+    app.activity.thread.join()
+    assert "1 rows" in app.data.summary.value
 
 
 def test_a_model_too_large_for_the_memory_limit_is_marked(bench, monkeypatch):
@@ -145,3 +151,60 @@ def test_a_model_too_large_for_the_memory_limit_is_marked(bench, monkeypatch):
     marked = {label.startswith("Too large"): name for label, name in App(bench).inputs.model.options[:3]}
     assert "MiniLM" in marked[False]
     assert "distilbert" in marked[True]
+
+
+def test_two_models_and_a_failed_run_are_told_apart(app, family, tmp_path):
+    press(app, app.run)
+    press(app, app.run)
+    assert "already stored as #1" in app.activity.status.value
+    app.inputs.other.value = str(family("gpt2"))
+    press(app, app.run)
+    assert "#1 (another model)" in app.results.unplotted.value
+    assert "#2 int8-dynamic</b> of" in app.title.value
+    app.inputs.other.value = str(tiny.save(tiny.build("bert", vocab_size=100), tmp_path / "odd"))
+    press(app, app.run)
+    app.results.table.ticked = [run.id for run in app.bench.runs[:2]]
+    assert "config-mismatch" in app.results.findings.children[0].value
+    assert [row[1].partition(":")[2] for row in app.results.table.rows if not row[0]][1:] == [
+        " accuracy on bundled sample"
+    ] * 2
+    app.inputs.other.value = "another"
+    assert app.activity.status.value == ""
+
+
+def test_a_tick_belongs_to_its_model(app, family):
+    press(app, app.run)
+    app.tabs.selected_index = app.tabs.children.index(app.layers)
+    model, app.inputs.other.value = app.inputs.other.value, str(family("gpt2"))
+    app.layers.table.ticked = ["bert.pooler.dense"]
+    assert app.controls.recipe().keep_float == ()
+    app.inputs.other.value = model
+    assert app.controls.recipe().keep_float == ("bert.pooler.dense",)
+
+
+def test_new_panels_show_and_cancel_the_job_of_earlier_ones(app):
+    def work():
+        app.activity.progress("Pruning", 0.5)
+        app.activity.cancelled.wait()
+        raise wb.Cancelled
+
+    app.activity.start(work)
+    again = App(wb.Workbench(workspace=app.bench.store.folder))
+    assert again.run.disabled
+    again.activity.cancel.click()
+    app.activity.thread.join()
+    assert "Cancelled" in again.activity.status.value
+    assert not again.run.disabled
+
+
+def test_a_sheet_and_a_header_row_can_be_chosen(app, tmp_path):
+    with pd.ExcelWriter(file := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"text": ["a note"] * 9}).to_excel(book, sheet_name="Notes", index=False)
+        rows = [["made by", "us"], ["A", "B"], ["a dull film", 0], ["a fine film", 1]]
+        pd.DataFrame(rows).to_excel(book, sheet_name="Reviews", index=False, header=False)
+    app.inputs.data.path.value = str(file)
+    press(app, app.data.look)
+    for control, value in ((0, "Reviews"), (1, 2)):
+        app.data.columns.children[control].value = value
+        app.activity.thread.join()
+    assert (app.bench.preview().header, app.bench.preview().count) == (["A", "B"], 2)

@@ -83,14 +83,14 @@ def small_print(run: RunRecord) -> list[str]:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         lines.append(f"Scored on {quality.rows:,} rows of {where}.")
         if rows.name == SAMPLE:
-            lines.append("It is model-labelled and meant to be hard, so scores are lower than on public test sets.")
+            lines.append("It is model-labelled and hard, so models score lower than on public sets.")
         others = [f"{name} {before:.1f} \u2192 {after:.1f}" for name, (after, before) in quality.others.items()]
         if quality.value is not None:
-            lines.append(f"Agreement with the original: {'; '.join([f'{quality.agreement:.1f}', *others])}.")
+            lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
     if (check := run.verification) and run.ok:
-        pruned = " with the pruned model" * (run.recipe.prune != "none")
-        compared = f"The float export was compared{pruned} at {len(check.shapes)} shapes"
-        lines.append(f"{compared}, and differs by at most {check.max_error:.0e}.")
+        pruned = " against the pruned model" * (run.recipe.prune != "none")
+        compared = f"Checked{pruned} at {len(check.shapes)} shapes"
+        lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
 
 
@@ -149,6 +149,8 @@ def as_html(run: RunRecord) -> str:
 
 def html_table(header: list[str], rows: list[list[str]]) -> str:
     def line(tag: str, cells: list[str]) -> str:
+        if len(cells) == 1 < len(header):
+            return f'<tr><td colspan="{len(header)}"><i>{escape(cells[0])}</i></td></tr>'
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"

@@ -14,7 +14,7 @@ T = TypeVar("T")
 TORCH_IDLE_SECONDS, LIGHT_IDLE_SECONDS = 120, 900
 MAX_WORKER_BYTES = 1000e6
 """An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
-MAX_TOGETHER_BYTES = 1300e6
+MAX_TOGETHER_BYTES = 1200e6
 """Past this, the worker that is waiting is ended."""
 MAX_WAITING_BYTES = 550e6
 """A worker that is larger than this drops its loaded models while the other one works."""

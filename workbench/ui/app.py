@@ -32,7 +32,7 @@ class GoalPanel(w.VBox):
         self.objective = w.Dropdown(options=objectives, description="Search for")
         self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
         self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
-        about = hint("Finds the fastest recipe that loses at most these points.")
+        about = hint("Finds the fastest recipe within these points.")
         super().__init__([heading("Or search"), w.HBox([self.max_drop, self.start]), about])
 
 
@@ -74,6 +74,7 @@ class App(w.HBox):
         self.title = styled(w.HTML(), "title")
         super().__init__([stylesheet(), styled(w.VBox(side), "side"), styled(w.VBox([self.title, self.tabs]), "right")])
         self.results.table.observe(lambda _: self._name_run(self.results.current), "current")
+        self.graph.choices[0].observe(lambda change: self._choose(change.new), "value")
         activity.on_end.append(self._after_work)
         self._unfinished = False
         activity.follow_earlier_panels()
@@ -84,6 +85,10 @@ class App(w.HBox):
         self._name_run(self.results.current)
         self._unfinished = False
         self._open_tab()
+
+    def _choose(self, run_id: str | None) -> None:
+        if run_id and not self.graph.filling:
+            self.results.table.current = run_id
 
     def _name_run(self, run: Run | None) -> None:
         self.title.value = f"<b>{escape(run.name)}</b> of {escape(run.job.model.name)}" if run else "No run is chosen."

@@ -19,7 +19,7 @@ TEXT = ("the Relax text", "<text>")
 
 class Graph(w.VBox):
     def __init__(self) -> None:
-        self._filling = False
+        self.filling = False
         self._runs: dict[str, Run] = {}
         self.choices = [w.Dropdown(description="Run"), w.Dropdown(description="Beside it")]
         self.section = w.Dropdown(options=[WHOLE], description="Show")
@@ -37,15 +37,15 @@ class Graph(w.VBox):
         several = len({run.job.model.name for run in runs}) > 1
         options = [(full_name(run) if several else run.name, run.id) for run in self._runs.values()]
         first, second = self.choices
-        beside, self._filling = second.value, True
+        beside, self.filling = second.value, True
         first.options, second.options = options, [("nothing", ""), *options]
         second.value = beside if beside in self._runs else ""
         first.value = current.id if current and current.ok else next(reversed(self._runs), None)
-        self._filling = False
+        self.filling = False
         self._draw()
 
     def _draw(self) -> None:
-        if self._filling:
+        if self.filling:
             return
         first, second = runs = [self._runs.get(choice.value) for choice in self.choices]
         self._offer_sections(first)
@@ -68,10 +68,10 @@ class Graph(w.VBox):
         names = sections(_outline(run)) if run and _has_sections(run) else []
         text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
         options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
-        chosen, self._filling = self.section.value, True
+        chosen, self.filling = self.section.value, True
         self.section.options, self.section.disabled = options, len(options) == 1
         self.section.value = chosen if chosen in [value for _, value in options] else ""
-        self._filling = False
+        self.filling = False
 
 
 def _hint_for(run: Run | None) -> str:

@@ -10,7 +10,7 @@ COLUMNS = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
 
 def short_name(path: str) -> str:
     name = Path(path).name
-    return name if len(name) <= 24 else f"{name[:10]}\u2026{name[-13:]}"
+    return name if len(name) <= 34 else f"{name[:15]}\u2026{name[-18:]}"
 
 
 def full_name(run: Run) -> str:
@@ -45,21 +45,20 @@ def on_one_scale(runs: list[Run]) -> list[Run]:
 
 
 def rows(runs: list[Run]) -> list[list[str]]:
-    """Return a row for each run: its id, and then its cells. A name has the model and the data where those vary."""
-    models, data = {run.job.model.name for run in runs}, {run.job.data.name for run in runs if not run.job.data.part}
-
-    def row(run: Run) -> list[str]:
-        sources = [run.job.model.name] * (len(models) > 1) + [run.job.data.name] * (len(data) > 1)
-        name = f"{run.name} ({', '.join(map(short_name, sources))})" if sources else run.name
-        if not (run.ok and run.size and run.latency and run.quality):
-            return [run.id, name, "nothing fits" if run.fits_no_budget else "failed", "", "", "", ""]
-        quality, latency = run.quality, run.latency
-        timing = [milliseconds(latency.median_ms), f"{latency.speedup:.1f}\u00d7"]
-        timing[1] += " busy" * (latency.busy or latency.baseline_busy)
-        score = f"{quality.figure:.1f} {quality.metric.removesuffix(' to the original')}"
-        return [run.id, name, megabytes(run.size.total), *timing, score, quality.change(quality.drop)]
-
-    return list(map(row, runs))
+    """Return a row for each run, newest first: its id, and then its cells. A heading, which has no id, names the
+    model, the metric and the data of the runs below it."""
+    groups: dict[str, list[list[str]]] = {}
+    for run in reversed(runs):
+        quality, latency, data = run.quality, run.latency, run.job.data
+        where = short_name(data.name) + ", the rows that choose a search's winner" * (data.part == "choosing")
+        heading = short_name(run.job.model.name) + (f": {quality.metric} on {where}" if quality else "")
+        cells = ["nothing fits" if run.fits_no_budget else "failed", "", "", "", ""]
+        if run.ok and run.size and latency and quality:
+            speedup = f"{latency.speedup:.1f}\u00d7" + " busy" * (latency.busy or latency.baseline_busy)
+            cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
+            cells += [f"{quality.figure:.1f}", quality.change(quality.drop)]
+        groups.setdefault(heading, []).append([run.id, run.name, *cells])
+    return [row for heading, members in groups.items() for row in (["", heading], *members)]
 
 
 def trials_table(search: Run, runs: list[Run]) -> str:

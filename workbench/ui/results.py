@@ -60,7 +60,7 @@ class Results(w.VBox):
     def load(self, runs: list[Run], select: Run | None) -> None:
         """List these runs, and show the one to select, or else the one that was shown. After a deletion none is."""
         self.runs = on_one_scale(runs)
-        self.table.rows, self.copy.texts = rows(self.runs)[::-1], {run.id: run.to_python() for run in runs}
+        self.table.rows, self.copy.texts = rows(self.runs), {run.id: run.to_python() for run in runs}
         chosen = select or self.current or (runs[-1] if runs and not self._deleted else None)
         if (chosen.id if chosen else "") == self.table.current:
             self.draw()
@@ -83,7 +83,8 @@ class Results(w.VBox):
         self.delete.description = f"Delete {len(ticked)} ticked" if ticked else "Delete"
         self.findings.fill(run, routine=False)
         self.notes.value = _differences(ticked) if len(ticked) > 1 else trials_table(run, self.runs) if run else ""
-        self.details.layout.max_height = "84px" if run and run.ok else "250px"
+        self.details.layout.max_height = "84px" if run and run.ok else "280px"
+        self.table.layout.order = "0" if run and run.ok else "1"  # a failure's reason comes first
         deleted = f"<b>Deleted {escape(', '.join(x.name for x in self._deleted))}.</b> Undo brings it back."
         self.headline.value = figures_html(run) if run else deleted if self._deleted else WELCOME
         self.plot.value = self.unplotted.value = ""

@@ -1,6 +1,6 @@
 // Netron follows the system's theme, and gives a node's properties too little room in a narrow pane.
 function adapt(page) {
-  const narrow = "@media (max-width: 520px) { .sidebar { width: 100% !important; } }";
+  const narrow = "@media (max-width: 520px) { .sidebar { width: 100% !important; z-index: 9; } }";
   page.head.append(Object.assign(page.createElement("style"), { textContent: narrow }));
   const rules = [...page.styleSheets].flatMap((sheet) => [...sheet.cssRules]);
   const dark = rules.filter((rule) => rule.media?.mediaText.includes("prefers-color-scheme: dark"));

@@ -6,6 +6,7 @@ function render({ model, el }) {
     model.save_changes();
   }
   function line([id, ...cells]) {
+    if (!id) return element("tr", { className: "wb-group" }, element("td", { colSpan: 9 }, cells[0]));
     const ticked = model.get("ticked");
     const current = id === model.get("current");
     const pick = element("input", { type: "radio", name: group, checked: current, ariaLabel: `Show ${cells[0]}` });
@@ -20,10 +21,13 @@ function render({ model, el }) {
   }
   function draw() {
     const focused = [...el.querySelectorAll("input")].indexOf(document.activeElement);
+    const scrolled = el.scrollTop;
     const titles = ["", ...model.get("columns"), model.get("tick_label")].map((title) => element("th", {}, title));
     const body = element("tbody", {}, ...model.get("rows").map(line));
     el.replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...titles)), body));
     el.querySelectorAll("input")[focused]?.focus();
+    const below = (el.querySelector(".wb-current")?.offsetTop ?? 0) + 40 - el.clientHeight;
+    el.scrollTop = Math.max(scrolled, below);
   }
   for (const name of ["columns", "rows", "current", "ticked"]) model.on(`change:${name}`, draw);
   draw();

@@ -1,0 +1,64 @@
+"""Which timings are taken, and how they are combined. Where a test needs a duration, it supplies one."""
+
+import os
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench.engine import WORKERS
+from workbench.engine.stages import StageRunner
+from workbench.measure import timing
+from workbench.ui.listing import on_one_scale
+
+INT8 = wb.Recipe(quantize="int8-dynamic")
+
+
+@pytest.fixture
+def duels(monkeypatch):
+    """Give each duel the next (ours, rival, busy) of a list, in place of timing it."""
+    outcomes, call = [], StageRunner.call
+
+    def scripted(self, title, work, **options):
+        if title not in ("Timing", "Timing the original"):
+            return call(self, title, work, **options)
+        ours, rival, busy = outcomes.pop(0)
+        return timing.Duel(np.full(5, float(ours)), np.full(5, float(rival)), busy)
+
+    monkeypatch.setattr(StageRunner, "call", scripted)
+    return outcomes
+
+
+def test_runs_share_one_scale_though_the_machine_slows_down(bench, duels):
+    duels += [(10, 30, False), (5, 10, False), (4, 20, False), (45, 90, False)]
+    runs = [bench.run(x) for x in (INT8, wb.Recipe(quantize="fp16"), INT8.replace(target="torchscript"))]
+    assert [(x.latency.baseline_ms, x.latency.median_ms, x.latency.speedup) for x in runs] == [
+        (30, 5, 6),
+        (30, 2, 15),
+        (30, 15, 2),
+    ]
+
+
+def test_a_busy_timing_says_so_until_it_is_measured_again(bench, duels):
+    duels += [(20, 120, True), (10, 20, False), (4, 20, False), (10, 30, False), (5, 10, False)]
+    first, second = bench.run(INT8), bench.run(wb.Recipe(quantize="fp16"))
+    assert all("busy-machine" in str(run) for run in bench.runs)
+    again = bench.measure_again(first)
+    assert [run.latency.speedup for run in bench.runs] == [6, 15]
+    assert "busy" not in str(bench.runs)
+    assert on_one_scale([second, again])[0].latency.speedup == 15
+
+
+@pytest.mark.parametrize(("others", "busy"), [(0, False), (1e6, True)])
+def test_other_programs_make_a_duel_busy(monkeypatch, others, busy):
+    monkeypatch.setattr(timing, "_others_seconds", iter([0, others]).__next__)
+    assert timing.duel(int, int, threads=1, seconds=0.001, pause=0).busy == busy
+
+
+def test_a_follow_up_run_needs_no_torch_and_no_new_worker(bench):
+    bench.run(INT8)
+    WORKERS.torch.close()
+    before = WORKERS.light.call(os.getpid)
+    assert bench.run(wb.Recipe(quantize="int8-static", per_channel=False)).ok
+    assert not WORKERS.torch.running
+    assert WORKERS.light.call(lambda: (os.getpid(), "torch" in __import__("sys").modules)) == (before, False)
