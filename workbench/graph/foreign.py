@@ -7,9 +7,11 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from workbench.core import Source
 from workbench.graph import LAYER, SPAN_PARTS, SPANS
 from workbench.graph.edit import is_constant, layer_of
-from workbench.tasks import Batch
+from workbench.graph.runtime import open_session, runner
+from workbench.tasks import Batch, Runner, Task
 
 
 def load(path: Path) -> ir.Model:
@@ -66,3 +68,13 @@ def _table_rows(ids: ir.Value) -> int:
         elif node.op_type in ("Cast", "Reshape", "Identity", "Flatten") and slot == 0:
             sizes.append(_table_rows(node.outputs[0]))
     return min(filter(None, sizes), default=0)
+
+
+def read_model(source: Source, task: Task) -> ir.Model:
+    """Return a user's ONNX model in the form that the task runs it in."""
+    return load(source.folder / source.file)
+
+
+def open_model(source: Source, task: Task, threads: int) -> Runner:
+    """Return a function that runs a user's ONNX model as the task does."""
+    return runner(open_session(source.folder / source.file, threads))

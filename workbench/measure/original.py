@@ -28,9 +28,9 @@ class Original:
     def _runner(self) -> Runner:
         if not self.source.is_graph:
             return self.module.run
-        from workbench.graph.runtime import open_session, runner
+        from workbench.graph import foreign
 
-        return runner(open_session(self.source.folder / self.source.file, torch.get_num_threads()))
+        return foreign.open_model(self.source, self.task, torch.get_num_threads())
 
     def run(self, batch: Batch) -> np.ndarray:
         return self._runner(batch)
@@ -41,14 +41,14 @@ class Original:
             return self.module.example()
         from workbench.graph import foreign
 
-        return foreign.example(foreign.load(self.source.folder / self.source.file).graph, 8, 32)
+        return foreign.example(foreign.read_model(self.source, self.task).graph, 8, 32)
 
     def bytes_by_layer(self) -> dict[str, int]:
         """Return the bytes of every module's own weights, as float32."""
         if self.source.is_graph:
             from workbench.graph import files, foreign
 
-            return files.bytes_by_layer(foreign.load(self.source.folder / self.source.file).graph)
+            return files.bytes_by_layer(foreign.read_model(self.source, self.task).graph)
         model = self.module.model
         layers = dict.fromkeys((name for name, _ in model.named_modules()), 0)
         layers |= {name: 4 * layer.weight().numel() for name, layer in quantized_layers(model).items()}

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
+from importlib import import_module
 
 from workbench.core import Job, Recipe, StageFailed, Trial
 from workbench.doctor import messages, outcomes
@@ -73,16 +75,15 @@ def _same(stored: Run, asked: Run) -> bool:
 
 def warm_up(torch: bool) -> None:
     """Start the workers on their slow imports. The caller holds them."""
-    WORKERS.light.prepare(_import_runtime)
+    WORKERS.light.prepare(partial(import_module, "workbench.targets.onnx.writing"))
     if torch:
         WORKERS.torch.prepare(_import_torch)
 
 
-def _import_runtime() -> None:
-    import workbench.targets.onnx.writing  # noqa: F401
-
-
 def _import_torch() -> None:
-    import transformers.models.auto.modeling_auto  # noqa: F401
-
-    import workbench.measure.original  # noqa: F401
+    for name in (
+        "workbench.measure.original",
+        "transformers.modeling_layers",
+        "transformers.models.auto.modeling_auto",
+    ):
+        import_module(name)

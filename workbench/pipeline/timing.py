@@ -24,6 +24,8 @@ from workbench.tasks import Runner, Task, shape_of
 from workbench.workspace import Run, Session
 
 RUN_SECONDS, BASELINE_SECONDS = 0.9, 1.3
+THOROUGH = 3
+"""A run that is measured again is timed so many times as long."""
 
 
 def measure_latency(session: Session, model: Model, built: Written, run: Run, afresh: bool = False) -> Run:
@@ -34,9 +36,8 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
     pytorch_ms = earlier.baseline_ms if earlier else None
 
     def duel(title: str, first: Callable[[], Runner], second: Callable[[], Runner], torch: bool) -> timing.Duel:
-        work = partial(
-            _duel, first, second, workload, *((BASELINE_SECONDS, timing.PAUSE) if torch else (RUN_SECONDS, 0))
-        )
+        seconds, pause = (BASELINE_SECONDS, timing.PAUSE) if torch else (RUN_SECONDS, 0)
+        work = partial(_duel, first, second, workload, seconds * (THOROUGH if afresh else 1), pause)
         return session.call(title, work, torch=torch, timed=True)
 
     if exported := _float_export(session, model):

@@ -28,7 +28,7 @@ class Onnx(Target):
         from workbench.targets.onnx.writing import adopt
 
         if request.weights.is_graph:
-            save_apart(adopt(request.weights), out)
+            save_apart(adopt(request.weights, request.task), out)
         else:
             from workbench.models.loading import shared
             from workbench.targets.onnx.export import to_graph

@@ -12,13 +12,14 @@ from workbench.graph.tune import tune
 from workbench.quantize.calibrate import load_ranges
 from workbench.quantize.recipes import quantize
 from workbench.targets.base import Written
+from workbench.tasks import Task
 
 OLDEST_OPSET = 11
 
 
-def adopt(model: Source) -> ir.Model:
+def adopt(model: Source, task: Task) -> ir.Model:
     """Return a file from another tool in the form that our own exports have."""
-    graph = foreign.load(model.folder / model.file)
+    graph = foreign.read_model(model, task)
     if (opset := graph.opset_imports.get("", 0)) < OLDEST_OPSET:
         message = f"The file has opset {opset}, and quantized operators need {OLDEST_OPSET}."
         raise Fault("version-unsupported", message, "Export it again, or use onnx.version_converter.", model.name)
