@@ -131,7 +131,7 @@ def test_albert_on_pairs(open_bench, family, tmp_path):
     rows = [f"{text}\t{text[::-1]}" for text in tiny.sample("evaluation").texts[:20]]
     (tmp_path / "pairs.tsv").write_text("\n".join(["sentence1\tsentence2", *rows]))
     run = open_bench(family("albert"), data=tmp_path / "pairs.tsv").run(INT8)
-    assert "3 of 3 attention blocks were fused" in tiny.finding(run.findings, "fusion").message
+    assert "3 of 3 attention blocks were simplified" in tiny.finding(run.findings, "fusion").message
     assert run.size.parts["feed-forward"] < run.size.original_parts["feed-forward"] / 3
 
 
@@ -141,6 +141,6 @@ def test_albert_base_is_stored_once(open_bench, tmp_path):
     (tmp_path / "few.txt").write_text("\n".join(tiny.sample("evaluation").texts[:16]))
     run = open_bench("albert/albert-base-v2", data=tmp_path / "few.txt", task="feature-extraction").run(INT8)
     assert run.ok
-    assert "12 of 12 attention blocks were fused" in tiny.finding(run.findings, "fusion").message
+    assert "12 of 12 attention blocks were simplified" in tiny.finding(run.findings, "fusion").message
     assert run.size_bytes < 44e6 / 3
     assert np.isfinite(run.quality.drop)

@@ -45,7 +45,8 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
     assert run.verification.max_error < 1e-4
     assert run.quality.agreement > 85
     graph = onnx.load(run.folder / "model.onnx").graph
-    fused = sum(node.op_type == "MultiHeadAttention" for node in graph.node)
+    assert {node.domain for node in graph.node} == {""}
+    fused = int(tiny.finding(run.findings, "fusion").message.split()[0])
     assert fused == {"deberta": 0, "deberta-v2": 0, "llama": 0, "albert": 3}.get(name, 2)
     floats = [t for t in graph.initializer if t.data_type == onnx.TensorProto.FLOAT and "rel_embeddings" not in t.name]
     assert max(np.prod(t.dims) for t in floats) < 2048

@@ -77,7 +77,7 @@ def test_the_advanced_options_reach_the_file(bench):
     assert (np.abs(default[f"{layer}.int8"]).max(), default[f"{layer}.scale"].shape) == (64, (128,))
     run = bench.run(wb.Recipe(quantize="int8-dynamic", per_channel=False, reduce_range=False, fuse=False))
     assert (np.abs(tensors(run)[f"{layer}.int8"]).max(), tensors(run)[f"{layer}.scale"].shape) == (127, ())
-    assert "MultiHeadAttention" not in operators(run)
+    assert operators(run)["Concat"] > operators(bench.run(wb.Recipe(quantize="int8-dynamic")))["Concat"]
 
     def scales(method):
         stored = tensors(bench.run(wb.Recipe(quantize="int8-static", calibration_method=method))).values()

@@ -32,7 +32,7 @@ def test_the_main_job_under_a_url_prefix(trained, tmp_path):
         page.clock.set_system_time(datetime.datetime.now() + datetime.timedelta(days=800))  # Netron must not expire
         lab.tab(page, "Graph")
         page.get_by_label("Beside it").select_option(label="#1 fp32")
-        for index, operator in enumerate(("MatMulInteger", "MultiHeadAttention")):
+        for index, operator in enumerate(("MatMulInteger", "Softmax")):
             frame = page.locator(".wb-graph").nth(index).frame_locator("iframe")
             frame.locator(".graph-node", has_text=operator).first.wait_for()
             expect(frame.locator("#message")).to_be_hidden()

@@ -1,5 +1,6 @@
 """What is stored of a run: its job, its recipe, its measurements and its findings."""
 
+from workbench.core.files import checksum
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -34,6 +35,10 @@ class RunRecord(Record):
     trials: tuple[Trial, ...] = ()
     files: dict[str, int] = {}
     """The size of each file in its folder, so that damage shows."""
+    checksums: dict[str, str] = {}
+    """Of the same files. Runs from the first release have none."""
+    oldest_runtime: str | None = None
+    """The first ONNX Runtime that is known to give this file's answers."""
     untrusted: bool = False
     """Whether it came from an untrusted archive. If so, it is never reused, and files that can run code never load."""
     stage: str | None = None
@@ -62,8 +67,10 @@ class RunRecord(Record):
     @property
     def name(self) -> str:
         """What every list and view calls it: its number and its recipe."""
+        given = self.job.model.is_graph and not self.recipe.quantizes
+        label = "as given" if given else self.recipe.label  # such a file may be quantized already
         kind = "trial: " if self.job.data.part == "choosing" else "search result: " if self.trials else ""
-        return f"#{self.number} " * bool(self.number) + ("search" if self.fits_no_budget else kind + self.recipe.label)
+        return f"#{self.number} " * bool(self.number) + ("search" if self.fits_no_budget else kind + label)
 
     @property
     def timed_alike(self) -> tuple[object, ...]:
@@ -71,11 +78,21 @@ class RunRecord(Record):
         machine = [self.environment.get(name) for name in ("cpu", "instructions", "torch", "onnxruntime")]
         return self.job.model.fingerprint, self.job.task, *machine
 
+    def damaged_file(self) -> Path | None:
+        """Return a file of this run that is missing or no longer has its content, if there is one."""
+        for name, size in self.files.items():
+            path = self.folder / name
+            if not path.is_file() or path.stat().st_size != size or self.checksums.get(name) not in (None, checksum(path)):
+                return path
+        return None
+
     def require_ok(self, verb: str) -> None:
         if not self.ok:
             raise WorkbenchError(f"This run failed, so there is no model to {verb}. Its findings say why.")
         if not (self.folder / "run.json").exists():
             raise WorkbenchError(f"This run was deleted, so there is no model to {verb}. Run its recipe again.")
+        if path := self.damaged_file():
+            raise WorkbenchError(f"{path} is missing or damaged, so there is no model to {verb}. Run its recipe again.")
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

@@ -1,5 +1,6 @@
 """Stage outputs on disk, each under a key made of all that it depends on."""
 
+from workbench.core.files import checksum
 import hashlib
 import json
 import os
@@ -61,8 +62,8 @@ def _files(folder: Path) -> list[Path]:
 def _is_complete(folder: Path) -> bool:
     """Return whether an entry has all its files at full size. A power cut can truncate a finished entry."""
     try:
-        sizes = json.loads((folder / RESULT).read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+        checksums = json.loads((folder / RESULT).read_bytes())["checksums"]
+        return all(checksum(folder / name) == value for name, value in checksums.items())
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -81,8 +82,8 @@ class Cache:
             folder.mkdir(parents=True)
             try:
                 result = make(folder)
-                sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in _files(folder)}
-                (folder / "partial").write_bytes(to_json({"result": result.model_dump(), "sizes": sizes}))
+                checksums = {path.relative_to(folder).as_posix(): checksum(path) for path in _files(folder)}
+                (folder / "partial").write_bytes(to_json({"result": result.model_dump(), "checksums": checksums}))
                 (folder / "partial").replace(folder / RESULT)
             except BaseException:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,7 @@ import shutil
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Concatenate, Generic, ParamSpec, TypeVar
@@ -25,6 +25,8 @@ class StageRunner:
     cache: Cache
     cancel: threading.Event
     listener: Listener
+    guard: Callable[[], None] = field(default=lambda: None, kw_only=True)
+    """It is called after each piece of work, and raises if the result must not be kept."""
 
     def call(self, title: str, work: Callable[[], T], *, torch: bool = False, timed: bool = False) -> T:
         """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage."""
@@ -34,7 +36,10 @@ class StageRunner:
 
         self.listener(title, None)
         try:
-            return WORKERS.call(work, torch, timed, self.cancel, on_progress)
+            try:
+                return WORKERS.call(work, torch, timed, self.cancel, on_progress)
+            finally:
+                self.guard()
         except StageFailed as failure:
             failure.stage = title
             # A library that is cut short in mid-write seldom says why.

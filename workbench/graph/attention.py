@@ -1,5 +1,10 @@
-"""Fuses softmax(Q K^T * scale + bias) V, with its reshapes, into the runtime's one attention operator."""
+"""Finds each softmax(Q K^T * scale + bias) V, and rewrites it without the arithmetic on shapes that tracing leaves.
 
+A block first becomes one stand-in node, which other rewrites can reason about, and then standard operators again.
+ONNX Runtime's own MultiHeadAttention is no faster, and its older releases get a padded batch wrong.
+"""
+
+import numpy as np
 from functools import reduce
 
 import onnx_ir as ir
@@ -7,6 +12,7 @@ import onnx_ir as ir
 from workbench.graph.edit import CONTRIB, Builder, is_constant, read, replace, sole_user, source
 
 HEADS_FIRST, HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+BLOCK = "AttentionBlock"
 
 
 class Unfused(Exception):
@@ -21,7 +27,7 @@ def fuse_attention(graph: ir.Graph) -> tuple[int, list[str]]:
         probabilities = softmax.outputs[0]
         while step := sole_user(probabilities, "Cast", "Reshape"):
             probabilities = step.outputs[0]
-        if value_product := sole_user(probabilities, "MatMul"):
+        if softmax.attributes.get_int("axis", -1) in (-1, 3) and (value_product := sole_user(probabilities, "MatMul")):
             try:
                 _fuse(softmax, value_product, biases)
                 fused += 1
@@ -42,12 +48,19 @@ def _fuse(softmax: ir.Node, value_product: ir.Node, biases: dict[tuple[ir.Value,
 
     add = Builder(softmax)
     if addends and addends not in biases:
-        # The operator wants a full length-by-length bias, where PyTorch broadcasts.
-        length = add("Slice", add("Shape", query), [1], [2])
-        square = add("Concat", [1, 1], length, length, axis=0)
-        biases[addends] = add("Expand", reduce(lambda a, b: add("Add", a, b), addends), square)
-    inputs = (query, key, value, None, None, biases.get(addends))
-    replace(merge.outputs[0], add("MultiHeadAttention", *inputs, domain=CONTRIB, num_heads=heads, scale=scale))
+        biases[addends] = add("Expand", reduce(lambda a, b: add("Add", a, b), addends), [1, 1, 1, 1])  # to four axes
+    replace(merge.outputs[0], add(BLOCK, query, key, value, biases.get(addends), heads=heads, scale=scale))
+
+
+def spell_out_attention(graph: ir.Graph) -> None:
+    """Replace each stand-in by the few standard operators that it needs, with every shape a constant."""
+    for node in [node for node in graph if node.op_type == BLOCK]:
+        add, (*projections, bias) = Builder(node), node.inputs
+        split, orders = add.constant([0, 0, node.attributes.get_int("heads"), -1]), (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST)
+        query, key, value = (add("Transpose", add("Reshape", x, split), perm=list(order)) for x, order in zip(projections, orders, strict=True))
+        scores = add("Mul", add("MatMul", query, key), np.float32(node.attributes.get_float("scale")))
+        mixed = add("MatMul", add("Softmax", scores if bias is None else add("Add", scores, bias), axis=3), value)
+        replace(node.outputs[0], add("Reshape", add("Transpose", mixed, perm=list(HEADS_FIRST)), [0, 0, -1]))
 
 
 def _match_scores(value: ir.Value) -> tuple[ir.Node, float, tuple[ir.Value, ...]]:

@@ -1,5 +1,6 @@
 """A classifier reads only the first token, so its last layer need compute no other. This is exact."""
 
+from workbench.graph.attention import BLOCK
 import onnx_ir as ir
 
 from workbench.graph.edit import Builder, is_constant, read
@@ -44,8 +45,8 @@ def _reads_first_token(node: ir.Node) -> bool:
 
 def _tokenwise_inputs(node: ir.Node) -> list[int]:
     """Return the input slots in which each token affects only its own output: none for a node that mixes tokens."""
-    if node.op_type == "MultiHeadAttention":
-        return [slot for slot in (0, 5) if slot < len(node.inputs) and node.inputs[slot] is not None]
+    if node.op_type == BLOCK:
+        return [slot for slot in (0, 3) if slot < len(node.inputs) and node.inputs[slot] is not None]
     if node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) == -1:
         return [0]
     if node.op_type == "MatMul" and is_constant(node.inputs[1], 2):

@@ -5,7 +5,7 @@ from collections import Counter
 import onnx_ir as ir
 
 from workbench.core import Finding
-from workbench.graph.attention import fuse_attention
+from workbench.graph.attention import fuse_attention, spell_out_attention
 from workbench.graph.edit import Builder, source, tidy
 from workbench.graph.first_token import keep_first_token
 
@@ -14,12 +14,13 @@ def tune(model: ir.Model) -> list[Finding]:
     fused, reasons = fuse_attention(model.graph)
     tidy(model)
     narrowed = keep_first_token(model.graph)
+    spell_out_attention(model.graph)
     keep_normalisation_apart(model.graph)
     tidy(model)
     if not (fused or reasons or narrowed):
         return []
-    message = f"{fused} of {fused + len(reasons)} attention blocks were fused."
-    message += "".join(f" {count} stayed apart because {reason}." for reason, count in Counter(reasons).items())
+    message = f"{fused} of {fused + len(reasons)} attention blocks were simplified."
+    message += "".join(f" {count} stayed as they were because {reason}." for reason, count in Counter(reasons).items())
     message += " The last layer is computed for the first token only." if narrowed else ""
     return [Finding.info("fusion", message)]
 

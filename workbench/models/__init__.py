@@ -20,4 +20,6 @@ def save_pruned(model: Any, folder: str | PathLike[str]) -> None:
     """Save a model from `load_pruned`. Its own save_pretrained() would not record the layers' sizes."""
     from workbench.models import pruned
 
-    pruned.save(model, Path(folder).expanduser(), {})
+    if ((path := Path(folder).expanduser()) / "config.json").exists() and not pruned.is_pruned(path):
+        raise WorkbenchError(f"{folder} holds another model, whose config.json would be lost. Choose another folder.")
+    pruned.save(model, path, {})

@@ -41,6 +41,8 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
 def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
     """Return the stored run of this job and recipe, or else make one. A stage that fails gives a run too."""
     run = new_run(job, recipe, trials)
+    while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
+        run = run.replace(id=digest(run.id)[:12])
     for stored in session.store.runs():
         if stored.ok and not stored.untrusted and (stored.id == run.id or (not trials and _same(stored, run))):
             return stored

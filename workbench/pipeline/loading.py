@@ -1,5 +1,8 @@
 """The first stage: look at the model, turn the data into its inputs, and check that the recipe suits it."""
 
+from functools import partial
+from workbench.engine import WORKERS
+from workbench.models.hub import local_source
 from collections import Counter
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -70,6 +73,7 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     if reason := target.unavailable():
         raise WorkbenchError(reason)
+    session.guard = partial(_require_unchanged, job.model)
     original = _describe(session, job)
     if original.scales and "float-weights" not in recipe.repairs:
         raise StageFailed("", finding=quantized.trained_with_scales(original.scales, recipe), stage=describe.title)
@@ -147,6 +151,17 @@ def examine_files(session: Session, title: str, path: Path) -> list[Finding]:
         return files.examine(path)
 
     return session.call(title, examine)
+
+
+def _require_unchanged(model: Source) -> None:
+    """Fail if a local model's files were changed during the run, since its stages would then be of two models."""
+    for source in filter(None, (model, model.tokenizer)):
+        if source.on_disk and source.folder.name != source.fingerprint:  # a Hub snapshot is named for its content
+            now = local_source(str(source.folder / source.file))
+            if now is None or now.fingerprint != source.fingerprint:
+                WORKERS.torch.close()  # it may hold either model
+                finding = Finding.error("model-changed", f"{source.name} was changed during the run.", "Run it again.")
+                raise StageFailed(finding.message, finding=finding)
 
 
 def _require_layers(paths: tuple[str, ...], modules: list[str]) -> None:

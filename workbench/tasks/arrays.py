@@ -27,6 +27,8 @@ class Arrays(Inputs):
     buckets: tuple[int, ...] = ()
     """The lengths that an export pads to by itself, which takes a mask, or else the only ones that it has."""
 
+    probe_lengths: tuple[int, ...] = ()
+    accepted_length: int | None = None
     limits_known = False
 
     @classmethod

@@ -34,6 +34,10 @@ def read_config(folder: Path) -> Config:
         config = dict(_read(folder / "config.json"))
         if (folder / "modules.json").exists():
             config[POOLING] = [_read_pooling_step(folder, module) for module in _read(folder / "modules.json")]
+            if (file := folder / "config_sentence_transformers.json").exists():
+                stated = _read(file)
+                prompt = (stated.get("prompts") or {}).get(stated.get("default_prompt_name"))
+                encoder_step(config).update(prompt=prompt, truncate_dim=stated.get("truncate_dim"))
         return config
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         checkpoints = sorted(path.name for path in folder.glob("checkpoint-*"))
@@ -48,6 +52,16 @@ def _read_pooling_step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
     file = place / ("sentence_bert_config.json" if kind == "Transformer" else "config.json")
     settings = _read(file) if file.exists() or kind in ("Pooling", "Dense") else {}
     return settings | {"kind": kind, "path": module["path"]}
+
+
+def encoder_step(config: Config) -> dict[str, Any]:
+    """Return how sentence-transformers feeds the model: its maximum length, its lower-casing and its default prompt."""
+    return next((step for step in config.get(POOLING, ()) if step["kind"] == "Transformer"), {})
+
+
+def gives_scores(config: Config) -> bool:
+    """Return whether the sentence-transformers steps end in a reranker's score, and not in an embedding."""
+    return any(step.get("module_output_name") == "scores" for step in config.get(POOLING, ()))
 
 
 def saved_config(folder: Path) -> Config:

@@ -46,6 +46,10 @@ class Inputs(ABC):
     unit = ""
     """What a length counts, as the user reads it."""
     max_length: int = 4096
+    probe_lengths: tuple[int, ...] = ()
+    """Further lengths to verify at, such as the longest and those around a window's size."""
+    accepted_length: int | None = None
+    """The most that the model's config says it takes, which may be more than is ever read or checked."""
     limits_known = True
     """False where only trying tells which shapes the model takes."""
     batch_size: int | None = None
@@ -101,6 +105,10 @@ class Inputs(ABC):
             *map(self.shaped, (other_contents, other_rows, longer, *FAR_SHAPES, *([n] for n in self.buckets))),
         ]
         return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
+
+    def odd_batches(self) -> list[Batch]:
+        """Return further batches to verify on, whose contents are unlike the examples'."""
+        return []
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
         """Return the shape to fix an export at, if it turns out to be right at one shape only."""

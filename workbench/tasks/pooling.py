@@ -9,6 +9,7 @@ import torch
 from workbench.core import WorkbenchError
 
 MEAN = [{"kind": "Pooling", "pooling_mode": "mean"}]
+EMBEDDING = "sentence_embedding"
 MODES = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -40,12 +41,16 @@ class Pooling(torch.nn.Module):
         super().__init__()
         self.steps, self.modes = steps, ["mean"]
         for index, step in enumerate(steps):
+            if step.get("module_input_name", EMBEDDING) != EMBEDDING or step.get("module_output_name") not in (None, EMBEDDING, "scores"):
+                raise WorkbenchError(f"The {step['kind']} step works on each token. Give the model as a module with example_inputs.")
             if step["kind"] == "Pooling":
+                if steps[0].get("prompt") and not step.get("include_prompt", True):
+                    raise WorkbenchError("The model leaves its default prompt out of the pooling. Give it as a module with example_inputs.")
                 flagged = [mode for mode, flag in MODES.items() if step.get(f"pooling_mode_{flag}")]
                 listed = step.get("pooling_mode") or flagged
                 self.modes = [listed] if isinstance(listed, str) else listed
             elif step["kind"] == "Dense":
-                self.add_module(f"dense{index}", _dense(step, folder))
+                self.add_module(f"dense{index}", Dense(step, folder))
             elif step["kind"] not in ("Transformer", "Normalize"):
                 raise WorkbenchError(f"The model has a {step['kind']} step. Give it as a module with example_inputs.")
         if not self.modes or not set(self.modes) <= set(MODES):
@@ -58,18 +63,25 @@ class Pooling(torch.nn.Module):
                 x = self.get_submodule(f"dense{index}")(x)
             elif step["kind"] == "Normalize":
                 x = x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-12)
-        return x
+        return x[:, : self.steps[0]["truncate_dim"]] if self.steps[0].get("truncate_dim") else x
 
 
-def _dense(step: dict[str, Any], folder: Path | None) -> torch.nn.Module:
-    name = step.get("activation_function", "Tanh").rpartition(".")[2]
-    if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
-        raise WorkbenchError(f"A dense step has the activation {name}. Give the model as a module with example_inputs.")
-    dense = torch.nn.Sequential()
-    dense.add_module("linear", torch.nn.Linear(step["in_features"], step["out_features"], step.get("bias", True)))
-    dense.add_module("activation", getattr(torch.nn, name)())
-    if folder and (file := folder / step["path"] / "model.safetensors").exists():
-        safetensors.torch.load_model(dense, file)
-    elif folder:
-        dense.load_state_dict(torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True))
-    return dense
+class Dense(torch.nn.Module):
+    def __init__(self, step: dict[str, Any], folder: Path | None) -> None:
+        super().__init__()
+        name = (step.get("activation_function", "Tanh") or "Identity").rpartition(".")[2]
+        if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
+            raise WorkbenchError(f"A dense step has the activation {name}. Give the model as a module with example_inputs.")
+        sizes = step["in_features"], step["out_features"]
+        self.linear, self.activation = torch.nn.Linear(*sizes, step.get("bias", True)), getattr(torch.nn, name)()
+        self.residual: torch.nn.Module | None = None
+        if step.get("use_residual"):
+            self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
+        if folder and (file := folder / step["path"] / "model.safetensors").exists():
+            safetensors.torch.load_model(self, file)
+        elif folder:
+            self.load_state_dict(torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.activation(self.linear(x))
+        return y if self.residual is None else y + self.residual(x)

@@ -1,5 +1,6 @@
 """The tasks that put examples in order: a score for a text or a pair, and the similarity of two embeddings."""
 
+from workbench.tasks.config import gives_scores
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,13 @@ class Ranking(TextTask):
 
 
 class Regression(Ranking):
-    name, aliases = "regression", ("reranking", "text-ranking", "rerank")
+    name = "regression"
+    aliases: tuple[str, ...] = ("reranking", "text-ranking", "rerank")
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
     sample, example = "passages-{}.jsonl", ("How long should tea steep?", "Black tea needs about four minutes.")
 
     def can_score(self, config: Config) -> bool:
-        return len(label_names(config)) == 1
+        return len(label_names(config)) == 1 and not gives_scores(config)
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """Score the outputs. Agreement is their rank correlation with the original's scores."""
@@ -65,10 +67,13 @@ class Embeddings(Ranking):
     name, aliases = "embeddings", ("embedding", "sentence-similarity", "sentence-embeddings", "sentence-transformers")
     auto_class, output = "AutoModel", "sentence_embedding"
     sample, example = "similarity-{}.jsonl", ("A dog chases a ball.", "A puppy is playing fetch.")
-    tolerance = 2.0
+    tolerance, pairs_apart = 2.0, True
 
     def recognises(self, config: Config) -> bool:
         return any(step["kind"] == "Pooling" for step in config.get(POOLING, ()))
+
+    def can_score(self, config: Config) -> bool:
+        return not gives_scores(config)
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         """Tokenize the texts, with the two texts of a pair as two rows."""
@@ -107,3 +112,21 @@ class Embeddings(Ranking):
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         pair = {"similarity of the two texts": cosine(*rows)} if len(rows) == 2 else {}
         return pair | {"cosine to the original": cosine(rows[0], original[0])}
+
+
+class PooledRegression(Regression):
+    """A sentence-transformers reranker: a bare encoder, whose pooling and last dense step give the score."""
+
+    name, aliases, auto_class = "pooled-regression", (), "AutoModel"
+
+    def recognises(self, config: Config) -> bool:
+        return gives_scores(config)
+
+    def can_score(self, config: Config) -> bool:
+        return gives_scores(config)
+
+    def adapt(self, model: Any, folder: Path) -> None:
+        Embeddings().adapt(model, folder)
+
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
+        return Embeddings().result(model, result, inputs)

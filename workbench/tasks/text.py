@@ -21,6 +21,8 @@ class TextTask(Task):
     inputs = Tokens
     reads_meaning = True
     """False where any ids will do, so that the model needs no tokenizer."""
+    pairs_apart = False
+    """Whether the two texts of a pair are given to the model one by one."""
     longest = 4096
     """The most tokens of a text that are read."""
 
@@ -49,5 +51,8 @@ class TextTask(Task):
         if not has_tokenizer(model.tokenizer_folder):
             message = "There is no tokenizer, so each word of the data stands for an arbitrary token."
             return tokens, [Finding.info("data", message)]
-        load_tokenizer(model.tokenizer_folder).save_pretrained(files)
+        tokenizer = load_tokenizer(model)
+        tokenizer.model_max_length = tokens.accepted_length or tokenizer.model_max_length
+        tokenizer.padding_side = "left" if getattr(tokens, "pads_left", False) else tokenizer.padding_side
+        tokenizer.save_pretrained(files)
         return tokens, []

@@ -1,5 +1,8 @@
 """Turns texts into tokens with the model's own tokenizer. Importing this takes seconds, so it is done in a worker."""
 
+from tokenizers import normalizers
+from workbench.tasks.config import encoder_step
+from workbench.tasks.probing import probe_lengths
 import inspect
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +17,9 @@ from workbench.tasks.tokens import KEY, Tokens
 
 MAX_LENGTH = 4096
 CHUNK_ROWS = 128
+MAX_SPARE_TOKENS = 16
+"""A tokenizer may have a few special tokens that the model lacks, as Gemma 3's has one for pictures."""
+OWN_TOKENIZER = "Use the tokenizer that the model was trained with."
 COUNTS_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 
 
@@ -24,20 +30,27 @@ class Tokenizes(Protocol):
     auto_class: str
     longest: int
     reads_meaning: bool
+    pairs_apart: bool
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any: ...
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(model: Source) -> Any:
+    """Return the model's tokenizer, set up as sentence-transformers would where the model is one of its own."""
+    folder, step = model.tokenizer_folder, encoder_step(read_config(model.folder))
     fix = "Name the base model's tokenizer with tokenizer= or --tokenizer, or save it in the folder."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, ImportError) as error:
         raise Fault("config-mismatch", f"The tokenizer does not load: {error}", fix, str(folder)) from error
     # With no vocabulary file, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         message = "The folder holds no tokenizer, as often with a Trainer's checkpoint."
         raise Fault("config-mismatch", message, fix, str(folder))
+    tokenizer.model_max_length = step.get("max_seq_length") or tokenizer.model_max_length
+    if step.get("do_lower_case"):
+        backend = tokenizer.backend_tokenizer
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     return tokenizer
 
 
@@ -52,33 +65,55 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
     folder, classes = model.tokenizer_folder, getattr(transformers, task.auto_class)._model_mapping
     if type(config) not in classes:
         raise WorkbenchError(f"transformers has no {config.model_type} model for {task.name}. Choose another task.")
-    limit = min(getattr(config, "max_position_embeddings", None) or MAX_LENGTH, MAX_LENGTH + 2)
-    if config.model_type in COUNTS_FROM_PADDING:
-        limit -= (config.pad_token_id or 0) + 1
-    stated = [step.get("max_seq_length") for step in read_config(model.folder).get(POOLING, ())]
-    limit, tokenizer = min(limit, task.longest, *filter(None, stated)), None
+    vocabulary, tokenizer = config.get_text_config().vocab_size, None
     if task.reads_meaning or has_tokenizer(folder):
-        tokenizer = load_tokenizer(folder)
-        limit = min(limit, tokenizer.model_max_length)
-        if len(tokenizer) > getattr(config, "vocab_size", len(tokenizer)):
-            message = f"The tokenizer has {len(tokenizer):,} tokens, but vocab_size is {config.vocab_size:,}."
-            raise Fault("config-mismatch", message, "Use the tokenizer that the model was trained with.", str(folder))
-
+        tokenizer = load_tokenizer(model)
+        if len(tokenizer) > vocabulary + MAX_SPARE_TOKENS:
+            message = f"The tokenizer has {len(tokenizer):,} tokens, but vocab_size is {vocabulary:,}."
+            raise Fault("config-mismatch", message, OWN_TOKENIZER, str(folder))
+    accepted = _accepted_length(config, tokenizer)
+    limit = min(accepted or MAX_LENGTH, task.longest)
+    if prompt := encoder_step(read_config(model.folder)).get("prompt"):
+        examples = examples.model_copy(update={"texts": [prompt + text for text in examples.texts]})
+        if task.pairs_apart and examples.pairs:
+            examples = examples.model_copy(update={"pairs": [prompt + text for text in examples.pairs]})
     takes, rows, cut = {KEY, *inspect.signature(classes[type(config)].forward).parameters}, [], 0
     for start in range(0, len(examples.texts), CHUNK_ROWS):
         chunk = examples.take(range(start, min(start + CHUNK_ROWS, len(examples.texts))))
         if tokenizer is None:
-            encoded: Any = _arbitrary_ids(chunk.texts, config.vocab_size, limit)
+            encoded: Any = _arbitrary_ids(chunk.texts, vocabulary, limit)
         else:
             encoded = task.tokenize(tokenizer, chunk, limit)
             cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings or ())
         names = [name for name in encoded if name in takes]
         for index in range(len(encoded["input_ids"])):
             rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
-    shapes: dict[str, Any] = {"max_length": limit, "second_type": getattr(config, "type_vocab_size", 0) > 1}
+    if tokenizer and (highest := max(int(row["input_ids"].max(initial=0)) for row in rows)) >= vocabulary:
+        token = tokenizer.convert_ids_to_tokens(highest)
+        message = f"A text holds the token {token!r}, whose id {highest:,} is beyond the embedding table of {vocabulary:,} rows."
+        raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
+    classifies, left = task.auto_class.endswith("SequenceClassification"), tokenizer and tokenizer.padding_side == "left"
+    shapes: dict[str, Any] = {
+        "max_length": limit,
+        "accepted_length": accepted,
+        "probe_lengths": probe_lengths(config.to_dict(), limit, vocabulary if task.auto_class.endswith("LM") else 1),
+        "second_type": getattr(config, "type_vocab_size", 0) > 1,
+        "vocabulary": vocabulary,
+        "special_ids": tuple(tokenizer.all_special_ids) if tokenizer else (),
+        "pads_left": classifies and getattr(config, "summary_type", None) == "last",
+        "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None,
+    }
     if (sparse := sparse_from(config)) and sparse <= limit:
         shapes["example_length"] = min(sparse - 1 + config.block_size, limit)
     return Tokens(rows=rows, pad_id=padding_id(config), **shapes), cut
+
+
+def _accepted_length(config: Any, tokenizer: Any) -> int | None:
+    """Return the most tokens that the model is given by its own libraries, or None if nothing says."""
+    positions = getattr(config, "max_position_embeddings", None) or 0  # XLNet has no limit, and says -1
+    if positions > 0 and config.model_type in COUNTS_FROM_PADDING:
+        positions -= (config.pad_token_id or 0) + 1
+    return min((x for x in (positions, tokenizer.model_max_length if tokenizer else 0) if 0 < x < 10**9), default=None)
 
 
 def _arbitrary_ids(texts: list[str], vocabulary: int, limit: int) -> dict[str, list[list[int]]]:

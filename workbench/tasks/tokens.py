@@ -21,7 +21,7 @@ JOINED_LENGTH = USUAL_FIXED_LENGTH = 128
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens(Inputs):
-    """A row of token ids for each text. Batches are padded on the right."""
+    """A row of token ids for each text."""
 
     rows: list[Row]
     pad_id: int
@@ -32,6 +32,14 @@ class Tokens(Inputs):
     batch_size: int | None = None
     length: int | None = None
     buckets: tuple[int, ...] = ()
+    probe_lengths: tuple[int, ...] = ()
+    accepted_length: int | None = None
+    vocabulary: int = 0
+    special_ids: tuple[int, ...] = ()
+    pads_left: bool = False
+    """Whether the model reads its answer at the last position, so that rows must be padded on the left."""
+    also_left: bool = False
+    """Whether the model's own tokenizer pads on the left, so that the export will meet such batches."""
     unit = "tokens"
 
     @classmethod
@@ -64,8 +72,20 @@ class Tokens(Inputs):
             length=shape.length,
             buckets=shape.buckets,
             max_length=limit,
+            accepted_length=limit if limit < self.max_length else self.accepted_length,
             example_length=shape.length or min(self.example_length, limit),
         )
+
+    def odd_batches(self) -> list[Batch]:
+        """Return a batch of random ids, one whose texts end in the id that pads, and one padded on the left."""
+        rng, batches = np.random.default_rng(0), [self.example(), self.example()]
+        real = batches[0].get("attention_mask", np.ones_like(batches[0]["input_ids"])).astype(bool)
+        ordinary = np.setdiff1d(rng.integers(self.vocabulary or 1, size=1000), self.special_ids)
+        if len(ordinary):
+            batches[0]["input_ids"][real] = rng.choice(ordinary, real.sum())
+        for row, ids in zip(real, batches[1]["input_ids"], strict=True):
+            ids[np.flatnonzero(row)[-1]] = self.pad_id
+        return batches + [replace(self, pads_left=True).example()] * self.also_left
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
         return batch_size, length or max(self.example_length, min(USUAL_FIXED_LENGTH, self.max_length))
@@ -107,12 +127,16 @@ class Tokens(Inputs):
         return replace(self, rows=rows)
 
     def pad(self, rows: Sequence[Row]) -> Batch:
-        """Return the rows as one batch, padded on the right, with an attention mask."""
+        """Return the rows as one batch, padded to one length, with an attention mask."""
         rows = list(islice(cycle(rows), self.batch_size or len(rows)))
         length = self.length or max(len(row["input_ids"]) for row in rows)
         fill = {name: self.padding(name) for name in self.names}
-        padded = {name: [[*row[name], *[fill[name]] * (length - len(row[name]))] for row in rows] for name in fill}
-        return {name: np.array(values, dtype=np.int64) for name, values in padded.items()}
+        batch = {name: np.full((len(rows), length), value, np.int64) for name, value in fill.items()}
+        for index, row in enumerate(rows):
+            start = (length - len(row["input_ids"])) * self.pads_left
+            for name, array in batch.items():
+                array[index, start : start + len(row[name])] = row[name]
+        return batch
 
     def batch(self, indices: Sequence[int]) -> Batch:
         return self.pad([self.rows[index] for index in indices])

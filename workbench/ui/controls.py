@@ -91,7 +91,7 @@ class Controls(w.VBox):
             "smooth": Option(_checkbox("Smooth outliers"), "Shrinks very large inputs before rounding.", only_int8),
             "calibration_method": Option(method, "The calibration method: what a fixed scale covers.", only_static),
             "fuse": Option(
-                _checkbox("Fuse the graph"), "Merges attention and skips unused work.", "Applies to ONNX only."
+                _checkbox("Fuse the graph"), "Simplifies attention and skips unused work.", "Applies to ONNX only."
             ),
         }
         block = w.Dropdown(options=BLOCKS, description="Block")

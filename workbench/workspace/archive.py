@@ -1,5 +1,6 @@
 """A workspace's runs in one zip, to be opened in another."""
 
+from workbench.workspace.saved_folder import own_files
 import json
 import re
 import shutil
@@ -61,7 +62,7 @@ def open_into(store: Store, path: Path, trust: bool) -> list[Run]:
 
 
 def _add(store: Store, run: Run, trust: bool) -> Run:
-    if (held := store.get(run.id)) and held.ok and not (trust and held.untrusted):
+    if (held := store.get(run.id)) and (not run.ok or (held.ok and not (trust and held.untrusted))):
         return held
-    files = [file for file in run.folder.iterdir() if file.name != "run.json"]
+    files = [path for path in (*own_files(run), run.folder / MEASURED) if path.is_file() and path.name != "run.json"]
     return store.add(run.replace(untrusted=not trust), files)

@@ -1,5 +1,6 @@
 """The run that users hold: the stored record, and what can be done with it."""
 
+import warnings
 from os import PathLike
 from pathlib import Path
 
@@ -12,7 +13,11 @@ class Run(RunRecord):
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write a folder that runs without this package, and return its path."""
-        return saved_folder.write(saved_folder.contents(self), Path(folder).expanduser())
+        written = saved_folder.write(saved_folder.contents(self), Path(folder).expanduser(), self.job.model)
+        for finding in self.findings:
+            if finding.code == "version-unsupported":
+                warnings.warn(f"{finding.message} {finding.fix}", stacklevel=2)
+        return written
 
     def to_python(self) -> str:
         """Return the Python that gives this run: the stored one in its own workspace, and a new one elsewhere."""

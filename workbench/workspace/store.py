@@ -1,5 +1,6 @@
 """The workspace: runs as versioned JSON beside their files, and the examples that they were made with."""
 
+from workbench.core.files import checksum
 import hashlib
 import json
 import os
@@ -22,6 +23,7 @@ from workbench.workspace.run import Run
 FORMAT = 1
 MEASURED = ".measured.json"
 """The file in a run's folder that holds the measurements of its layers."""
+OLD_ATTENTION_RUNTIME = "1.23"
 MAX_DELETED = 20
 """How many deleted runs can be brought back."""
 FOLDERS = {
@@ -117,7 +119,9 @@ class Store:
             partial.mkdir(parents=True)
             for path in files:
                 shutil.copyfile(path, partial / path.name)
-            run = run.model_copy(update={"files": {x.name: x.stat().st_size for x in files if x.name[0] != "."}})
+            copies = [path for path in partial.iterdir() if path.name[0] != "."]
+            sizes, checksums = ({x.name: measure(x) for x in copies} for measure in (os.path.getsize, checksum))
+            run = run.replace(files=sizes, checksums=checksums)
             _write_record(run, partial)
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)
@@ -187,10 +191,13 @@ def _write_record(run: Run, folder: Path) -> None:
 
 
 def _check_files(run: Run) -> Run:
-    """Return the run, marked as failed if a file is missing or damaged, so that its recipe is run again."""
-    for name, size in run.files.items():
-        if not (path := run.folder / name).is_file() or path.stat().st_size != size:
-            message, fix = "A file of this stored run is missing or has changed in size.", "Run its recipe again."
-            damage = Finding.error("truncated-file", message, fix, str(path))
-            return run.model_copy(update={"findings": (damage, *run.findings), "stage": "Opening the run"})
+    """Return the run with a finding if a file is damaged, or if it has the attention of the first release."""
+    if path := run.damaged_file():
+        message = "A file of this stored run is missing, or its content has changed."
+        damage = Finding.error("truncated-file", message, "Run its recipe again.", str(path))
+        return run.replace(findings=(damage, *run.findings), stage="Opening the run")
+    if "MultiHeadAttention" in run.operators and run.oldest_runtime in (None, OLD_ATTENTION_RUNTIME):
+        message = f"This file's attention gives wrong answers for padded batches before ONNX Runtime {OLD_ATTENTION_RUNTIME}."
+        fix = "Run its recipe again: the new file is right from 1.19 on."
+        return run.replace(oldest_runtime=OLD_ATTENTION_RUNTIME).with_findings(Finding.warning("version-unsupported", message, fix))
     return run

@@ -1,0 +1,40 @@
+"""Which lengths an export is checked at: the longest input, and both sides of each size at which a model changes course."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from workbench.tasks.config import Config
+
+TURNING_POINT = re.compile(r"window|block_size|chunk|local_attention|bucket|max_distance|max_relative|original_max_pos")
+ALWAYS = 260
+MAX_OPERATIONS, MAX_SCORES, MAX_OUTPUTS = 1.5e11, 68e6, 40e6
+"""The most that one probe may take: about two seconds, and a few hundred MB each for attention and for the output."""
+
+
+def turning_points(config: Any) -> Iterator[int]:
+    """Yield every window, block and chunk size in a config, however deep it lies."""
+    for name, value in config.items() if isinstance(config, dict) else ():
+        yield from turning_points(value)
+        for size in value if isinstance(value, list | tuple) else [value]:
+            if TURNING_POINT.search(str(name)) and type(size) is int and size > 1:
+                yield size
+
+
+def probe_lengths(config: Config, limit: int, outputs_per_position: int = 1) -> tuple[int, ...]:
+    """Return the lengths up to `limit` to check at, leaving out those that would cost too much."""
+
+    def size(default: int, *names: str) -> int:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), default)
+
+    width, heads = size(768, "hidden_size", "dim", "n_embd", "d_model"), size(12, "num_attention_heads", "n_heads", "n_head")
+    layers = size(12, "num_hidden_layers", "n_layers", "n_layer")
+
+    def affordable(length: int, allowance: int = 1) -> bool:
+        operations = layers * length * width * (24 * width + 4 * length)
+        in_memory = heads * length**2 <= MAX_SCORES and length * outputs_per_position <= MAX_OUTPUTS
+        return length <= ALWAYS or (in_memory and (length <= 512 or operations <= allowance * MAX_OPERATIONS))
+
+    around = {size + step for size in turning_points(config) for step in (-1, 0, 1)}
+    longest = next(length for length in range(limit, 0, -1) if affordable(length))
+    return tuple(sorted({longest} | {length for length in around if 2 < length <= limit and affordable(length, 3)}))
