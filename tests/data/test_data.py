@@ -143,7 +143,7 @@ def test_data_in_memory():
 
 def test_what_is_left_out_is_counted():
     rows = [("", 1), ("no label", None), ("hidden", -1), *((f"text {n}", n % 2) for n in range(9))]
-    examples, notes = reading.read(rows, WANTED.model_copy(update={"max_rows": 4}))
+    examples, notes = reading.read(rows, WANTED.model_copy(update={"max_rows": 4, "labels": {"-1": None}}))
     assert len(examples.texts) == 4
     for part in ("1 of the 12 rows of your list hold no text", "2 of the 12 rows", "sample of 4 of the 9"):
         assert any(part in note.message for note in notes)

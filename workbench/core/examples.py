@@ -3,16 +3,23 @@
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from workbench.core.record import Record
 
 SUFFIX = ".examples.json"
 
 
+def well_formed(text: str) -> str:
+    """Return the text with U+FFFD for each lone surrogate (half an emoji), which no tokenizer or file accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Examples(Record):
-    texts: list[str]
-    pairs: list[str] | None = None
+    texts: list[Annotated[str, AfterValidator(well_formed)]]
+    pairs: list[Annotated[str, AfterValidator(well_formed)]] | None = None
     labels: list[Any] | None = None
     """Class ids, scores, or for each example its right answers or its words' tags."""
 

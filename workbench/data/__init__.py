@@ -58,7 +58,7 @@ class Preview(Record):
     notes: list[str]
     problem: str | None
     sheets: list[str] = []
-    """A workbook's sheets, with the one that was read first."""
+    """A workbook's sheets or a JSON file's splits, with the one that was read first."""
     header_row: int = 0
     """The number of the row that names the columns, or 0."""
 

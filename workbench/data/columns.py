@@ -1,13 +1,14 @@
 """Finds a table's header, and the columns that hold the text, a second text and the label."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench.core import WorkbenchError
 from workbench.data import ReadOptions
 from workbench.data.table import Row, Table
-from workbench.tasks.labels import NUMBER
+from workbench.tasks.labels import NUMBER, lookup
 
 TEXT = re.compile(r"(review|comment)?(text|sentence|review|comment|content|tweet|message|body|input|phrase)s?[a1]?")
 PAIR = re.compile(r"(text|sentence)(b|2|pair)")
@@ -17,7 +18,9 @@ PAIRS = (
     ("premise", "hypothesis"),
 )
 INDEX = re.compile(r"|id|idx|index|no|nr|unnamed0")
-SAMPLE_ROWS = 1000
+DATE = re.compile(r"\d[-/.]\d\d?[-/.]\d|\d:\d\d|[ ,-](19|20)\d\d\b")
+TOTAL = re.compile(r"((grand |sub)?totals?( rows| count)?|sum|(?P<word>average|mean|count))[ :]*(\d[\d.,]*)?", re.I)
+SAMPLE_ROWS, TITLE_ROWS = 1000, 20
 
 
 @dataclass
@@ -35,30 +38,91 @@ def _normalise(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def find_columns(table: Table, wanted: ReadOptions) -> Columns:
-    task, first = wanted.task, table.rows[0][1]
-    header = [_normalise(cell) for cell in first]
+def _named_roles(cells: list[str], wanted: ReadOptions) -> dict[str, list[int]]:
+    """Return the columns that these names suggest for each role. Plain `text` and `label` win over other names."""
+    task, header = wanted.task, [_normalise(cell) for cell in cells]
 
-    def matching(pattern: str | re.Pattern[str]) -> int | None:
-        return next((index for index, cell in enumerate(header) if cell and re.fullmatch(pattern, cell)), None)
+    def matching(*patterns: str | re.Pattern[str]) -> list[int]:
+        found = ([i for i, cell in enumerate(header) if cell and re.fullmatch(x, cell)] for x in patterns)
+        return next(filter(None, found), [])
 
-    roles = {"text": matching(task.text_column or TEXT), "pair": matching(PAIR), "label": matching(task.label_column)}
-    roles["text"] = matching(TEXT) if roles["text"] is None else roles["text"]
-    if both := next((names for names in PAIRS if set(names) <= set(header)), None):
-        roles["text"], roles["pair"] = map(header.index, both)
-    requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()} & set(header)
-    familiar = [header[index] for index in roles.values() if index is not None]
-    named = table.named or bool(requested) or bool(set(familiar) - {_normalise(name) for name in wanted.names})
-    if wanted.header_row == 0 and not table.named:
-        named, roles = False, dict.fromkeys(roles)
-    elif not named:
-        roles = dict.fromkeys(roles)
-        if named := _looks_like_header(table.rows[:SAMPLE_ROWS], wanted):
-            table.notes.append(f"The first row of {table.name} was taken for a header.")
-    rows = [row for row in table.rows if row[1] != first] if named else table.rows  # files get joined, headers and all
+    roles = {"text": matching(task.text_column, "text", TEXT), "pair": matching(PAIR)}
+    both = next((names for names in PAIRS if set(names) <= set(header)), None)
+    if both and (task.needs_pair or "text" not in header):
+        roles["text"], roles["pair"] = map(matching, both)
+    return roles | {"label": matching("label", task.label_column) if task.label_column else []}
+
+
+def _find_header(table: Table, wanted: ReadOptions) -> int | None:
+    """Return the index of the row that names the columns, or None if there is none."""
+    if table.named or wanted.header_row == 0:
+        return 0 if table.named else None
+    rows = [cells for _, cells in table.rows[:SAMPLE_ROWS]]
+    requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()}
+    known, familiar = {name.casefold() for name in (*wanted.names, *wanted.labels)}, list[int]()
+    for cells in rows[:TITLE_ROWS]:
+        words = ["" if cell.casefold() in known else _normalise(cell) for cell in cells]
+        count = sum(map(bool, _named_roles(words, wanted).values())) + 2 * len(requested.intersection(words))
+        familiar.append(count if count > 1 or not familiar else 0)  # further down, one such word may be a text
+    if any(familiar):
+        return familiar.index(max(familiar))
+    if len(rows) > 1 and (numbers := [cell for cell in rows[0] if cell]) == list(map(str, range(len(numbers)))):
+        return 0  # pandas numbers the columns that have no names
+    for column in zip(*rows, strict=True):  # a column of labels or scores starts below the header
+        counts = Counter(column)
+        numeric = sum(bool(NUMBER.fullmatch(cell)) for cell in counts) > max(2, len(column) / 2)
+        fits = [x and (counts[x] > 1 or x.casefold() in known or (numeric and NUMBER.fullmatch(x))) for x in column]
+        top = next((index for index, fit in enumerate(fits[:TITLE_ROWS]) if fit), 0)
+        below = list(filter(None, column[top:]))
+        headers = [index for index in range(top) if _is_header(rows[index], column[index], below)]
+        if headers and sum(map(bool, fits)) >= 0.7 * len(below):
+            # The last such row is below any title, but one with a sentence in it may be an example with a bad label.
+            return max(headers, key=lambda i: (all(0 < len(x.split()) < 4 or "?" in x for x in rows[i]), i))
+    pairs = list(zip(rows[0], zip(*rows[1:], strict=True), strict=False))
+    fresh = all(cell.casefold() not in known and cell not in below for cell, below in pairs)
+    return 0 if fresh and any(_is_header(rows[0], *pair) for pair in pairs) else None
+
+
+def _is_header(cells: list[str], name: str, below: Sequence[str]) -> bool:
+    """Return whether a row has no numbers, and is all short names or has a name that is unlike the cells below it."""
+    longest = max(len(cell.split()) for cell in below)
+    unlike = all(map(NUMBER.fullmatch, below)) or (longest < 4 and len(name.split()) > longest + 1)
+    short = all(len(cell.split()) <= 4 for cell in cells)
+    return bool(name) and len(cells) > 1 and (unlike or short) and not any(map(NUMBER.fullmatch, cells))
+
+
+def _body(table: Table, header: int | None) -> list[Row]:
+    """Return the rows of examples, without a title, a header or closing totals. Refuse rows that are too wide."""
+    first = [] if header is None else table.rows[header][1]
+    rows = [row for row in table.rows[header or 0 :] if row[1] != first]  # files get joined, headers and all
+    while len(rows) > 1 < len(rows[-1][1]):
+        word, *rest = filter(None, rows[-1][1])
+        if not (total := TOTAL.fullmatch(word)) or not all(re.match(r"[-=\d]", cell) for cell in rest):
+            break
+        if total["word"] and any(set(rest) <= set(cells) for _, cells in rows[:-1]):
+            break  # "Average" with an ordinary label is a review
+        table.notes.append(f"{table.unit} {rows.pop()[0]} of {table.name} was taken for a total, and left out.")
     if not rows:
         raise WorkbenchError(f"{table.name} has a header and no rows. Add one example on each line.")
-    names = [cell if named and cell else str(index + 1) for index, cell in enumerate(first)]
+    ends = [max((i + 1 for i, cell in enumerate(cells) if cell), default=0) for _, cells in [(0, first), *rows]]
+    width = ends[0] or max(ends[1], Counter(ends[1:]).most_common(1)[0][0])
+    for (number, _), end in zip(rows, ends[1:], strict=True):
+        if end > width and table.unit == "Line":
+            raise WorkbenchError(
+                f"Line {number} of {table.name} has {end} columns where the table has {width}. "
+                "Put quotes around a text that contains the separator, and give each column a name."
+            )
+    return rows
+
+
+def find_columns(table: Table, wanted: ReadOptions) -> Columns:
+    task, top = wanted.task, _find_header(table, wanted)
+    number, first = (0, [""] * len(table.rows[0][1])) if top is None else table.rows[top]
+    rows, suggested = _body(table, top), _named_roles(first, wanted)
+    if top or (top == 0 and not table.named and not any(suggested.values())):
+        table.notes.append(f"{table.unit} {number} of {table.name} was taken for the header. header_row= changes that.")
+    names = [cell or str(index + 1) for index, cell in enumerate(first)]
+    names = [f"{x} ({i + 1})" if x in (first[:i] if first[i] else first) else x for i, x in enumerate(names)]
 
     takes = {"text": True, "pair": bool(task.prompts[1]), "label": wanted.labelled and bool(task.label_column)}
     try:
@@ -68,20 +132,25 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
         if wanted.role == "evaluation":
             raise
         chosen = {}  # the choice was made for the other file
-    found = {role: index for role, index in roles.items() if index is not None and index not in chosen.values()}
-    settled = found | chosen
-    settled |= {role: None for role in ("pair", "label") if not takes[role] and role not in found}
     columns = list(zip(*(cells for _, cells in rows[:SAMPLE_ROWS]), strict=True))
-    ids = [i for i, column in enumerate(columns) if (named and INDEX.fullmatch(header[i])) or _is_row_number(column)]
-    free = [index for index in range(len(columns)) if index not in settled.values() and index not in ids]
-    problem = _assign_by_content(settled, free, columns, wanted)
+    settled, unclear = dict(chosen), []
+    for role, indices in suggested.items():
+        indices = [index for index in indices if index not in chosen.values()]
+        indices = _known_labels(indices, columns, wanted) if role == "label" else indices
+        if role not in chosen and (indices or not takes[role]):
+            settled[role] = indices[0] if len(indices) == 1 else None
+            unclear += [role] * (len(indices) > 1 and takes[role])
+    ids = [index for index, name in enumerate(first) if top is not None and INDEX.fullmatch(_normalise(name))]
+    free = [i for i, x in enumerate(columns) if any(x) and i not in (*settled.values(), *ids) and not _is_row_number(x)]
+    free = [index for index in free if not all(map(_is_date, columns[index]))] or free[: "text" not in settled]
+    problem = " and the ".join(unclear) or _assign_by_content(settled, free, columns, wanted)
     roles = {role: settled.get(role) if takes[role] else None for role in takes}
     if problem:
         problem = (
             f"Cannot tell which columns of {table.name} hold the {problem}. They are {', '.join(names[:20])}. "
-            f"Choose them under Data, or with columns={{'text': {names[0]!r}, ...}} or --columns."
+            f"Choose them under Data, or with columns={{'text': ..., 'label': ...}} or --columns."
         )
-    return Columns(names, rows, roles, problem, table.rows[0][0] if named else 0)
+    return Columns(names, rows, roles, problem, number)
 
 
 def _assign_by_content(
@@ -91,18 +160,26 @@ def _assign_by_content(
     task = wanted.task
 
     def size(index: int) -> int:
-        return sum(map(len, columns[index]))
+        return sum(map(len, set(columns[index])))
 
     def prose(index: int) -> bool:
-        column = columns[index]
-        return sum(" " in cell for cell in column) > len(column) / 2 and size(index) > 12 * len(set(column)) > 0
+        """Return whether most cells are several words, and not a name such as Mary Ann Smith."""
+        several = [x for x in columns[index] if " " in x and not (x.istitle() and x.count(" ") < 3)]
+        return len(several) > len(columns[index]) / 2 and sum(map(len, columns[index])) > 12 * len(set(columns[index]))
 
     texts = [index for index in free if prose(index)]
     if "text" not in roles:
-        if len(texts) > 2 + task.long_pair or not free:
+        worded = [index for index in free if not all(NUMBER.fullmatch(x) for x in columns[index] if x)]
+        worded = [index for index in worded if not _are_labels(columns[index], wanted)] or worded
+        ranked = sorted(texts or worded, key=size)[-2:]
+        lopsided = len(ranked) == 2 and size(ranked[1]) > (3 if texts else 1.5) * size(ranked[0])
+        # Two texts are a pair if they are alike in length and always there. Without prose, one column must stand out.
+        paired = "pair" not in roles and not lopsided and all(all(columns[index]) for index in texts)
+        sure = (paired or task.needs_pair or wanted.role != "evaluation") if texts else lopsided
+        if not ranked or (len(ranked) == 2 and not sure) or len(texts) > 2 + task.long_pair:
             return "text"
-        texts = sorted(texts, key=size)[-2:] if task.long_pair else texts
-        roles["text"] = texts[0] if texts else max(free, key=size)
+        texts = ranked if task.long_pair and texts else texts
+        roles["text"] = texts[0] if texts and ("pair" not in roles) else ranked[-1]
         if len(texts) == 2 and "pair" not in roles:
             roles["pair"] = texts[1]
     elif "pair" not in roles and task.needs_pair and len(texts) == 1:
@@ -110,10 +187,23 @@ def _assign_by_content(
     if roles["text"] is None or (task.needs_pair and wanted.role == "evaluation" and roles.get("pair") is None):
         return " and the ".join(task.prompts).lower() if task.needs_pair else "text"
     left = [index for index in free if index not in roles.values() and (task.long_labels or index not in texts)]
-    if "label" not in roles and left:
+    if "label" not in roles and (left := _known_labels(left, columns, wanted)):
         roles["label"] = left[0] if len(left) == 1 else None
         return "label" if len(left) > 1 else None
     return None
+
+
+def _are_labels(column: Sequence[str], wanted: ReadOptions) -> bool:
+    return any(column) and None not in lookup(list(filter(None, column)), wanted.names, {}).values()
+
+
+def _known_labels(indices: list[int], columns: Sequence[Sequence[str]], wanted: ReadOptions) -> list[int]:
+    """Return those of the columns that hold the model's own labels, or all of them if none does."""
+    return [index for index in indices if _are_labels(columns[index], wanted)] or indices
+
+
+def _is_date(cell: str) -> bool:
+    return not cell or bool(len(re.findall(r"[^\W\d]{2,}", cell)) < 5 and len(cell) < 40 and DATE.search(cell))
 
 
 def _column_index(name: str, names: list[str], table: str) -> int:
@@ -127,12 +217,3 @@ def _column_index(name: str, names: list[str], table: str) -> int:
 
 def _is_row_number(column: Sequence[str]) -> bool:
     return len(column) > 5 and any(list(column) == list(map(str, range(n, n + len(column)))) for n in (0, 1))
-
-
-def _looks_like_header(rows: list[Row], wanted: ReadOptions) -> bool:
-    """Return whether the first row looks like a header: short cells that are no numbers or labels and never recur."""
-    first, known = rows[0][1], {name.casefold() for name in (*wanted.names, *wanted.labels)}
-    if len(rows) < 2 or len(first) < 2 or any(NUMBER.fullmatch(x) or x.casefold() in known for x in first):
-        return False
-    columns = list(zip(*(cells for _, cells in rows[1:]), strict=True))
-    return all(len(x.split()) <= 4 and x not in column for x, column in zip(first, columns, strict=True))

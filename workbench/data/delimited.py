@@ -7,6 +7,7 @@ from collections import Counter
 import pandas as pd
 
 from workbench.core import WorkbenchError
+from workbench.tasks.labels import NUMBER
 
 SEPARATORS = "\t;,|"
 STRAY, NO_SEPARATOR = "\ufdd0", "\x1f"
@@ -35,9 +36,11 @@ def _separator(text: str, suffix: str) -> str | None:
         lines = _quoted(separator).sub(lambda cell: "text" if cell[1] else cell[0], head).split("\n")
         rows = [line.split(separator) for line in lines if line.strip(f" {separator}")]
         split = [cells for cells in rows if len(cells) > 1]
-        # Prose has a space after each comma; a table's last column does not, or is a short label.
-        tabular = sum(not cells[-1].startswith(" ") or min(len(cells[0]), len(cells[-1])) < 12 for cells in split)
-        if split and (separator == "\t" or tabular >= 0.9 * len(split)):
+        # Prose has a space after each comma; a table's last column does not, or is a short label or a number.
+        tabular = sum(
+            x[-1][:1] != " " or any(len(y) < 12 or NUMBER.fullmatch(y.strip()) for y in (x[0], x[-1])) for x in split
+        )
+        if split and (separator == "\t" or tabular >= 0.9 * len(split) or "label" in map(str.lower, split[0])):
             shares[separator] = Counter(map(len, split)).most_common(1)[0][1] / len(rows) + len(split) / len(rows)
             if separator != "\t" and len(rows[0]) == 1 and rows[0][0].strip().lower() in ("text", "sentence"):
                 del shares[separator]

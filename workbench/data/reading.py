@@ -3,12 +3,13 @@
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from workbench.core import Examples, Finding, WorkbenchError
-from workbench.data import Data, Preview, ReadOptions, is_path, name_of
+from workbench.data import ROLES, Data, Preview, ReadOptions, is_path, name_of
 from workbench.data.columns import Columns, find_columns
-from workbench.data.table import Table, from_memory, read_table
-from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer
+from workbench.data.table import BadSheet, Table, from_memory, read_table
+from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer, with_hidden
 
 SHOWN = 8
 
@@ -21,21 +22,22 @@ def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
 
 def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
-    table = _table(data, options)
-    columns, count, problem = find_columns(table, options), None, None
+    table, count, problem = Table("", []), None, None
+    columns = Columns([], [], dict.fromkeys(ROLES), header_row=options.header_row or 0)
     try:
+        table = _table(data, options)
+        columns = find_columns(table, options)
         count = len(_examples(table, columns, options).texts)
     except WorkbenchError as error:
-        problem = str(error)
-    label, classifies = columns.roles["label"], options.task.name == "text-classification"
-    values = [cells[label] for _, cells in columns.rows if cells[label]] if label is not None and classifies else []
+        problem, table.sheets = str(error), error.sheets if isinstance(error, BadSheet) else table.sheets
+    values, mapping = _labels(columns, options)
     return Preview(
         task=options.task.name,
         header=columns.names,
         columns={role: None if index is None else columns.names[index] for role, index in columns.roles.items()},
         rows=[[cell[:200] for cell in cells] for _, cells in columns.rows[:SHOWN]],
         count=count,
-        labels=offer(values, options.names, options.labels),
+        labels=offer(values, options.names, mapping) if options.task.name == "text-classification" else {},
         model_labels=options.names,
         notes=table.notes,
         problem=problem,
@@ -50,20 +52,32 @@ def _table(data: Data, options: ReadOptions) -> Table:
         if is_path(data)
         else from_memory(data, name_of(data), options.names)
     )
-    return _conll(table) if options.task.name == "token-classification" else table
+    return _conll(table, options.names) if options.task.name == "token-classification" else table
 
 
-def _conll(table: Table) -> Table:
+def _conll(table: Table, names: list[str]) -> Table:
     """Convert CoNLL (a word and its tag on each line, an empty line after each sentence) to a row per sentence."""
     lines = [(number, " ".join(cells).split()) for number, cells in table.rows]
     one_tag = all(len(cells) == 1 or " " not in cells[-1] for _, cells in table.rows[:50])
-    if table.named or not one_tag or not all(1 < len(x) < 6 and TAG.fullmatch(x[-1]) for _, x in lines[:50]):
+    tags = {parts[-1] if 1 < len(parts) < 6 else "" for _, parts in lines[:50]}
+    tagged = all(TAG.fullmatch(tag) or tag in names or (tag.isupper() and "O" in tags) for tag in tags)
+    if table.named or not one_tag or not tagged:
         return table
     rows = [(0, ["tokens", "tags"])]
     for _, group in groupby(enumerate(lines), lambda line: line[1][0] - line[0]):
         if words := [(number, parts) for _, (number, parts) in group if parts[0] != "-DOCSTART-"]:
             rows.append((words[0][0], [" ".join(parts[end] for _, parts in words) for end in (0, -1)]))
-    return Table(table.name, rows, True, table.unit)
+    return Table(table.name, rows, True, table.unit, table.notes)
+
+
+def _labels(columns: Columns, options: ReadOptions) -> tuple[list[str], dict[str, Any]]:
+    """Return the labels of the rows that have a text, and the mapping by which the preview and the run read them."""
+    text, label = columns.roles["text"], columns.roles["label"]
+    if text is None or label is None:
+        return [], {}
+    values = list(dict.fromkeys(cells[label] for _, cells in columns.rows if cells[text] and cells[label]))
+    classifies = options.task.name == "text-classification"
+    return values, with_hidden(values, options.names, options.labels) if classifies else options.labels
 
 
 def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
@@ -73,19 +87,13 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
     if len(used := [index for index in roles.values() if index is not None]) > len(set(used)):
         raise WorkbenchError(f"One column of {name} was chosen for two roles. Choose another for one of them.")
 
-    def missing(cell: str) -> bool:
-        return (
-            not cell
-            or is_left_out(cell, options.labels)
-            or (options.task.name == "text-classification" and cell == "-1" and not signed)
-        )
-
-    values = {cells[roles["label"]] for _, cells in columns.rows} if roles["label"] is not None else set()
-    signed = "-1" in (*options.labels, *options.names) or (values - {""} > {"-1"} and not {"0", "1"} <= values)
-    if all(map(missing, values)):  # the Hub's data sets mark a hidden label with -1
+    values, mapping = _labels(columns, options)
+    counted = {value for value in values if not is_left_out(value, mapping)}
+    if roles["label"] is not None and not counted:
         roles["label"] = None
+        table.notes.append(f"No row of {name} has a label that counts, so quality is agreement with the original.")
     at = {role: index for role, index in roles.items() if index is not None}
-    lacks = {"text": lambda cell: not task.read_text(cell), "pair": lambda cell: not cell, "label": missing}
+    lacks = {"text": lambda x: not task.read_text(x), "pair": lambda x: not x, "label": lambda x: x not in counted}
     faults = [next((role for role in at if lacks[role](cells[at[role]])), None) for _, cells in columns.rows]
     rows = [row for row, fault in zip(columns.rows, faults, strict=True) if not fault]
     if not rows:
@@ -99,7 +107,6 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
 
     cells = {role: [row[index] for _, row in rows] for role, index in at.items()}
     texts = list(map(task.read_text, cells["text"]))
-    mapping = {theirs: ours for theirs, ours in options.labels.items() if ours is not None}
     try:
         labels = task.read_labels(cells["label"], texts, options.names, mapping) if "label" in cells else None
     except BadLabel as bad:

@@ -1,24 +1,33 @@
 """Reads a file of any format, or data in memory, into one form: numbered rows of text cells."""
 
+import codecs
 import json
 import zipfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
 
 from workbench.core import WorkbenchError
+from workbench.core.examples import well_formed
 from workbench.data import MAX_BYTES, MAX_CELL, MAX_ROWS, ReadOptions
 from workbench.data.delimited import read_cells
 
 MAX_UNPACKED = 5 * MAX_BYTES
+SPLITS = ("test", "validation", "valid", "val", "dev", "eval", "train")
 Row = tuple[int, list[str]]
+
+
+class BadSheet(WorkbenchError):
+    """One sheet cannot be read. `sheets` names them all, so that the user can choose another."""
+
+    sheets: list[str]
 
 
 @dataclass
@@ -63,28 +72,60 @@ def from_memory(data: Any, name: str, label_names: Sequence[str] = ()) -> Table:
     return _table(frame, name, named, header_row=0)
 
 
-def _decoded(path: Path, options: ReadOptions) -> str:
-    decoded = charset_normalizer.from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if decoded is None or "\0" in str(decoded):
-        raise WorkbenchError(f"{path.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV UTF-8.")
-    text = str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def _decoded(path: Path, options: ReadOptions) -> tuple[str, list[str]]:
+    """Return the file's text, with a note if its encoding was not certain."""
+    raw, named, notes = path.read_bytes(), options.encoding, []
+    encoding: str = json.detect_encoding(raw)  # UTF-8, unless the first bytes show UTF-16 or UTF-32
+    fix = "Name its encoding under Data, with encoding='cp1250' or with --encoding, or save it as UTF-8."
+    # Only ISO 2022, which is full of escape characters, passes for UTF-8 without being it.
+    if encoding == "utf-8" and (raw.decode(errors="ignore").encode() != raw or (raw.isascii() and b"\x1b$" in raw)):
+        encoding = named or "cp1252"
+        notes = [] if named else [f"{path.name} is not UTF-8, and was read as cp1252. Do letters look wrong? {fix}"]
+    try:
+        codecs.lookup(named or encoding)
+        text = raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except LookupError:
+        raise WorkbenchError(f"There is no text encoding {named!r}. Give one such as cp1250 or shift_jis.") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise WorkbenchError(f"{path.name} is not text in the encoding {encoding}. {fix}")
     _require_at_most(path.name, text.count("\n") if path.suffix.lower() != ".json" else 0, 0)
-    return text
+    return text, notes
 
 
 def _text(path: Path, options: ReadOptions) -> Table:
-    if (text := _decoded(path, options)).lstrip().startswith(('{"', "[{", "[\n", "{\n")):
+    text, notes = _decoded(path, options)
+    if text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
         raise WorkbenchError(f"{path.name} looks like JSON. Give it a name that ends in .json or .jsonl.")
-    return _table(read_cells(text, path.name), path.name, unit="Line", header_row=options.header_row)
+    table = _table(read_cells(text, path.name), path.name, unit="Line", header_row=options.header_row)
+    return replace(table, notes=notes + table.notes)
 
 
 def _json(path: Path, options: ReadOptions) -> Table:
     """Read a file that holds one JSON value, or one on each line."""
-    text, values, end, decoder = _decoded(path, options), [], 0, json.JSONDecoder()
+    (text, notes), values, end, decoder = _decoded(path, options), list[Any](), 0, json.JSONDecoder()
     while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
         value, end = decoder.raw_decode(text, start)
-        values.append(value)
-    content = values[0] if len(values) == 1 and path.suffix.lower() == ".json" else values
+        values += value if _is_records(value) else [value]
+    one = values[0] if len(values) == 1 and not _is_records(value) else None
+    parts = {key: x for key, x in one.items() if x and isinstance(x, list | dict)} if isinstance(one, dict) else {}
+    splits = {key: x for key, x in parts.items() if key.casefold() in SPLITS or all(map(_is_records, parts.values()))}
+    if len(splits) > 1 or {key.casefold() for key in splits} & set(SPLITS):
+        order = SPLITS[::-1] if options.role == "calibration" else SPLITS
+        usual = next((key for name in order for key in splits if key.casefold() == name), None)
+        table = _sheet(splits, usual, path.name, options, lambda split: _records(split, path.name))
+    else:
+        whole = isinstance(one, list) and len(set(map(type, one))) == 1  # and not one row, such as ["dull", 0]
+        table = _records(one if one and (whole or (parts and path.suffix.lower() == ".json")) else values, path.name)
+    return replace(table, notes=notes + table.notes)
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
+
+
+def _records(content: Any, name: str) -> Table:
     if isinstance(content, dict):
         lists = [value for value in content.values() if isinstance(value, list)]
         if {"columns", "data"} <= content.keys():
@@ -98,13 +139,18 @@ def _json(path: Path, options: ReadOptions) -> Table:
             for paragraph in article["paragraphs"]
             for asked in paragraph["qas"]
         ]
-    return from_memory(content, path.name)
+    return from_memory(content, name)
 
 
 def _parquet(path: Path, options: ReadOptions) -> Table:
-    about = pyarrow.parquet.read_metadata(path)
-    size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
-    _require_at_most(path.name, about.num_rows, size)
+    with pyarrow.parquet.ParquetFile(path) as file:
+        size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+        _require_at_most(path.name, file.metadata.num_rows, size)
+        # That size counts a repeated text once, so the true one is added up a few rows at a time.
+        batches = file.iter_batches(min(1024, max(16, MAX_UNPACKED // (size + 1))))
+        columns = (x.dictionary_decode() if hasattr(x, "dictionary") else x for part in batches for x in part.columns)
+        for unpacked in accumulate(column.nbytes for column in columns):
+            _require_at_most(path.name, 0, unpacked)
     return from_memory(pd.read_parquet(path), path.name)
 
 
@@ -113,13 +159,23 @@ def _workbook(path: Path, options: ReadOptions) -> Table:
         with zipfile.ZipFile(path) as archive:
             _require_at_most(path.name, 0, sum(entry.file_size for entry in archive.infolist()))
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
-    title = max(sheets, key=lambda title: len(sheets[title]))
-    if options.sheet and not (title := next((x for x in sheets if x.casefold() == options.sheet.casefold()), "")):
-        raise WorkbenchError(f"{path.name} has no sheet {options.sheet!r}. Its sheets are {', '.join(sheets)}.")
-    table = _table(sheets[title].set_axis(sheets[title].index + 1), path.name, header_row=options.header_row)
-    table.sheets = [title, *(other for other, sheet in sheets.items() if other != title and not sheet.empty)]
-    if len(table.sheets) > 1 and not options.sheet:
-        table.notes.append(f"Of the sheets in {path.name}, the longest was read: {title}.")
+    sheets = {title: sheet.set_axis(sheet.index + 1) for title, sheet in sheets.items() if not sheet.empty} or sheets
+    return _sheet(sheets, None, path.name, options, lambda x: _table(x, path.name, header_row=options.header_row))
+
+
+def _sheet(sheets: dict, usual: str | None, name: str, options: ReadOptions, read: Callable[[Any], Table]) -> Table:
+    """Read the sheet or split that the user chose, or else the usual one, or else the longest."""
+    title = options.sheet or usual or max(sheets, key=lambda title: len(sheets[title]))
+    titles = sorted(sheets, key=lambda other: other.casefold() != title.casefold())
+    try:
+        if titles[0].casefold() != title.casefold():
+            raise WorkbenchError(f"{name} has no sheet {title!r} with rows. Its sheets are {', '.join(sheets)}.")
+        table = replace(read(sheets[titles[0]]), sheets=titles)
+    except WorkbenchError as error:
+        (bad := BadSheet(str(error))).sheets = titles
+        raise bad from None
+    if len(titles) > 1 and not options.sheet:
+        table.notes.append(f"{name} holds {', '.join(sheets)}, of which {title} was read. sheet= chooses another.")
     return table
 
 
@@ -129,13 +185,15 @@ READERS |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook)
 
 def _require_at_most(name: str, rows: int, unpacked: int) -> None:
     if rows > MAX_ROWS or unpacked > MAX_UNPACKED:
-        excess = f"has more than {MAX_ROWS:,} rows" if rows > MAX_ROWS else f"unpacks to {unpacked // 10**6:,} MB"
+        excess = (
+            f"has more than {MAX_ROWS:,} rows" if rows > MAX_ROWS else f"unpacks to over {MAX_UNPACKED // 10**6} MB"
+        )
         raise WorkbenchError(f"{name} {excess}. Give a sample of it.")
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, str):
-        return value.strip()
+        return well_formed(value).strip()
     if isinstance(value, Mapping):  # SQuAD's answers keep their words under this key
         return _cell(value["text"]) if "text" in value else json.dumps(value, default=str)
     if isinstance(value, list | tuple | np.ndarray):
@@ -162,14 +220,6 @@ def _table(
         if header_row and rows[first][0] != header_row:
             raise WorkbenchError(f"{unit} {header_row} of {name} is empty, so it is no header. Choose another.")
     rows, notes = rows[first:], [f"What stands above {unit.lower()} {rows[first][0]} of {name} was taken for a title."]
-    ends = [max(index for index, cell in enumerate(cells) if cell) + 1 for _, cells in rows]
-    width = max(ends[0], Counter(ends).most_common(1)[0][0])
-    for (number, _), end in zip(rows, ends, strict=True):
-        if end > width and unit == "Line":
-            raise WorkbenchError(
-                f"Line {number} of {name} has {end} columns where the others have {width}. "
-                "Put quotes around a text that contains the separator."
-            )
-    used = [column for column in range(max(ends)) if any(cells[column] for _, cells in rows)]
+    used = [column for column in range(frame.shape[1]) if any(cells[column] for _, cells in rows)]
     rows = [(number, [cells[column] for column in used]) for number, cells in rows]
     return Table(name, rows, named, unit, notes if first else [])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,16 +20,30 @@ Entity = tuple[int, int, str]
 WORD = r"\w+|[^\w\s]"
 
 
-def entities(tags: Sequence[str]) -> set[Entity]:
-    """Return the entities as CoNLL counts them. A tag with no prefix, such as a part of speech, is one by itself."""
+def entities(tags: Sequence[str], names: Sequence[str] = ("O",)) -> set[Entity]:
+    """Return the entities as CoNLL counts them, given the model's tags in `names`.
+
+    Equal tags with no prefix join into one entity. If the model has no O, as for parts of speech, each stands alone.
+    """
     found: list[Entity] = []
+    before = "O"
     for index, tag in enumerate(tags):
-        prefix, kind = (tag[0], tag[2:]) if labels.TAG.fullmatch(tag) else ("S", tag)
-        if prefix in "IEL" and found and found[-1][1:] == (index - 1, kind) and tags[index - 1][0] in "BI":
+        prefix, kind = (tag[0], tag[2:]) if labels.TAG.fullmatch(tag) else ("I" if "O" in names else "S", tag)
+        if prefix in "IEL" and before in "BI" and found[-1][2] == kind:
             found[-1] = (found[-1][0], index, kind)
         elif prefix != "O":
             found.append((index, index, kind))
+        before = prefix
     return set(found)
+
+
+def _in_model_scheme(tags: list[str], names: set[str]) -> list[str]:
+    """Return the tags with B- and I- added or removed, where that makes them the model's. `names` is casefolded."""
+    forms = (
+        (tag, f"{'I' if tag == before else 'B'}-{tag}", f"I-{tag}", re.sub("^[BIESLU]-", "", tag))
+        for before, tag in pairwise(["", *tags])
+    )
+    return [next((form for form in each if form.casefold() in names), each[0]) for each in forms]
 
 
 def by_word(tokens: np.ndarray, text: str, pattern: str) -> tuple[list[tuple[int, int]], np.ndarray]:
@@ -56,8 +71,9 @@ class Entities(TextTask):
         for index, (row, text) in enumerate(zip(rows, texts, strict=True)):
             if len(row) != len(text.split()):
                 raise labels.BadLabel(index, f"{len(text.split())} words and {len(row)} tags. Give each word a tag.")
+        known = {name.casefold() for name in (*names, *mapping)}
         try:
-            found = iter(labels.ids([tag for row in rows for tag in row], names, mapping))
+            found = iter(labels.ids([tag for row in rows for tag in _in_model_scheme(row, known)], names, mapping))
         except labels.BadLabel as bad:
             bad.index = int(np.searchsorted(np.cumsum([len(row) for row in rows]), bad.index, "right"))
             raise
@@ -75,9 +91,9 @@ class Entities(TextTask):
         names = label_names(files.config)
 
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
-            text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else ())
+            text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else (), names)
             (places, a), (_, b) = (by_word(x, text, r"\S+" if examples.labels else WORD) for x in (ours, theirs))
-            found, original = (entities([names[tag] for tag in logits.argmax(-1)]) for logits in (a, b))
+            found, original = (entities([names[tag] for tag in logits.argmax(-1)], names) for logits in (a, b))
 
             def listed(some: set[Entity]) -> str:
                 return ", ".join(_entity_text(x, places, text) for x in sorted(some) if x[1] < len(places))
@@ -98,7 +114,7 @@ class Entities(TextTask):
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         (places, logits), names = by_word(rows[0], asked.texts[0], WORD), label_names(files.config)
-        found, confidence = entities([names[tag] for tag in logits.argmax(-1)]), softmax(logits).max(-1)
+        found, confidence = entities([names[tag] for tag in logits.argmax(-1)], names), softmax(logits).max(-1)
         return {
             _entity_text(x, places, asked.texts[0]): float(confidence[x[0] : x[1] + 1].mean()) for x in sorted(found)
         }

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 TAG = re.compile(r"O|[BIESLU]-\S*")
@@ -36,17 +37,32 @@ def items(cell: str) -> list[str] | None:
 def _key(label: str) -> str:
     """Return a label in normal form, so that 1, 1.0 and 1E+00 are the same label."""
     label = label.strip().casefold()
-    return f"{float(label.replace(',', '.')):.15g}" if NUMBER.fullmatch(label) else label
+    return f"{round(float(label.replace(',', '.')), 6) + 0.0:.15g}" if NUMBER.fullmatch(label) else label
 
 
-def _lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> dict[str, int | None]:
+def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, int | None]:
     """Return each value's class id or None. Numbers count as label names if they all are, and otherwise as ids."""
     by_name, by_id = {_key(name): index for index, name in enumerate(names)}, {str(i): i for i in range(len(names))}
-    given = {_key(value): _key(target) for value, target in mapping.items()}
-    keys = {value: given.get(_key(value), _key(value)) for value in dict.fromkeys(values)}
-    numbers = {key for key in keys.values() if key.isdigit()}
-    known = by_id | by_name if numbers <= by_name.keys() else by_name | by_id
-    return {value: known.get(key) for value, key in keys.items()}
+    given = {_key(value): target and _key(target) for value, target in mapping.items()}
+    keys = {value: _key(value) for value in dict.fromkeys(values)}
+    numbers = {x for x in (*keys.values(), *given) if NUMBER.fullmatch(x) and (x != "-1" or given.get(x, x))}
+    counted = {key.split()[0]: index for key, index in by_name.items() if re.match(r"\d+\b", key)}  # as in "4 stars"
+    if numbers <= counted.keys() and len(counted) == len(names):
+        known = by_name | counted
+    elif numbers <= by_id.keys() or min(map(float, numbers)) == 0:
+        known = by_name | by_id
+    else:  # on a scale such as 1 to 5 or -1 to 1, the label 1 is no id
+        known = {key: index for key, index in by_name.items() if key not in numbers}
+    targets = by_id | by_name if {x for x in given.values() if x and x.isdigit()} <= by_name.keys() else by_name | by_id
+    return {value: targets.get(given[key] or "") if key in given else known.get(key) for value, key in keys.items()}
+
+
+def with_hidden(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, Any]:
+    """Return the mapping, with -1 left out where it marks a hidden label and cannot be the low end of a scale."""
+    keys = set(map(_key, set(values)))
+    scale = keys != {"-1"} and (keys <= {"-1", "0", "1"} or "-2" in keys)
+    hidden = "-1" in keys and not scale and "-1" not in map(_key, (*names, *mapping))
+    return {**mapping, "-1": None} if hidden else dict(mapping)
 
 
 def is_left_out(value: str, mapping: Mapping[str, str | None]) -> bool:
@@ -56,17 +72,17 @@ def is_left_out(value: str, mapping: Mapping[str, str | None]) -> bool:
 
 def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, str | None]:
     """Return the model's name for each of the file's labels, or a suggestion where the labels are not the model's."""
-    found = _lookup(values, names, {label: target for label, target in mapping.items() if target is not None})
+    found = lookup(values, names, mapping)
     distinct = {_key(value): value for value in found}
     order = sorted(distinct, key=lambda key: (float(key) if NUMBER.fullmatch(key) else 0, key))
     if len(order) > MAX_OFFERED:
         return {}
-    if None in found.values() and not mapping:
-        return {distinct[key]: name for key, name in zip(order, _suggestions(order, names, found), strict=True)}
-    known = {
-        value: None if index is None or is_left_out(value, mapping) else names[index] for value, index in found.items()
-    }
-    return {distinct[key]: known[distinct[key]] for key in order}
+    offered = {key: None if (index := found[distinct[key]]) is None else names[index] for key in order}
+    chosen = set(map(_key, mapping))
+    if any(name is None and key not in chosen for key, name in offered.items()):
+        suggested = zip(order, _suggestions(order, names, found), strict=True)
+        offered |= {key: name for key, name in suggested if key not in chosen and not (chosen and offered[key])}
+    return {distinct[key]: name for key, name in offered.items()}
 
 
 def _suggestions(keys: list[str], names: Sequence[str], found: Mapping[str, int | None]) -> list[str | None]:
@@ -81,14 +97,16 @@ def _suggestions(keys: list[str], names: Sequence[str], found: Mapping[str, int 
     return [exact.get(key) or next((by_mood.get(x) for x in MOODS if key in MOODS[x]), None) for key in keys]
 
 
-def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str]) -> list[int]:
-    found = _lookup(values, names, mapping)
+def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> list[int]:
+    found = lookup(values, names, mapping)
     if unknown := [value for value, index in found.items() if index is None]:
-        guess = offer(values, names, mapping)
+        unknown.sort(key=lambda value: _key(value) in map(str, range(len(names))))  # name one that is no id
+        guess = offer([*values, *mapping], names, mapping)
         choices = ", ".join(f"{index} or {name}" for index, name in enumerate(names[:12]))
         fix = f"Use {choices}, or map your labels to those under Data, with labels= or with --labels."
-        if any(guess.values()) and not mapping:
-            fix += f" A likely mapping is labels={guess}, where None leaves a label's rows out."
+        fix += " A label that is mapped to None has its rows left out."
+        if any(guess.get(value) for value in unknown):
+            fix += f" A likely mapping is labels={guess}."
         raise BadLabel(values.index(unknown[0]), f"the label {unknown[0][:60]!r}, which the model does not know. {fix}")
     return [found[value] or 0 for value in values]
 

@@ -17,6 +17,7 @@ from workbench.ui.listing import short_name
 from workbench.ui.widgets import Download, button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
 
+ENCODINGS = ("cp1250", "cp1251", "cp1252", "cp1254", "mac_roman", "shift_jis", "gb18030")
 NONE = ("none", "")
 ARCHIVE = 500_000_000, "A results.zip", "Drag it into the file browser, and type its name here."
 
@@ -68,6 +69,11 @@ class DataPanel(w.VBox):
         if settings.data is None:
             return
         sheet = w.Dropdown(options=found.sheets, description="Sheet")
+        if found.sheets and (settings.sheet or found.sheets[0]).casefold() != found.sheets[0].casefold():
+            sheet.value = None  # the chosen sheet is not in the file, so any of these is a change
+        encoding = w.Combobox(settings.encoding or "", options=ENCODINGS, description="Encoding")
+        encoding.placeholder, encoding.continuous_update = "UTF-8, or else cp1252", False
+        on_change(lambda: self._choose(encoding=encoding.value.strip() or None), encoding)
         header = w.BoundedIntText(found.header_row, max=10**6, description="Header row", tooltip="0 if there is none")
         on_change(lambda: self._choose(sheet=sheet.value, header_row=None, columns=None, labels=None), sheet)
         on_change(lambda: self._choose(header_row=header.value, columns=None, labels=None), header)
@@ -79,9 +85,8 @@ class DataPanel(w.VBox):
             if title and (role != "label" or task.label_column)
         }
         on_change(lambda: self._choose(columns={role: x.value or None for role, x in roles.items()}), *roles.values())
-        self.columns.children = (
-            [sheet] * (len(found.sheets) > 1) + [header] * is_path(settings.data) + [*roles.values()]
-        )
+        sheets = [sheet] * (len(found.sheets) > 1 or (bool(found.sheets) and sheet.value is None))
+        self.columns.children = sheets + [header, encoding] * is_path(settings.data) + [*roles.values()]
         options = [("leave out", ""), *((name, name) for name in found.model_labels)]
         self.labels.children = [
             w.Dropdown(options=options, value=name or "", description=label, tooltip=f"Read {label} as")
