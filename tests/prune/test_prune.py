@@ -10,9 +10,10 @@ import transformers
 import workbench as wb
 from workbench.engine.pool import WORKERS
 from workbench.measure.verification import load_cases
+from workbench.models.families import FAMILIES
 from workbench.models.hub import local_source
 from workbench.models.loading import load, tensors
-from workbench.models.structure import find_sublayers, matrix
+from workbench.models.structure import known_sublayers, matrix
 from workbench.prune import budget, ranking
 
 
@@ -34,7 +35,7 @@ def test_losses_are_what_a_refit_leaves():
 
 
 def described(losses):
-    return SimpleNamespace(order=range(4), weights=400, losses=list(enumerate(losses)))
+    return SimpleNamespace(order=range(4), weights=400, grouped={}, losses=list(enumerate(losses)))
 
 
 def test_the_budget_follows_loss_and_time():
@@ -73,10 +74,10 @@ def test_moving_the_slider_does_not_start_over(bench, stages):
     assert "rank_units" not in stages
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", [name for name in tiny.FAMILIES if name in FAMILIES])
 def test_cutting_a_unit_equals_silencing_it(family, name):
     cut, silenced = (load(local_source(str(family(name))), tiny.TASK) for _ in range(2))
-    for ours, theirs in zip(find_sublayers(cut.model), find_sublayers(silenced.model), strict=True):
+    for ours, theirs in zip(known_sublayers(cut.model), known_sublayers(silenced.model), strict=True):
         kept = [unit for unit in range(ours.units) if unit % 3]
         matrix(theirs.out_proj)[:, theirs.columns(list(range(0, ours.units, 3)))] = 0
         ours.cut(kept)
@@ -92,7 +93,7 @@ def test_every_family_is_pruned_saved_and_loaded(open_bench, family, name, tmp_p
     assert run.ok, run
     assert run.recipe.sparsity == pytest.approx(0.4, abs=0.05)
     assert len(run.recipe.neurons) == (1 if name == "albert" else 2)
-    assert ("partly-pruned" in [finding.code for finding in run.findings]) == (name == "llama")
+    assert "partly-pruned" not in [finding.code for finding in run.findings]
     model = wb.load_pruned(bench.save_pytorch(run, tmp_path / "pruned"))
     assert 4 * model.num_parameters() < 0.95 * run.size.original
     for batch, expected in load_cases(run.folder / "cases.npz"):
@@ -129,7 +130,7 @@ def test_the_refit_beats_the_cut_alone(bench, monkeypatch, stages):
 
 def test_bigbird_keeps_its_cut_when_it_swaps_its_attention():
     model = tiny.build("big_bird", attention_type="block_sparse", block_size=4, num_random_blocks=1)
-    for sublayer in find_sublayers(model):
+    for sublayer in known_sublayers(model):
         sublayer.cut([1, 2])
     for length in (64, 8):
         assert model(torch.full((1, length), 7)).logits.shape == (1, 2)

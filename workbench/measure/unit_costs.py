@@ -15,12 +15,12 @@ from workbench.quantize.recipes import quantize
 
 def unit_costs(sublayers: list[RankedSublayer], length: int, threads: int) -> list[tuple[float, float]]:
     """Return each sub-layer's fixed milliseconds and its milliseconds for each unit: a line through two sizes."""
-    keys = [(s.kind, s.width, s.size, len(s.order), s.first_token_only) for s in sublayers]
+    keys = [(s.kind, s.width, s.size, len(s.order), s.first_token_only, s.gated) for s in sublayers]
     lines = {}
     for key in dict.fromkeys(keys):
-        kind, width, size, units, first_only = key
+        kind, width, size, units, first_only, gated = key
         counts = (max(1, units // 12), units)
-        sessions = [open_session(_sublayer(kind, width, size, count, first_only), threads) for count in counts]
+        sessions = [open_session(_sublayer(kind, width, size, count, first_only, gated), threads) for count in counts]
         x = np.random.default_rng(0).normal(size=(1, length, width)).astype(np.float32)
         times = race([partial(session.run, None, {"x": x}) for session in sessions], seconds=0.3, pause=0)
         few, whole = np.median(times, axis=1)
@@ -30,7 +30,7 @@ def unit_costs(sublayers: list[RankedSublayer], length: int, threads: int) -> li
     return [(s.calls * lines[key][0], s.calls * lines[key][1]) for key, s in zip(keys, sublayers, strict=True)]
 
 
-def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool) -> ir.Model:
+def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool, gated: bool) -> ir.Model:
     x = ir.val("x", ir.DataType.FLOAT, [1, "length", width])
     end = ir.node("Identity", [x], outputs=[ir.val("y", ir.DataType.FLOAT)])
     model = ir.Model(ir.Graph([x], end.outputs, nodes=[end], opset_imports={"": 20}, name="sublayer"), ir_version=9)
@@ -45,6 +45,7 @@ def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool) ->
         mixed = add("MultiHeadAttention", *parts, domain=CONTRIB, num_heads=units)
     else:
         mixed = add("Gelu", linear(stream, width, inner))
+        mixed = add("Mul", mixed, linear(stream, width, inner)) if gated else mixed
     end.replace_input_with(0, add("Add", stream, linear(mixed, inner, width)))
     quantize(model, Recipe(quantize="int8-dynamic", embeddings="fp32"), {})
     return model

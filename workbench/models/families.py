@@ -1,10 +1,8 @@
-"""Where each family of models keeps its heads and neurons. Paths start at a transformer block."""
+"""Where the classic families keep their heads and neurons. Paths start at a block. `discovery` finds the others'."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -16,15 +14,21 @@ class Part:
     out_proj: str
     stream: str | None
     """The module whose input the output projection's result is added to."""
-    stacked: int = 1
-    """How many projections one layer holds end to end: 3 where query, key and value share a layer."""
+    layouts: tuple[str, ...] = ()
+    """For each input projection, the runs of rows that it holds end to end. "u", the default, has a slice for each
+    unit, and "g" one for each group of heads that share a key and a value. Stacked query, key and value are "ugg"."""
     resize: Callable[[Any, list[int], int], None] | None = None
     """Tells the block which heads are left, and their size."""
+    size: int = 0
+    """The columns in a unit. Only a discovered part has this field and the following ones."""
+    heads: bool = False
+    tokens_first: bool = False
+    """Whether the block's tensors are tokens by texts, and not texts by tokens."""
 
 
 @dataclass(frozen=True)
 class Family:
-    attention: Part | None
+    attention: Part
     feed_forward: Part
 
 
@@ -77,18 +81,7 @@ FAMILIES = {
     "mpnet": Family(replace(_MPNET_ATTENTION, resize=_resize_mpnet), _BERT_FFN),
     "albert": Family(_ALBERT_ATTENTION, Part(("ffn",), "ffn_output", "ffn")),
     "gpt2": Family(
-        Part(("attn.c_attn",), "attn.c_proj", "ln_1", stacked=3, resize=_head_count_setter("attn")),
+        Part(("attn.c_attn",), "attn.c_proj", "ln_1", ("uuu",), resize=_head_count_setter("attn")),
         Part(("mlp.c_fc",), "mlp.c_proj", "ln_2"),
     ),
 }
-
-
-def guess(block: torch.nn.Module, width: int) -> Family | None:
-    """Guess an unknown family's feed-forward: the one layer that narrows to `width`, and those that feed it."""
-    linears = {name: module for name, module in block.named_modules() if isinstance(module, torch.nn.Linear)}
-    out_projs = [name for name, layer in linears.items() if layer.out_features == width < layer.in_features]
-    if len(out_projs) != 1:
-        return None
-    shape = (linears[out_projs[0]].in_features, width)
-    in_projs = tuple(name for name, layer in linears.items() if layer.weight.shape == shape)
-    return Family(None, Part(in_projs, out_projs[0], None)) if in_projs else None

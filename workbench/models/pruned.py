@@ -1,6 +1,8 @@
 """Saves and loads a pruned PyTorch model, whose layers no longer have the sizes in its config."""
 
 import json
+from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,16 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from workbench.core import WorkbenchError
-from workbench.models.structure import find_sublayers
+from workbench.models.families import Part
+from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_sublayers, matrix
 from workbench.tasks.config import POOLING
 from workbench.tasks.pooling import Pooling
 
 LAYOUT = "pruning.json"
 # Under another name than transformers looks for, so that from_pretrained() refuses the folder outright.
 WEIGHTS = "pruned.safetensors"
-FORMAT = 1
+FORMAT = 2
+"""Format 2 adds "parts", which describes discovered sub-layers. A model without any is written as format 1."""
 Kept = dict[str, list[int]]
 """For each cut sub-layer, the original numbers of the units that it has left."""
 
@@ -36,13 +40,20 @@ def save(model: Any, folder: Path, kept: Kept) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    safetensors.torch.save_model(model, str(folder / WEIGHTS))
-    (folder / LAYOUT).write_text(json.dumps({"format": FORMAT, "kept": layout}))
+    # A tied parameter is stored once. Views of one tensor are stored apart, because safetensors refuses them.
+    state = sorted(model.state_dict(keep_vars=True).items(), reverse=True)
+    weights = dict({id(x): (name, x.detach()) for name, x in state}.values())
+    users = Counter(x.untyped_storage().data_ptr() for x in weights.values())
+    apart = {name: x.clone() if users[x.untyped_storage().data_ptr()] > 1 else x for name, x in weights.items()}
+    safetensors.torch.save_file({name: x.contiguous() for name, x in apart.items()}, folder / WEIGHTS)
+    parts = {name: asdict(x.part) for name, x in model.named_modules() if isinstance(getattr(x, "part", None), Part)}
+    content = {"format": FORMAT, "parts": parts} if parts else {"format": 1}
+    (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))
 
 
 def load(folder: Path, attention: str | None = None) -> Any:
     layout = json.loads((folder / LAYOUT).read_bytes())
-    if layout.get("format") != FORMAT:
+    if layout.get("format") not in (1, FORMAT):
         raise WorkbenchError(f"{folder / LAYOUT} was written by a newer release. Upgrade Transformer Workbench.")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with no_init_weights():
@@ -61,9 +72,19 @@ def load(folder: Path, attention: str | None = None) -> Any:
         seen |= {id(parameter)} if name in stored else set()
     if hasattr(config, POOLING):
         model.pooling = Pooling(getattr(config, POOLING))
-    for sublayer in find_sublayers(model):
-        if sublayer.name in layout["kept"]:
-            sublayer.cut(layout["kept"][sublayer.name])
+    known = {sublayer.name: sublayer for sublayer in known_sublayers(model)}
+    for name, units in layout["kept"].items():
+        (known.get(name) or _sublayer(model, name, layout.get("parts", {}).get(name))).cut(units)
     safetensors.torch.load_model(model, folder / WEIGHTS)
     model.kept_units = layout["kept"]
     return model.eval()
+
+
+def _sublayer(model: Any, name: str, stored: dict[str, Any] | None) -> Sublayer:
+    """Return a discovered sub-layer. Format 1 has only feed-forwards, fed by the layers of the transposed shape."""
+    path, block = next(pair for pair in find_blocks(model).items() if name.startswith(f"{pair[0]}."))
+    if stored:
+        return Sublayer.of(path, block, Part(**stored))
+    shape = matrix(model.get_submodule(name)).T.shape
+    in_projs = tuple(key for key, x in block.named_modules() if isinstance(x, LINEAR) and matrix(x).shape == shape)
+    return Sublayer.of(path, block, Part(in_projs, name.removeprefix(f"{path}."), None, size=1))

@@ -1,8 +1,11 @@
-"""Finds a model's sub-layers, and physically removes heads and neurons from them."""
+"""A model's blocks and sub-layers, and how heads and neurons are physically removed from them."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from workbench.core import Fault
-from workbench.models.families import FAMILIES, Part, guess
+from workbench.models.families import FAMILIES, Part
 
 LINEAR = (torch.nn.Linear, Conv1D)
 
@@ -31,6 +34,16 @@ def assign(layer: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         layer.bias = torch.nn.Parameter(bias.contiguous(), layer.bias.requires_grad)
 
 
+class LayerConfig:
+    """The model's config with one layer's own head counts. It is not a copy, so it follows a change of attention."""
+
+    def __init__(self, config: Any, **counts: int) -> None:
+        vars(self).update(counts, shared=config)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(None if name.startswith("__") else vars(self).get("shared"), name)
+
+
 @dataclass
 class Sublayer:
     """One attention or feed-forward. Its units are heads of `size` columns, or neurons of one."""
@@ -40,6 +53,10 @@ class Sublayer:
     kind: str
     part: Part
     size: int
+
+    @classmethod
+    def of(cls, block_name: str, block: Any, part: Part) -> "Sublayer":
+        return cls(block_name, block, "heads" if part.heads else "neurons", part, part.size)
 
     @property
     def name(self) -> str:
@@ -54,19 +71,50 @@ class Sublayer:
         return matrix(self.out_proj).shape[1] // self.size
 
     @property
-    def weights(self) -> int:
-        layers = [self.out_proj, *(proj for _, proj in self._in_projs() if isinstance(proj, LINEAR))]
-        return sum(layer.weight.numel() for layer in layers)
+    def owner(self) -> Any:
+        """The module that holds the input projections."""
+        return self.block.get_submodule(self.part.in_projs[0].rpartition(".")[0])
+
+    @property
+    def linears(self) -> list[Any]:
+        return [self.out_proj, *(proj for _, proj, _ in self._in_projs() if isinstance(proj, LINEAR))]
+
+    @property
+    def groups(self) -> int:
+        """The number of key and value heads. Where none is shared, each unit is a group of its own."""
+        for _, proj, layout in self._in_projs():
+            if "g" in layout:
+                return (len(matrix(proj)) // self.size - layout.count("u") * self.units) // layout.count("g")
+        return self.units
+
+    def groups_of(self, kept: list[int]) -> list[int]:
+        """Return the groups that these units need. Each must serve equally many, so an uneven choice repeats some."""
+        share = self.units // self.groups
+        groups = [unit // share for unit in sorted(kept)]
+        return groups[:: math.gcd(*Counter(groups).values()) or 1]
+
+    def weights(self, kept: list[int]) -> int:
+        """Return the number of weights that these units use."""
+        layers = [(proj, layout) for _, proj, layout in self._in_projs() if isinstance(proj, LINEAR)]
+        inputs = sum(len(self._rows(len(matrix(x)), layout, kept)) * matrix(x).shape[1] for x, layout in layers)
+        return inputs + len(matrix(self.out_proj)) * len(kept) * self.size
+
+    def by_text(self, values: torch.Tensor, texts: int) -> torch.Tensor:
+        """Return values from within the sub-layer as texts by tokens by columns."""
+        if values.ndim == 2:
+            return values.unflatten(0, (texts, -1))
+        return values.transpose(0, 1) if self.part.tokens_first else values
 
     def columns(self, units: list[int]) -> torch.Tensor:
         return _slices(units, self.size)
 
     def cut(self, kept: list[int]) -> None:
         """Keep these units. With none kept, one stays with zero weights, which the export then folds away."""
-        units, left = self.units, kept or [0]
-        for path, proj in self._in_projs():
-            length = len(proj if isinstance(proj, torch.Tensor) else matrix(proj)) // self.part.stacked
-            rows = torch.cat([_slices(left, length // units) + i * length for i in range(self.part.stacked)])
+        left = kept or [0]
+        groups, columns = len(self.groups_of(left)), self.units * self.size
+        projs = list(self._in_projs())
+        chosen = [self._rows(len(x if torch.is_tensor(x) else matrix(x)), layout, left) for _, x, layout in projs]
+        for (path, proj, _), rows in zip(projs, chosen, strict=True):
             if isinstance(proj, torch.Tensor):
                 owner, _, name = path.rpartition(".")
                 setattr(self.block.get_submodule(owner), name, torch.nn.Parameter(proj[rows], proj.requires_grad))
@@ -75,12 +123,35 @@ class Sublayer:
         assign(self.out_proj, matrix(self.out_proj)[:, self.columns(left)] * bool(kept), None)
         if self.part.resize:
             self.part.resize(self.block, left, self.size)
+        if self.part.heads:
+            self._set_counts(len(left), groups, columns)
+        if self.part.size:
+            self.out_proj.part = self.part  # saved with the model, which then loads without another discovery
 
-    def _in_projs(self) -> Iterator[tuple[str, Any]]:
-        for path in self.part.in_projs:
+    def _set_counts(self, heads: int, groups: int, columns: int) -> None:
+        """Tell a discovered attention its new sizes, under the names that transformers uses for them."""
+        owner, counts = self.owner, {"num_attention_heads": heads, "num_key_value_heads": groups}
+        sizes = counts | {"num_kv_heads": groups, "num_key_value_groups": heads // groups}
+        sizes |= dict.fromkeys(("num_heads", "n_heads", "n_head"), heads)
+        widths = ("all_head_size", "split_size", "inner_dim", "embed_dim", "hidden_size")
+        sizes |= {name: heads * self.size for name in widths if getattr(owner, name, None) == columns}
+        vars(owner).update({name: value for name, value in sizes.items() if name in vars(owner)})
+        if "ugg" in self.part.layouts and hasattr(owner, "config"):  # it may split its projection by the config
+            owner.config = LayerConfig(owner.config, **counts)
+
+    def _rows(self, length: int, layout: str, kept: list[int]) -> torch.Tensor:
+        """Return the rows that these units use, of an input projection with `length` rows."""
+        slices, start = [], 0
+        for letter in layout:
+            slices += [start + index for index in (kept if letter == "u" else self.groups_of(kept))]
+            start += self.units if letter == "u" else self.groups
+        return _slices(slices, length // start)
+
+    def _in_projs(self) -> Iterator[tuple[str, Any, str]]:
+        for path, layout in zip_longest(self.part.in_projs, self.part.layouts, fillvalue="u"):
             proj = reduce(lambda owner, name: getattr(owner, name, None), path.split("."), self.block)
             if proj is not None:
-                yield path, proj
+                yield path, proj, layout
 
 
 def find_blocks(model: Any) -> dict[str, Any]:
@@ -112,15 +183,14 @@ def prunable(model: Any) -> dict[str, Any]:
     return layers
 
 
-def find_sublayers(model: Any) -> list[Sublayer]:
-    """Return the model's attention and feed-forward sub-layers, in the order in which they run."""
+def known_sublayers(model: Any) -> list[Sublayer]:
+    """Return the sub-layers of a model whose family is listed, in the order in which they run."""
     config: Any = getattr(model, "config", None)
-    found = []
-    for name, block in find_blocks(model).items() if hasattr(config, "model_type") else ():
-        family = FAMILIES.get(config.model_type) or guess(block, config.hidden_size)
-        if family is None:
-            continue
-        if family.attention and not getattr(config, "talking_head", False):
+    family, found = FAMILIES.get(getattr(config, "model_type", "")), []
+    if family is None:
+        return []
+    for name, block in find_blocks(model).items():
+        if not getattr(config, "talking_head", False):
             size = getattr(config, "attention_head_size", config.hidden_size // config.num_attention_heads)
             found.append(Sublayer(name, block, "heads", family.attention, size))
         found.append(Sublayer(name, block, "neurons", family.feed_forward, 1))

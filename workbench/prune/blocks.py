@@ -12,9 +12,9 @@ import torch
 
 from workbench.core import report
 from workbench.models.loading import TaskModule, tensors
-from workbench.models.structure import assign, find_blocks, find_sublayers, matrix, prunable
+from workbench.models.structure import assign, find_blocks, matrix, prunable
 from workbench.prune import ranking, strongest
-from workbench.prune.hooks import mask_of, output_of, skipping, unpadded
+from workbench.prune.hooks import mask_of, output_of, skipping, sublayers_of, unpadded
 from workbench.prune.structured import BATCH_TOKENS
 from workbench.tasks import Inputs
 
@@ -56,7 +56,7 @@ def prune(module: TaskModule, tokens: Inputs, block: tuple[int, int], sparsity: 
     batches = [tensors(tokens.batch(group)) for group in tokens.by_length(BATCH_TOKENS)]
     layers, stack = set(prunable(module.model).values()), list(find_blocks(module.model).values())
     # Only a known stack, each block of which runs once, can be entered halfway.
-    chained = find_sublayers(module.model) and len(stack) == getattr(module.model.config, "num_hidden_layers", 0)
+    chained = sublayers_of(module, tokens)[0] and len(stack) == getattr(module.model.config, "num_hidden_layers", 0)
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         for depth, part in enumerate(stack or [module]):
             report(f"layer {depth + 1} of {len(stack) or 1}", depth / (len(stack) or 1))

@@ -20,6 +20,9 @@ class RankedSublayer(Record):
     """Its units, the most valuable first."""
     losses: list[tuple[int, float]]
     """For some numbers of units kept, the measured loss."""
+    grouped: dict[int, int] = {}
+    """Where heads share keys and values: the numbers of heads that can be kept, and the weights that each leaves."""
+    gated: bool = False
 
 
 class Ranking(Output):
@@ -27,6 +30,10 @@ class Ranking(Output):
 
     sublayers: list[RankedSublayer]
     weights: int
+
+
+def weights_left(sublayer: RankedSublayer, units: int) -> float:
+    return sublayer.grouped.get(units, sublayer.weights / len(sublayer.order) * units)
 
 
 def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], remove: float) -> list[int]:
@@ -37,14 +44,16 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
     sub-layer also saves its fixed time, so a nearly empty one tends to go altogether.
     """
     kept = [len(sublayer.order) for sublayer in sublayers]
-    each = [sublayer.weights / units for sublayer, units in zip(sublayers, kept, strict=True)]
     losses = [dict(sublayer.losses) for sublayer in sublayers]
     all_weights = sum(sublayer.weights for sublayer in sublayers)
     all_time = sum(fixed + slope * units for (fixed, slope), units in zip(times, kept, strict=True))
 
     def cost(index: int, units: int) -> float:
         fixed, slope = times[index]
-        return (fixed * bool(units) + slope * units) / all_time + each[index] * units / all_weights
+        return (fixed * bool(units) + slope * units) / all_time + weights_left(sublayers[index], units) / all_weights
+
+    def added(index: int, units: int) -> float:
+        return weights_left(sublayers[index], units) - weights_left(sublayers[index], kept[index])
 
     def rate(index: int, units: int) -> float:
         """Return the change in loss for each unit of cost, between a sub-layer's present size and this one."""
@@ -52,7 +61,7 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
 
     while remove > 0 and any(kept):
         steps = [(i, units) for i, curve in enumerate(losses) for units in curve if units < kept[i]]
-        saved = {(i, units): each[i] * (kept[i] - units) for i, units in steps}
+        saved = {(i, units): -added(i, units) for i, units in steps}
         # Never go further past the budget than the smallest step must.
         most = max(remove, min(saved.values()))
         index, units = min((step for step in steps if saved[step] <= most), key=lambda step: rate(*step))
@@ -60,11 +69,9 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
         kept[index] = units
 
     # A head is a large step. What it took beyond the budget goes back where it helps most.
-    while steps := [
-        (i, units) for i, curve in enumerate(losses) for units in curve if 0 < each[i] * (units - kept[i]) <= -remove
-    ]:
+    while steps := [(i, units) for i, curve in enumerate(losses) for units in curve if 0 < added(i, units) <= -remove]:
         index, units = max(steps, key=lambda step: rate(*step))
-        remove += each[index] * (units - kept[index])
+        remove += added(index, units)
         kept[index] = units
     return kept
 
@@ -87,8 +94,15 @@ def from_recipe(sublayers: list[RankedSublayer], counts: dict[str, tuple[int, ..
                 "Give one count for each layer, none above the model's own."
             )
     remaining = {kind: iter(units) for kind, units in counts.items()}
-    return [next(remaining[sublayer.kind]) for sublayer in sublayers]
+    kept = [next(remaining[sublayer.kind]) for sublayer in sublayers]
+    for sublayer, units in zip(sublayers, kept, strict=True):
+        if sublayer.grouped and units not in sublayer.grouped:
+            raise WorkbenchError(
+                f"heads={counts['heads']} does not fit this model, whose heads share keys and values in equal groups. "
+                f"In place of {units}, give one of {', '.join(map(str, sublayer.grouped))}."
+            )
+    return kept
 
 
 def removed(sublayers: list[RankedSublayer], kept: list[int]) -> float:
-    return sum(s.weights * (1 - units / len(s.order)) for s, units in zip(sublayers, kept, strict=True))
+    return sum(s.weights - weights_left(s, units) for s, units in zip(sublayers, kept, strict=True))

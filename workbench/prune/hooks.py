@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from workbench.models.discovery import discover
+from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import Sublayer
-from workbench.tasks import MASK
+from workbench.tasks import MASK, Inputs
 
 
 @dataclass
@@ -26,6 +28,17 @@ class _StopForward(Exception):
     """Raised by a hook to end a forward pass once all that was wanted has been computed."""
 
 
+def sublayers_of(module: TaskModule, tokens: Inputs) -> tuple[list[Sublayer], dict[Any, str]]:
+    """Discover the model's sub-layers on the longest calibration text."""
+
+    def run() -> None:
+        batches = (tensors(tokens.batch(group[:1])) for group in tokens.by_length(1))
+        longest = max(batches, key=lambda batch: int(mask_of(batch)[0].sum()))
+        module(**{name: values[:1] for name, values in longest.items()})
+
+    return discover(module.model, run)
+
+
 @contextmanager
 def watching(sublayers: Sequence[Sublayer], stop: bool = False) -> Iterator[dict[str, list[Call]]]:
     """Record the calls of these sub-layers. With `stop`, the model runs only as far as the first output projection."""
@@ -38,10 +51,11 @@ def watching(sublayers: Sequence[Sublayer], stop: bool = False) -> Iterator[dict
             def on_stream(_: Any, args: Any, named: Any, name: str = sublayer.name) -> None:
                 streams[name] = args[0] if args else named["hidden_states"]
 
-            def on_out_proj(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> None:
+            def on_out_proj(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> Any:
                 calls[name].append(Call(args[0], output, streams.get(name, 0.0)))
                 if stop:
                     raise _StopForward
+                return output.clone()  # some blocks add to it in place
 
             if sublayer.part.stream:
                 entry = sublayer.block.get_submodule(sublayer.part.stream)

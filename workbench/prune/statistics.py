@@ -3,18 +3,22 @@
 It runs once for a model and its calibration text, and serves every sparsity.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from workbench.core import Fault, Finding, report, track
 from workbench.models.loading import TaskModule, tensors
-from workbench.models.structure import Sublayer, block_linears, find_sublayers, matrix
+from workbench.models.structure import LINEAR, Sublayer, block_linears, matrix
 from workbench.prune import ranking
 from workbench.prune.budget import RankedSublayer, Ranking
-from workbench.prune.hooks import mask_of, unpadded, watching
+from workbench.prune.hooks import mask_of, sublayers_of, unpadded, watching
 from workbench.prune.structured import BATCH_TOKENS, save_goal
 from workbench.tasks import Inputs
 
@@ -40,6 +44,7 @@ class Moments:
         width, columns = matrix(sublayer.out_proj).shape
         self.gram, self.metric = torch.zeros(columns, columns), torch.zeros(width, width)
         self.total, self.mass = torch.zeros(columns), 1e-30
+        self.has_bias = sublayer.out_proj.bias is not None
 
     def add(self, units: Tensor, gradients: Tensor, weights: Tensor) -> None:
         weighted = units * weights[:, None]
@@ -51,8 +56,8 @@ class Moments:
         self.mass += float(weights.sum())
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the centred Gram matrix, the mean (which the bias carries), and a root of the output metric."""
-        half, mean = len(self.gram) // 2, self.total / self.mass
+        """Return the centred Gram matrix, the mean (if a bias can carry it), and a root of the output metric."""
+        half, mean = len(self.gram) // 2, self.total / self.mass * self.has_bias
         self.gram[half:, :half] = self.gram[:half, half:].T
         gram = self.gram.div_(self.mass).addr_(mean, mean, alpha=-1)
         return ranking.damp(gram), mean, torch.linalg.cholesky(ranking.damp(self.metric)).T
@@ -68,10 +73,11 @@ def gather(module: TaskModule, tokens: Inputs, out: Path) -> Ranking:
 
 
 def _gather(out: Path, module: TaskModule, tokens: Inputs) -> Ranking:
-    sublayers = find_sublayers(module.model)
+    sublayers, reasons = sublayers_of(module, tokens)
+    left_out = _left_out(module.model, sublayers, reasons)
     if not sublayers:
-        message = f"No heads or neurons could be identified safely in a {type(module.model).__name__}."
-        raise Fault("unsupported-op", message, 'Use prune="magnitude", or quantize without pruning.')
+        message = f"No heads or neurons could be identified safely in a {type(module.model).__name__}. {left_out}"
+        raise Fault("unsupported-op", message.strip(), 'Use prune="magnitude", or quantize without pruning.')
     moments = {sublayer.name: Moments(sublayer) for sublayer in sublayers}
     groups = tokens.by_length(BATCH_TOKENS)
     held_out = range(min(1, len(groups) - 1), len(groups), max(4, len(groups) // HELD_OUT_BATCHES))
@@ -93,40 +99,72 @@ def _gather(out: Path, module: TaskModule, tokens: Inputs) -> Ranking:
     for position, sublayer in enumerate(sublayers):
         report(f"ranking sub-layer {position + 1} of {len(sublayers)}", position / len(sublayers))
         gram, mean, metric = moments.pop(sublayer.name).finish()
-        order = ranking.rank(gram, metric @ matrix(sublayer.out_proj), sublayer.size)
-        files = [out / f"held-{position}-{index}.pt" for index in held_out]
+        order = _order(sublayer, gram, metric @ matrix(sublayer.out_proj))
+        losses = _losses(sublayer, order, gram, mean, metric, [out / f"held-{position}-{i}.pt" for i in held_out])
         described.append(
             RankedSublayer(
                 name=sublayer.name,
                 kind=sublayer.kind,
                 size=sublayer.size,
                 width=len(metric),
-                weights=sublayer.weights,
+                weights=sublayer.weights(order),
                 calls=calls_per_pass[sublayer.name],
                 first_token_only=first_token_only[sublayer.name],
                 order=order,
-                losses=_losses(sublayer, order, gram, mean, metric, files),
+                losses=losses,
+                grouped={n: sublayer.weights(order[:n]) for n, _ in losses if sublayer.groups < sublayer.units},
+                gated=sublayer.kind == "neurons" and sublayer.weights([0]) == 3 * len(metric),
             )
         )
     weights_in_blocks = sum(layer.weight.numel() for layer in block_linears(module.model))
-    findings = []
-    if not any(sublayer.kind == "heads" for sublayer in sublayers):
-        message = f"The heads of this {module.model.config.model_type} model cannot be identified safely, "
-        message += "so its attention was left whole and only feed-forward neurons were removed."
-        findings.append(Finding.info("partly-pruned", message))
-    return Ranking(sublayers=described, weights=weights_in_blocks, findings=tuple(findings))
+    findings = (Finding.info("partly-pruned", left_out),) if left_out else ()
+    return Ranking(sublayers=described, weights=weights_in_blocks, findings=findings)
+
+
+def _left_out(model: Any, sublayers: list[Sublayer], reasons: dict[Any, str]) -> str:
+    """Say which of the blocks' weights cannot be pruned, why, and what share of the model's bytes they are."""
+    pruned = {layer for sublayer in sublayers for layer in sublayer.linears}
+    names: dict[str, dict[str, None]] = {}
+    sizes: Counter[str] = Counter()
+    for name, layer in model.named_modules():
+        _, *inside = re.split(r"\.\d+(?:\.|$)", name, maxsplit=1)  # a block's path has its number in it
+        if inside and layer not in pruned and (size := sum(x.nbytes for x in layer.parameters(False) if x.ndim > 1)):
+            reason = reasons.get(layer, "no separate heads or neurons were found there")
+            reason = reason if isinstance(layer, LINEAR) else "those weights are not in linear layers"
+            names.setdefault(reason, {})[inside[0] or type(layer).__name__] = None
+            sizes[reason] += size
+    total = sum(x.nbytes for x in model.parameters())
+    return " ".join(
+        f"Pruning left {size / total:.1%} of the model's bytes whole, in {', '.join(names[reason])}, because {reason}."
+        for reason, size in sizes.items()
+    )
+
+
+def _order(sublayer: Sublayer, gram: Tensor, weight: Tensor) -> list[int]:
+    """Rank the units. Heads that share keys go a group at a time, or one from each group if that is a smaller step."""
+    order, share = ranking.rank(gram, weight, sublayer.size), sublayer.units // sublayer.groups
+    if share == 1:
+        return order
+    groups = [[x for x in order if x // share == group] for group in ranking.rank(gram, weight, sublayer.size * share)]
+    return [head for step in (groups if share <= len(groups) else zip(*groups, strict=True)) for head in step]
 
 
 def _observe(
     module: TaskModule, sublayers: list[Sublayer], batch: dict[str, Tensor]
 ) -> dict[str, list[tuple[Tensor, ...]]]:
     """Return, for each call of each sub-layer, its units, the task's gradient at its output, and the stream."""
-    start = sublayers[0].out_proj.register_forward_hook(lambda _, __, output: output.requires_grad_())
-    with start, watching(sublayers) as seen:
+    with ExitStack() as hooks:
+        for sublayer in sublayers:  # in a parallel block, the second sub-layer does not depend on the first
+            hooks.enter_context(sublayer.out_proj.register_forward_hook(lambda _, __, output: output.requires_grad_()))
+        seen = hooks.enter_context(watching(sublayers))
         signal = module.task.pruning_signal(module(**batch), mask_of(batch))
     gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
+    by_text, texts = {sublayer.name: sublayer.by_text for sublayer in sublayers}, len(mask_of(batch))
     return {
-        name: [(call.units.detach(), next(gradients), (call.stream + call.output).detach()) for call in calls]
+        name: [
+            tuple(by_text[name](x.detach(), texts) for x in (call.units, next(gradients), call.stream + call.output))
+            for call in calls
+        ]
         for name, calls in seen.items()
     }
 
@@ -149,4 +187,5 @@ def _losses(
     weight = torch.linalg.cholesky(blend).T @ matrix(sublayer.out_proj)[:, columns]
     curve = ranking.losses(gram[columns][:, columns], weight, samples()) ** COMPOUNDING
     step = 1 if sublayer.kind == "heads" else min(NEURON_STEP, max(1, len(order) // 16))
-    return [(count, float(curve[count * sublayer.size])) for count in (*range(0, len(order), step), len(order))]
+    groups = {count: sublayer.groups_of(order[:count]) for count in (*range(0, len(order), step), len(order))}
+    return [(count, float(curve[count * sublayer.size])) for count, x in groups.items() if len(set(x)) == len(x)]

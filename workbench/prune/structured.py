@@ -13,9 +13,9 @@ import torch
 from workbench.core import report
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.pruned import Kept
-from workbench.models.structure import Sublayer, assign, find_blocks, find_sublayers, matrix
+from workbench.models.structure import Sublayer, assign, find_blocks, matrix
 from workbench.prune import ranking
-from workbench.prune.hooks import mask_of, output_of, skipping, unpadded, watching
+from workbench.prune.hooks import mask_of, output_of, skipping, sublayers_of, unpadded, watching
 from workbench.tasks import Inputs
 
 BATCH_TOKENS = 384
@@ -53,11 +53,12 @@ def _load_goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, t
 def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, goals: Path, scratch: Path, shared: bool) -> None:
     """Prune the model in place. `goals` holds the original's states, and `shared` says that layers run repeatedly."""
     batches = [tensors(tokens.batch(group)) for group in tokens.by_length(BATCH_TOKENS)]
-    sublayers = find_sublayers(module.model)
+    sublayers, _ = sublayers_of(module, tokens)
     if shared:
         return _refit_shared(module, batches, sublayers, kept, goals)
 
     blocks = list(find_blocks(module.model).values())
+    chained = len(blocks) == getattr(module.model.config, "num_hidden_layers", 0)  # so a pass can start halfway
     done: list[Any] = []
     states = [scratch / f"state-{index}.pt" for index in range(len(batches))]
     for block, members in groupby(enumerate(sublayers), lambda member: member[1].block):
@@ -70,11 +71,11 @@ def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, goals: Path, s
                     module(**batch)
                 (call,), mask = seen[sublayer.name], mask_of(batch)
                 goal, weights = _load_goal(goals, position, index)
-                units = unpadded(call.units, mask)[:, : len(fit.gram) - 1]
-                errors = goal - unpadded(call.stream + call.output, mask)
+                units = unpadded(sublayer.by_text(call.units, len(mask)), mask)[:, : len(fit.gram) - 1]
+                errors = goal - unpadded(sublayer.by_text(call.stream + call.output, len(mask)), mask)
                 fit.add(units, errors, weights, sublayer.out_proj.bias is not None)
             fit.apply(sublayer.out_proj)
-        if block is not blocks[-1]:
+        if chained and block is not blocks[-1]:
             for index, batch in enumerate(batches):
                 with skipping(done, states[index]):
                     torch.save(output_of(block, module, batch), states[index])
@@ -89,7 +90,8 @@ def _refit_shared(module: TaskModule, batches: list[Any], sublayers: list[Sublay
         with watching(sublayers) as seen:
             module(**batch)
         for position, sublayer in enumerate(sublayers):
-            units = torch.cat([unpadded(call.units, mask_of(batch)) for call in seen[sublayer.name]])
+            mask = mask_of(batch)
+            units = torch.cat([unpadded(sublayer.by_text(call.units, len(mask)), mask) for call in seen[sublayer.name]])
             columns = sublayer.columns(kept[sublayer.name])
             errors = units.index_fill(1, columns, 0) @ matrix(sublayer.out_proj).T
             _, weights = _load_goal(goals, position, index)
