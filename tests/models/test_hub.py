@@ -1,9 +1,25 @@
+import hashlib
 import http.server
+import json
+import os
+import shutil
+import socket
 import threading
 
+import huggingface_hub
+import numpy as np
+import onnx
 import pytest
 
 import workbench as wb
+from workbench.core import Job
+from workbench.engine import digest
+from workbench.models import hub as models
+from workbench.pipeline.settings import Settings
+
+COMMIT = "c" * 40
+SHARDS = {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}
+TOKENIZER = ("bpe.codes", "chat_template.jinja", "qwen.tiktoken", "spm.model")
 
 
 class NoSuchModel(http.server.BaseHTTPRequestHandler):
@@ -32,3 +48,122 @@ def test_no_network(tmp_path, monkeypatch):
 def test_neither_folder_nor_name(open_bench, name, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         open_bench(name).run()
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """Give the files of owner/model on a local Hub. A file whose text is "broken" is listed, but fails to come."""
+    files = {"config.json": "{}"} | dict.fromkeys(TOKENIZER, "words")
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.partition(f"/resolve/{COMMIT}/")[2]
+            tree = [{"type": "file", "path": path, "size": len(text), "oid": "0"} for path, text in files.items()]
+            body = files.get(name) or json.dumps(tree if "/tree/" in self.path else {"id": "x", "sha": COMMIT})
+            self.send_response(400 if body == "broken" else 200)
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body.encode() * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+        def do_CONNECT(self):
+            self.send_error(403)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address := f"http://127.0.0.1:{server.server_port}")
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield files
+        server.shutdown()
+    huggingface_hub.close_session()
+
+
+def download():
+    return models.download("owner/model", bool)
+
+
+@pytest.mark.parametrize("proxy", ["closed", "refusing"])
+def test_a_cached_model_behind_a_proxy_that_fails(repository, monkeypatch, proxy):
+    repository |= {"model.safetensors": "weights", "onnx/model.onnx": "graph"}
+    source = download()
+    assert {path.name for path in source.folder.iterdir()} == {"config.json", "model.safetensors", *TOKENIZER}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        for name in ("HTTPS_PROXY", "https_proxy"):
+            monkeypatch.setenv(name, address if proxy == "closed" else huggingface_hub.constants.ENDPOINT)
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address.replace("http", "https"))
+        huggingface_hub.close_session()
+        assert download() == source
+
+
+def test_a_shard_that_fails_or_is_missing(repository, monkeypatch, tmp_path):
+    repository["model.safetensors.index.json"] = json.dumps({"weight_map": SHARDS})
+    repository |= {SHARDS["a"]: "weights", SHARDS["b"]: "broken"}
+    with pytest.raises(wb.WorkbenchError, match="could not be downloaded"):
+        download()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(wb.WorkbenchError, match=SHARDS["b"]):
+        download()
+    shutil.rmtree(tmp_path / "hub/models--owner--model/trees")  # a cache need not have the list of files
+    with pytest.raises(wb.WorkbenchError, match=SHARDS["b"]):
+        download()
+
+
+def test_a_model_with_only_onnx_files(repository):
+    repository |= dict.fromkeys(("onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_q4.onnx"), "graph")
+    source = download()
+    assert (source.kind, source.file) == ("onnx", "onnx/model.onnx")
+    assert sorted(path.name for path in source.folder.glob("onnx/*")) == ["model.onnx", "model.onnx_data"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        (folder / name).write_text("{}")
+    return folder
+
+
+def found_again(source, current="another/model"):
+    return Settings(current).job_of(None, Job.model_construct(model=source)).model
+
+
+def test_identity_goes_by_content(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "SETTLED_SECONDS", -1)
+    words = shutil.copytree(folder, tmp_path / "words")
+    source = models.local_source(str(folder)).model_copy(update={"tokenizer": models.local_source(str(words), False)})
+    (folder / "model.safetensors").chmod(0o600)
+    os.utime(folder / "config.json", (1, 1))
+    assert found_again(source) == source
+    moved = folder.rename(tmp_path / "moved")
+    assert found_again(source, str(moved)).folder == moved
+    for edited in (words, moved.rename(folder)):
+        (edited / "tokenizer.json").write_text("{ }")
+        with pytest.raises(wb.WorkbenchError, match=f"{edited.name} has changed"):
+            found_again(source)
+
+
+def test_a_graphs_weights_count_under_any_name(tmp_path):
+    graph = onnx.helper.make_graph([], "g", [], [], [onnx.numpy_helper.from_array(np.ones(999), "w")])
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx", save_as_external_data=True, location="w")
+    before = models.local_source(str(tmp_path))
+    (tmp_path / "w").write_bytes(np.zeros(999).tobytes())
+    assert models.local_source(str(tmp_path)).fingerprint != before.fingerprint
+
+
+def test_a_fingerprint_of_sizes_and_times_still_holds(folder):
+    stats = [(path.name, path.stat()) for path in sorted(folder.iterdir())]
+    stored = digest(str(folder), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
+    source = models.local_source(str(folder)).model_copy(update={"fingerprint": stored})
+    assert found_again(source) == source
+    (folder / "model.safetensors").write_text("other")
+    with pytest.raises(wb.WorkbenchError, match="has changed"):
+        found_again(source)

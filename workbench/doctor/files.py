@@ -38,4 +38,4 @@ def _folder(path: Path) -> list[Finding]:
     if tensors and all(finding.severity != "error" for finding in findings):
         shapes = {name: shape for file in tensors for name, shape in formats.safetensors_shapes(file).items()}
         findings += folder.mismatches(path, shapes)
-    return findings
+    return list({str(finding): finding for finding in findings}.values())

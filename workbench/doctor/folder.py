@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from workbench.core import Fault, Finding
 from workbench.doctor.formats import AGAIN
 
 Shapes = dict[str, tuple[int, ...]]
-MODEL_FILES = ("*.onnx", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.pt2")
+MODEL_FILES = ("*.onnx", "onnx/*.onnx", "*.safetensors", "pytorch_model*.bin", "*.pt", "*.pt2")
 # The config's fields that a tensor's number of rows or columns must equal.
 SIZES = (
     (r"(word_embeddings|wte|embed_tokens)\.weight", 0, ("vocab_size",)),
@@ -55,13 +57,41 @@ def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
     if any("albert_layer_groups" in name for name in shapes) != (config.get("model_type") == "albert"):
         problems.append(f"model_type is {config.get('model_type')!r}, which the tensors' names are not")
 
-    if (tokens := _vocabulary(folder)) > config.get("vocab_size", tokens):
-        problems.append(f"the tokenizer has {tokens:,} tokens, but vocab_size is {config['vocab_size']:,}")
     message = f"The folder's files are of different models: {'; '.join(problems)}."
-    return [Finding.error("config-mismatch", message, FIX, str(folder))] if problems else []
+    if problems:
+        return [Finding.error("config-mismatch", message, FIX, str(folder))]
+    return tokens_beyond(folder, config["vocab_size"]) if "vocab_size" in config else []
 
 
-def _vocabulary(folder: Path) -> int:
-    if (folder / "tokenizer.json").exists():
-        return len(read_json(folder / "tokenizer.json").get("model", {}).get("vocab", ()))
-    return len((folder / "vocab.txt").read_bytes().splitlines()) if (folder / "vocab.txt").exists() else 0
+def read_tokenizer(folder: Path) -> Tokenizer | None:
+    if not (path := folder / "tokenizer.json").exists():
+        return None
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise Fault("config-mismatch", f"{path.name} does not load: {error}.", AGAIN, str(path)) from None
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def tokens_beyond(folder: Path, rows: int) -> list[Finding]:
+    """Report tokens that an embedding table of so many rows lacks. A marker that no text gives does no harm."""
+    markers, words = set(), folder / "vocab.txt"
+    if tokenizer := read_tokenizer(folder):
+        ids, added = tokenizer.get_vocab(), tokenizer.get_added_tokens_decoder().values()
+        settings = read_json(path) if (path := folder / "tokenizer_config.json").exists() else {}
+        padding = pad.get("content") if isinstance(pad := settings.get("pad_token"), dict) else pad
+        markers = {x.content for x in added if x.special or re.fullmatch(r"<.+>|\[.+\]", x.content)}
+        markers -= {padding, *tokenizer.encode("", "").tokens}
+    else:
+        lines = words.read_bytes().splitlines() if words.exists() else []
+        ids = {line.decode(errors="replace"): index for index, line in enumerate(lines)}
+    if not (beyond := sorted((token in markers, index, token) for token, index in ids.items() if index >= rows)):
+        return []
+    harmless, index, token = beyond[0]
+    message = f"The tokenizer has {len(ids):,} tokens, but the embedding table has {rows:,} rows, "
+    message += f"so the token {token!r}, whose id is {index:,}, cannot be looked up."
+    if harmless:
+        return [Finding.info("data", f"{message} Ordinary text never gives it.")]
+    fix = f"{FIX} After adding tokens, call resize_token_embeddings() and save or export the model again."
+    return [Finding.error("config-mismatch", message, fix, str(folder))]

@@ -1,15 +1,20 @@
 """Compares a file from another tool with its original. Called in a worker, and only on a file that is trusted."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from workbench.core import Finding, Source
+from workbench.doctor.folder import tokens_beyond
 from workbench.doctor.mismatches import cause, problems_of
-from workbench.measure.verification import CASES, error_of, load_cases
+from workbench.graph import foreign
+from workbench.graph.runtime import runner
+from workbench.measure.verification import CASES, Case, error_of, load_cases
+from workbench.models.hub import graph_source
 from workbench.models.loading import load
 from workbench.targets import Target
-from workbench.tasks import Batch, Task
+from workbench.tasks import Batch, Runner, Task
 
 MAX_QUANTIZATION_ERROR = 0.25
 """How far quantization alone may move an output, as a share of the largest."""
@@ -26,7 +31,21 @@ def loads(path: Path, target: Target) -> list[Finding]:
 
 
 def compare(path: Path, target: Target, quantized: bool, model: Source, task: Task, probes: Path) -> list[Finding]:
-    cases, takes = load_cases(probes / CASES), target.inputs(path)
+    cases = load_cases(probes / CASES)
+    if target.name == "onnx":
+        graph = foreign.read_model(graph_source(path, weights=False), task)
+        inputs = {value.name: value for value in foreign.inputs_of(graph.graph)}
+        takes = {name: value.dtype.numpy().name for name, value in inputs.items()}
+        opened = runner(foreign.session_of(graph, path, 1))
+        rows = foreign.table_rows(inputs["input_ids"]) if "input_ids" in inputs else 0
+        if (
+            rows
+            and model.on_disk
+            and (found := [x for x in tokens_beyond(model.tokenizer_folder, rows) if x.severity == "error"])
+        ):
+            return found
+    else:
+        takes, opened = target.inputs(path), target.open(path, 1)
     given = list(cases[0][0])
     unknown = [name for name in takes if name not in given]
     if unknown and len(takes) != len(given):
@@ -34,7 +53,6 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
         fix = "Give example_inputs under the export's names, or export again with the model's."
         return [Finding.error("input-mismatch", message, fix, unknown[0])]
     sources = dict(zip(takes, given if unknown else takes, strict=True))
-    opened = target.open(path, 1)
 
     def feed(batch: Batch) -> Batch:
         return {name: batch[sources[name]].astype(kind or batch[sources[name]].dtype) for name, kind in takes.items()}
@@ -42,10 +60,27 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
     def run(batch: Batch) -> np.ndarray:
         return opened(feed(batch))
 
+    if finding := _another_head(run, cases, model, task):
+        return [finding]
     problems = problems_of(run, cases)
     if quantized and problems and all(finding.code == "output-mismatch" for _, finding in problems):
         return [_quantization_error(max(error_of(run(case[0]), case) for case, _ in problems))]
     return [cause(load(model, task), run, cases, problems, target, path, feed)] if problems else []
+
+
+def _another_head(run: Runner, cases: list[Case], model: Source, task: Task) -> Finding | None:
+    """Return a finding if the file gives another kind of output than the original, which no frozen size explains."""
+    (batch, expected), widths = cases[0], {output.shape[-1:] for _, output in cases}
+    with suppress(Exception):  # a file that does not run is explained later
+        shape = run(batch).shape
+        wider = len(widths) == 1 and shape[:-1] == expected.shape[:-1] and shape != expected.shape
+        if wider or len(shape) != expected.ndim:
+            message = f"The file gives an output of shape {shape}, where {model.name} gives {task.output} of shape "
+            message += f"{expected.shape}. One of them has a head that the other lacks, or a head of another size."
+            return Finding.error(
+                "config-mismatch", message, "Give the very checkpoint that the file was exported from."
+            )
+    return None
 
 
 def _quantization_error(error: float) -> Finding:

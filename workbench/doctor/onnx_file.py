@@ -12,54 +12,47 @@ import onnxruntime
 from google.protobuf.message import DecodeError
 
 from workbench.core import Fault, Finding
+from workbench.doctor.folder import tokens_beyond
 from workbench.doctor.formats import AGAIN, require_whole_protobuf
 from workbench.doctor.onnx_run import try_out
+from workbench.graph import foreign
+from workbench.graph.adapt import adapt
 from workbench.graph.clean import clean
 from workbench.graph.edit import is_constant, read, source
-from workbench.graph.runtime import open_session
+from workbench.models.hub import graph_source
 from workbench.quantize.embeddings import lookups
-from workbench.quantize.recipes import candidates
+from workbench.quantize.recipes import INTEGER_PRODUCTS, already_quantized, candidates
+from workbench.tasks import ANY_MODEL
 
-INTEGER_PRODUCTS = {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "MatMulNBits"}
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 def check(path: Path) -> list[Finding]:
     require_whole_protobuf(path)
     try:
-        model = ir.load(path, format="protobuf")
+        model = foreign.load(path)
     except (DecodeError, ir.serde.SerdeError) as error:
         message = f"It begins like an ONNX model, but its bytes do not parse as one: {error}"
         raise Fault("not-a-model", message, AGAIN, str(path)) from error
     if not model.opset_imports:
         raise Fault("truncated-file", "The file ends before the model's list of opsets.", AGAIN, str(path))
-    _require_external_data(model, path)
     _require_loading(model, path)
-    findings = _non_finite(model) or try_out(model, path)
-    return [*findings, *_quantized(model), *_hidden_weights(model), *_stored_twice(model), *_left_in_float(model)]
-
-
-def _require_external_data(model: ir.Model, path: Path) -> None:
-    ends: dict[str, int] = defaultdict(int)
-    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
-        if isinstance(tensor := value.const_value, ir.ExternalTensor):
-            ends[str(tensor.location)] = max(ends[str(tensor.location)], (tensor.offset or 0) + tensor.nbytes)
-    for name, end in ends.items():
-        file = path.parent / name
-        if not file.is_file():
-            problem = f"which is not there; it should hold {end:,} bytes"
-        elif file.stat().st_size < end:
-            problem = f"which has {file.stat().st_size:,} of its {end:,} bytes"
-        else:
-            continue
-        fix = f"Put the whole of {name} beside {path.name}, under that very name."
-        raise Fault("missing-external-data", f"The weights are in {name}, {problem}.", fix, str(file))
+    adapt(model, folder := graph_source(path, weights=False).folder, ANY_MODEL)
+    rows = next((foreign.table_rows(value) for value in model.graph.inputs if value.name == "input_ids"), 0)
+    findings = (tokens_beyond(folder, rows) if rows else []) + (_non_finite(model) or try_out(model, path, folder))
+    return [
+        *findings,
+        *already_quantized(model),
+        *_hidden_weights(model),
+        *_stored_twice(model),
+        *_left_in_float(model),
+    ]
 
 
 def _require_loading(model: ir.Model, path: Path) -> None:
     """Raise a Fault if the runtime does not load the file. onnx.checker passes files that the runtime refuses."""
     try:
-        open_session(path, threads=1)
+        foreign.session_of(model, path, threads=1)
     except Exception as error:
         text, runtime = str(error), f"ONNX Runtime {onnxruntime.__version__}"
         newer = "Export again for the older version, or upgrade onnxruntime."
@@ -71,10 +64,6 @@ def _require_loading(model: ir.Model, path: Path) -> None:
             message = f"The file has opset {used}, and {runtime} runs up to {most[2]}."
             raise Fault("version-unsupported", message, newer, str(path)) from error
         reason = re.sub(r".*(failed:|: \w+ : )", "", text, flags=re.DOTALL).strip()[:500]
-        if re.search(r"(?i)external.data", text):
-            fix = "Copy the weights file itself into the model's folder, in place of a link."
-            message = f"{runtime} refuses the weights file: {reason}"
-            raise Fault("missing-external-data", message, fix, str(path)) from error
         named = [x for x in model.graph if x.name and re.search(rf"""[('"]{re.escape(x.name)}[)'"]""", text)]
         message = f"{runtime} {_despite_checker(path)}: {reason}"
         fix = "Give the node's inputs one type with a Cast, or clear shapes stored before the graph was edited. "
@@ -121,12 +110,6 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
     message += f"so a quantizing or sparse pass finds {plain} of the {plain + len(behind)}."
     fix = "Give the file to the workbench as the model, which folds them, or run onnxscript.optimizer.optimize."
     return [Finding.warning("hidden-weights", message, fix, _place(behind[0]))]
-
-
-def _quantized(model: ir.Model) -> list[Finding]:
-    count = sum(node.op_type in INTEGER_PRODUCTS or node.op_type == "DequantizeLinear" for node in model.graph)
-    message = f"{count} of its nodes work on integers, so it is not expected to match its original exactly."
-    return [Finding.info("already-quantized", message)] if count else []
 
 
 def _stored_twice(model: ir.Model) -> list[Finding]:

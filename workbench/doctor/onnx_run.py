@@ -1,6 +1,7 @@
-"""Tries an ONNX file on random inputs of a few shapes, for the faults that show only when it runs."""
+"""Tries an ONNX file on random inputs of a few shapes and on real text, for the faults that show only when it runs."""
 
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import onnx_ir as ir
 import onnxruntime
 
 from workbench.core import Finding
+from workbench.data import SAMPLES
+from workbench.doctor.folder import read_tokenizer
 from workbench.doctor.messages import recognise
 from workbench.graph import foreign
-from workbench.graph.runtime import intermediates, open_session
 from workbench.measure.verification import batch_dependence, place_of
 from workbench.tasks import Batch
 from workbench.tasks.tokens import TOKENIZED
@@ -20,9 +22,11 @@ SHAPES = ((3, 13), (1, 6))
 SECONDS = 10
 """A graph can loop for ever."""
 MAX_VALUES = 10**7
+TEXTS, JOINED_LENGTH = 32, 128
 
 
-def try_out(model: ir.Model, path: Path) -> list[Finding]:
+def try_out(model: ir.Model, path: Path, folder: Path) -> list[Finding]:
+    """Return what running the model shows. `folder` may hold its tokenizer."""
     inputs = foreign.inputs_of(model.graph)
     findings = []
     if names := [x.name for x in inputs if x.name in TOKENIZED and x.dtype != ir.DataType.INT64]:
@@ -31,7 +35,7 @@ def try_out(model: ir.Model, path: Path) -> list[Finding]:
         findings.append(Finding.warning("input-mismatch", message, fix))
     if not inputs or not all(map(_takes_random_values, inputs)):
         return findings
-    session, options = open_session(path, threads=1), onnxruntime.RunOptions()
+    session, options = foreign.session_of(model, path, threads=1), onnxruntime.RunOptions()
     timer = threading.Timer(SECONDS, setattr, (options, "terminate", True))
     timer.daemon = True
     timer.start()
@@ -45,8 +49,15 @@ def try_out(model: ir.Model, path: Path) -> list[Finding]:
             cases.append((batch, output := run(batch)))
         except Exception as error:  # random inputs may be invalid, so only the signs of a frozen size count
             return findings + _frozen_shape(model, str(error), batch)
-        if isinstance(output, np.ndarray) and output.dtype.kind == "f" and not np.isfinite(output).all():
-            return [*findings, _first_non_finite(path, batch)]
+        if _is_non_finite(output):
+            return [*findings, _first_non_finite(model, batch, "random inputs")]
+    for text, batch in _real_texts(model.graph, folder):
+        try:
+            output = run(batch)
+        except Exception:  # the text may be too long for the model, or hold a token that was reported already
+            continue
+        if _is_non_finite(output):
+            return [*findings, _first_non_finite(model, batch, f"the text {text[:60]!r}")]
     dynamic = any(node.op_type.startswith("DynamicQuantize") for node in model.graph)
     if dynamic and (change := batch_dependence(run, cases[0])):
         message = f"A row's output moves by up to {change:.1%} of the largest with its neighbours in the batch."
@@ -54,6 +65,22 @@ def try_out(model: ir.Model, path: Path) -> list[Finding]:
         findings.append(Finding.info("batch-dependent", message, fix))
     timer.cancel()
     return findings
+
+
+def _is_non_finite(output: Any) -> bool:
+    return isinstance(output, np.ndarray) and output.dtype.kind == "f" and not np.isfinite(output).all()
+
+
+def _real_texts(graph: ir.Graph, folder: Path) -> Iterator[tuple[str, Batch]]:
+    """Yield sample texts with their batches. Real text drives a few activations far higher than random tokens do."""
+    if any(value.name == "input_ids" for value in graph.inputs) and (tokenizer := read_tokenizer(folder)):
+        rows = (SAMPLES / "reviews-evaluation.tsv").read_text(encoding="utf-8").splitlines()[1 : TEXTS + 1]
+        texts = [max(row.split("\t"), key=len) for row in rows]
+        tokenizer.enable_truncation(JOINED_LENGTH)
+        for text in (" ".join(texts), *texts):
+            batch = foreign.example(graph, 1, len(ids := tokenizer.encode(text).ids))
+            real = {"input_ids": ids, "token_type_ids": [0], "position_ids": range(len(ids))}
+            yield text, {name: np.resize(real.get(name, x), x.shape).astype(x.dtype) for name, x in batch.items()}
 
 
 def _takes_random_values(value: ir.Value) -> bool:
@@ -74,10 +101,10 @@ def _frozen_shape(model: ir.Model, error: str, batch: Batch) -> list[Finding]:
     return [Finding.error("shape-frozen", message, fix, node and f"{node.op_type} node {node.name}")]
 
 
-def _first_non_finite(path: Path, batch: Batch) -> Finding:
+def _first_non_finite(model: ir.Model, batch: Batch, inputs: str) -> Finding:
     """Name the first node that gives NaN or infinity. Minus infinity, which masks hold on purpose, counts last."""
-    floats = [(node, x) for node, x in intermediates(path, batch) if x.dtype.kind == "f" and not np.isfinite(x).all()]
+    floats = [(node, x) for node, x in foreign.intermediates(model, batch) if _is_non_finite(x)]
     node, array = next((pair for pair in floats if not (pair[1] < np.inf).all()), floats[0])
-    message = f"On random inputs the output holds NaN or infinity. This node gives the first, in {array.dtype}."
+    message = f"On {inputs} the output holds NaN or infinity. This node gives the first, in {array.dtype}."
     fix = "Float16 ends at 65504: keep this node and those that read it in float32."
     return Finding.error("non-finite", message, fix, f"{node.op_type} node {node.name}")

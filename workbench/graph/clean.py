@@ -1,5 +1,7 @@
 """Brings a graph to one plain form, in which every linear layer is MatMul(x, weight), then Add(bias)."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -10,11 +12,42 @@ from workbench.graph.edit import Builder, bias_of, is_constant, layer_of, read, 
 
 def clean(model: ir.Model) -> None:
     common.IdentityEliminationPass()(model)
+    expose_fused_weights(model.graph)
     split_gemms(model.graph)
     fold_transposes(model.graph)
     drop_empty_sublayers(model.graph)
     edit.tidy(model)
     name_products(model.graph)
+
+
+def expose_fused_weights(graph: ir.Graph) -> None:
+    """Take the weights out of operators that ONNX Runtime's optimizer fused, so that they can be quantized."""
+    for node in [node for node in graph if node.domain == edit.CONTRIB]:
+        add, inputs = Builder(node), node.inputs
+        options = {name: attribute.value for name, attribute in node.attributes.items()}
+        if node.op_type == "FusedMatMul" and is_constant(inputs[1], 2):
+            if not any(options.get(name) for name in ("transA", "transBatchA", "transBatchB")):
+                y = add("MatMul", inputs[0], add("Transpose", inputs[1]) if options.get("transB") else inputs[1])
+                alpha = np.array(options.get("alpha", 1), inputs[1].const_value.dtype.numpy())
+                replace(node.outputs[0], y if alpha == 1 else add("Mul", y, alpha))
+        elif node.op_type == "FusedGemm" and options.get("activation") in ("Relu", "Tanh", "Sigmoid"):
+            plain = {name: value for name, value in options.items() if not name.startswith("activation")}
+            replace(node.outputs[0], add(options["activation"], add("Gemm", *inputs, **plain)))
+        elif node.op_type == "Attention" and len(node.outputs) == 1 and all(x is None for x in inputs[4:]):
+            given = {name: value for name, value in options.items() if value}
+            if set(given) <= {"num_heads", "scale", "mask_filter_value"} and len(inputs) > 2 and inputs[2] is not None:
+                parts: dict[str, Any] = {"num_outputs": 3} if graph.opset_imports[""] >= 18 else {}
+                together = add("Add", add("MatMul", *inputs[:2]), inputs[2])
+                operands = (*add.many("Split", [together], 3, axis=2, **parts), None, *inputs[3:4])
+                replace(node.outputs[0], add("MultiHeadAttention", *operands, domain=edit.CONTRIB, **given))
+        elif node.op_type == "EmbedLayerNormalization" and is_constant(inputs[2], 2):
+            # The words are looked up ahead of it, and it is given those rows as its table, to read in order.
+            rows = add("Reshape", add("Gather", inputs[2], inputs[0]), [-1, inputs[2].const_value.shape[1]])
+            order = add("Range", np.int64(0), add("Size", inputs[0]), np.int64(1))
+            node.replace_input_with(
+                0, add("Cast", add("Reshape", order, add("Shape", inputs[0])), to=ir.DataType.INT32)
+            )
+            node.replace_input_with(2, rows)
 
 
 def split_gemms(graph: ir.Graph) -> None:

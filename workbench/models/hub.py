@@ -1,41 +1,60 @@
 """Finds a model's files: in a local folder, or on the Hub and then in its cache."""
 
+import hashlib
+import json
+import mmap
 import re
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workbench.core import Source, WorkbenchError, report
 from workbench.engine import digest
 from workbench.tasks import read_config
-from workbench.tasks.config import Config
+from workbench.tasks.config import Config, has_tokenizer
 
 CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
-SMALL_FILES = ["*.json", "*.txt", "*.model"]
-WEIGHTS = (["model.safetensors", "model-*.safetensors"], ["pytorch_model*.bin"])
+TOKENIZER_FILES = ["*.txt", "*.model", "*.codes", "*.jinja", "*.tiktoken", "*.spm", "*.tokenizer"]
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+GRAPHS = ("model.onnx", "decoder_model.onnx", "decoder_model_merged.onnx", "model_quantized.onnx")
+"""The usual names of a folder's main ONNX file, with the best to start from first."""
 STEP_WEIGHTS = ["[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin"]
 OTHER_FOLDERS = "[!0-9]*/*"
 MODEL_FILE = re.compile(
     r"(.*config|modules|pruning|tokenizer.*|special_tokens_map|added_tokens|.*vocab.*|.*\.index)\.json"
     r"|(.*vocab.*|merges)\.txt|.*\.(safetensors|bin|model|codes)"
 )
+RARER_FILE = re.compile(
+    r".*\.(jinja|tiktoken|spm|tokenizer)|dict\.txt|(config_.*|tekken|emoji|byte_maps|normalizer|word_.*)\.json"
+)
+TRAINING_STATE = ("training_args", "optimizer", "scheduler")
+LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
+"""How an ONNX file names a weights file: this key, the name's length, and then the name."""
+SETTLED_SECONDS = 2
+"""File times can be this coarse, so a newer file could change again without its times showing it."""
+_READ: dict[tuple[int, ...], tuple[str, set[str]]] = {}
 QUANTIZATION_STATE = re.compile(
     r"_packed_params|(input|weight|output)_thresh|_weight_scale|quantized_weight|fake_quant|activation_post_process"
 )
 
 
-def local_source(name: str) -> Source | None:
-    """Return a local model's source, whose fingerprint changes with its files, or None for what may be a Hub name."""
+def local_source(name: str, weights: bool = True) -> Source | None:
+    """Return a local model's source, or None for what may be a Hub name.
+
+    Its fingerprint is made of its files' contents, which include the weights unless `weights` is False.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        files = [path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*")) if MODEL_FILE.fullmatch(path.name)]
-        return Source(name=name, folder=folder.resolve(), fingerprint=_fingerprint(folder, files))
+        checkpoint = any((*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")))
+        if not checkpoint and (graph := _main_graph(name, _graphs_in(folder))):
+            return graph_source(folder.resolve() / graph, weights).model_copy(update={"name": name})
+        files = [path for path in _model_files(folder) if weights or path.suffix not in (".safetensors", ".bin")]
+        return Source(name=name, folder=folder.resolve(), fingerprint=digest(_hashes(folder, files)))
     if folder.suffix.lower() == ".onnx" and folder.is_file():
-        path = folder.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
-        beside = [x for x in path.parent.iterdir() if x.name.startswith(path.stem) or MODEL_FILE.fullmatch(x.name)]
-        return Source(
-            name=name, folder=path.parent, fingerprint=_fingerprint(path, beside), kind="onnx", file=path.name
-        )
+        return graph_source(folder, weights).model_copy(update={"name": name})
     if folder.exists():
         raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights, or an .onnx.")
     if name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
@@ -43,7 +62,69 @@ def local_source(name: str) -> Source | None:
     return None
 
 
-def _fingerprint(place: Path, files: list[Path]) -> str:
+def graph_source(path: Path, weights: bool = True) -> Source:
+    """Return the source of an ONNX file. In the Hub's `onnx/` layout, its config and tokenizer are one level up."""
+    path = path.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
+    folder, above = path.parent, path.parent.parent
+    whole = (folder / "config.json").exists() and has_tokenizer(folder) and not (above / "modules.json").exists()
+    if folder.name == "onnx" and (above / "config.json").exists() and not whole:
+        folder = above
+    files = [x for x in _model_files(folder) if x.parent != folder or x.suffix not in (".safetensors", ".bin")]
+    graph, locations = _read(path) if weights else ("", set())
+    fingerprint = digest(graph, _hashes(folder, [*files, *(path.parent / name for name in locations)]))
+    file = path.relative_to(folder).as_posix()
+    return Source(name=str(path), folder=folder, fingerprint=fingerprint, kind="onnx", file=file)
+
+
+def _graphs_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in (*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx"))]
+
+
+def _main_graph(model: str, graphs: Collection[str]) -> str | None:
+    usual = [path for name in GRAPHS for path in (name, f"onnx/{name}") if path in graphs]
+    if not usual and len(graphs) > 1:
+        raise WorkbenchError(f"{model} holds several ONNX files. Give the path of one: {', '.join(sorted(graphs))}.")
+    return next(iter(usual or graphs), None)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    files = [path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*")) if path.stem not in TRAINING_STATE]
+    return [path for path in files if MODEL_FILE.fullmatch(path.name) or RARER_FILE.fullmatch(path.name)]
+
+
+def _hashes(folder: Path, files: list[Path]) -> dict[str, str]:
+    inside = (path for path in files if path.is_relative_to(folder) and path.is_file())
+    return {path.relative_to(folder).as_posix(): _read(path)[0] for path in inside}
+
+
+def _read(path: Path) -> tuple[str, set[str]]:
+    """Return a file's hash and, for a graph, the weights files that it names. An untouched file is read only once."""
+    stat, names = path.stat(), set()
+    if (key := (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) in _READ:
+        return _READ[key]
+    settled = time.time() - stat.st_ctime > SETTLED_SECONDS
+    try:
+        with path.open("rb") as file:
+            if path.suffix.lower() == ".onnx" and stat.st_size:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    names = {
+                        data[x.end() : x.end() + ord(x[1])].decode(errors="replace") for x in LOCATION.finditer(data)
+                    }
+            found = hashlib.file_digest(file, "sha256").hexdigest(), names
+    except OSError as error:
+        raise WorkbenchError(f"{path} cannot be read: {error.strerror}. Check its permissions.") from None
+    return _READ.setdefault(key, found) if settled else found
+
+
+def fingerprint_by_times(source: Source) -> str:
+    """Return the fingerprint that runs stored by version 0.1.0 have, which is made of the files' sizes and times."""
+    place = source.folder / source.file
+    files = [
+        x
+        for x in source.folder.iterdir()
+        if MODEL_FILE.fullmatch(x.name) or (source.file and x.name.startswith(place.stem))
+    ]
+    files += [x for x in source.folder.glob("[0-9]_*/*") if MODEL_FILE.fullmatch(x.name) and not source.file]
     stats = [(path.name, path.stat()) for path in sorted(files) if path.is_file()]
     return digest(str(place.resolve()), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
 
@@ -51,9 +132,10 @@ def _fingerprint(place: Path, files: list[Path]) -> str:
 def download(name: str, check: Callable[[Config], object] | None = None) -> Source:
     """Fetch the config and the tokenizer, and the weights too if `check` is given and does not refuse the config.
 
-    Offline, a cached model is used as it is.
+    A model with no PyTorch weights is fetched as ONNX. Offline, a cached model is used if its weights are whole.
     """
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    from huggingface_hub.utils import httpx
     from tqdm import tqdm
 
     class Bar(tqdm):
@@ -62,34 +144,41 @@ def download(name: str, check: Callable[[Config], object] | None = None) -> Sour
             if self.unit == "B" and self.total:
                 report(f"{self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB", min(1, self.n / self.total))
 
-    def fetch(patterns: list[str]) -> Path:
+    def fetch(patterns: list[str], ignore: str | None = None, optional: bool = False) -> Path:
+        snapshot = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=ignore, tqdm_class=Bar)
         try:
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=OTHER_FOLDERS, tqdm_class=Bar))
+            with suppress(httpx.ProxyError):  # the only failure to connect after which the library skips its cache
+                return Path(snapshot())
+            return Path(snapshot(local_files_only=True))
         except errors.HFValidationError:
             raise WorkbenchError(f"{name!r} is neither a folder nor a Hub name such as owner/model.") from None
-        except (OSError, errors.HfHubHTTPError) as error:
-            # A cache that lacks a few optional files is whole enough when the Hub is out of reach.
-            return _cached(name) or _refuse(name, error)
+        except errors.IncompleteSnapshotError as error:  # raised only when the Hub is out of reach
+            return Path(error.snapshot_path) if optional else _refuse(name, error)
+        except (OSError, httpx.HTTPError) as error:
+            return _refuse(name, error)
 
+    # A cache that transformers filled lacks the small files that it had no use for.
+    folder = fetch(["*.json", *TOKENIZER_FILES], OTHER_FOLDERS, optional=True)
     if check is None:
-        folder = fetch(SMALL_FILES)
         return Source(name=name, folder=folder, fingerprint=folder.name)
-    check(read_config(fetch(CONFIGS)))
-    for patterns in WEIGHTS:
-        folder = fetch(SMALL_FILES + STEP_WEIGHTS + patterns)
-        if any(next(folder.glob(pattern), None) for pattern in patterns):
+    check(read_config(folder))
+    for weights in WEIGHTS:
+        index = folder / f"{weights}.index.json"
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
+        folder = fetch([*CONFIGS, *STEP_WEIGHTS, weights, index.name, *shards])
+        missing = [shard for shard in shards if not (folder / shard).exists()]
+        if (folder / weights).exists() or (shards and not missing):
             return Source(name=name, folder=folder, fingerprint=folder.name)
-    message = f"{name} gave no model.safetensors or pytorch_model.bin. Choose a PyTorch model, or go online."
+        if missing:
+            raise WorkbenchError(f"{name} lacks part of its weights: {', '.join(missing)}. Go online to fetch them.")
+    graphs = _graphs_in(folder)
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        graphs = [x.path for x in get_cached_repo_tree(name) if re.fullmatch(r"(onnx/)?[^/]+\.onnx", x.path)]
+    if graph := _main_graph(name, graphs):
+        folder = fetch([graph, f"{graph}[._]data*"])
+        return Source(name=name, folder=folder, fingerprint=folder.name, kind="onnx", file=graph)
+    message = f"{name} gave no model.safetensors, pytorch_model.bin or ONNX file. Choose another model, or go online."
     raise WorkbenchError(message)
-
-
-def _cached(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    for file in ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "tokenizer_config.json"):
-        if isinstance(path := try_to_load_from_cache(name, file), str):
-            return Path(path).parent
-    return None
 
 
 def _refuse(name: str, error: BaseException) -> Path:
@@ -100,6 +189,6 @@ def _refuse(name: str, error: BaseException) -> Path:
             "For a private or gated model, accept its terms and log in with `hf auth login`."
         ) from None
     raise WorkbenchError(
-        f"{name} is not cached and could not be downloaded ({str(error).splitlines()[0]}). "
+        f"{name} is not wholly cached and could not be downloaded ({(str(error) or repr(error)).splitlines()[0]}). "
         "Check the network connection, HF_HUB_OFFLINE and the free disk space, or give a local folder."
     ) from None

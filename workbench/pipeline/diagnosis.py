@@ -1,18 +1,21 @@
 """`wb.diagnose`: what is wrong with a file, a folder, a live module, or the model behind an error message."""
 
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench.core import Finding, Recipe, StageFailed, WorkbenchError
+from workbench.core import Cancelled, Finding, Recipe, StageFailed, WorkbenchError
 from workbench.doctor import formats
 from workbench.doctor.messages import explain, recognise
 from workbench.engine import machine
+from workbench.models import hub
 from workbench.models.live import is_module
 from workbench.pipeline.exporting import after_repair, cases_for, export, verify
 from workbench.pipeline.loading import examine_files, load
@@ -23,6 +26,11 @@ from workbench.workspace import Session, Store
 
 HEALTHY = "Nothing wrong was found."
 ARCHIVES = ("torchscript", "torch-export")
+SUFFIX = r"\.(onnx|safetensors|bin|pt|pth|pt2)$"
+UNKNOWN = (
+    "The doctor does not know this error. Give it what failed instead: the model's file or folder, with the original "
+    "to compare it with, or in Python the module and its example inputs."
+)
 
 
 def diagnose(
@@ -34,7 +42,7 @@ def diagnose(
     trust: bool = False,
     cancel: threading.Event | None = None,
 ) -> list[Finding]:
-    """Return findings on a model file or folder, on a module with example inputs, or on the text of an error.
+    """Return findings on a model file, folder or Hub name, on a module with example inputs, or on an error's text.
 
     A module is exported to `target`, or else to TorchScript and ONNX. A file is compared with `original`: a Hub name,
     a folder, or a module with example inputs. TorchScript and .pt2 can run code, so they are loaded only with `trust`.
@@ -46,16 +54,36 @@ def diagnose(
         raise WorkbenchError(f"diagnose() takes a path, a module or an error's text, not a {type(subject).__name__}.")
     text = os.fspath(subject).strip().strip('"')
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on long or odd text
-    if not text or not os.path.exists(path):  # noqa: PTH110
+    absent = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
+    if not (exists := bool(text) and os.path.exists(path)):  # noqa: PTH110
         if isinstance(subject, str) and (" " in text or text.endswith("Error")) and (finding := recognise(text)):
             return [finding]
-        message = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
-        raise WorkbenchError(message)
+        if not isinstance(subject, str) or not _may_be_on_the_hub(text):
+            raise WorkbenchError(UNKNOWN if isinstance(subject, str) and _reads_as_an_error(text) else absent)
     with _scratch_session(cancel) as session:
+        if not exists:
+            try:
+                source = session.call("Finding the model", partial(hub.download, text, bool))
+            except Cancelled:
+                raise
+            except (WorkbenchError, StageFailed) as error:
+                raise WorkbenchError(f"{absent} It was tried as a Hub name too: {error}") from None
+            path = source.folder / source.file
         try:
             return _diagnose_file(session, path, original, example_inputs, trust)
         except StageFailed as failure:
             return [explain(failure)]
+
+
+def _may_be_on_the_hub(text: str) -> bool:
+    named = re.fullmatch(r"(\w[\w-]{0,95})/\w[\w.-]{0,95}", text)
+    return bool(named and not re.search(SUFFIX, text) and not Path(named[1]).exists())
+
+
+def _reads_as_an_error(text: str) -> bool:
+    """Return whether the text is more like a message than like a path, which may have a few spaces in it."""
+    like_a_path = re.match(r"[~./\\]|\w:[/\\]", text) or (re.search(rf"[/\\]|{SUFFIX}", text) and text.count(" ") < 4)
+    return bool(re.search(r"\n|: |(Error|Exception)$", text) or (" " in text and not like_a_path))
 
 
 @contextmanager
@@ -88,6 +116,8 @@ def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets
 
 
 def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
+    if original is not None and path.is_dir() and (source := hub.local_source(str(path), weights=False)):
+        path = source.folder / source.file
     findings = examine_files(session, f"Reading {path}", path)
     if any(finding.severity == "error" and finding.code != "shape-frozen" for finding in findings):
         return findings
@@ -105,9 +135,11 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     if original is None:
         return findings
     model = os.fspath(original) if isinstance(original, os.PathLike) else original
-    job = Settings(model, example_inputs=example_inputs).job(session)
+    job = (settings := Settings(model, example_inputs=example_inputs)).job(session)
     if job.model.is_graph:
         raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
+    if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, job.task))):
+        job = replace(settings, task=name).job(session)
     probes = cases_for(session, load(session, job, Recipe().resolved())).folder
     quantized = any(finding.code == "already-quantized" for finding in findings)
     target, task = TARGETS[kind], TASKS[job.task]
@@ -120,6 +152,21 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     compared = session.call("Comparing", compare, torch=True)
     codes = {finding.code for finding in compared}
     return compared + [finding for finding in findings if finding.code not in codes]
+
+
+def _task_of_file(path: Path, task: str) -> str | None:
+    """Return the task to compare by, if the file is a pretrained model's encoder with or without its pooling."""
+    from workbench.graph import adapt, foreign
+
+    outputs = {value.name for value in foreign.load(path).graph.outputs}
+    if (
+        task not in ("embeddings", "feature-extraction", "fill-mask", "text-generation")
+        or TASKS[task].output in outputs
+    ):
+        return None
+    if outputs & set(adapt.HIDDEN_STATES):
+        return "feature-extraction"
+    return "embeddings" if TASKS["embeddings"].output in outputs else None
 
 
 def _loads(path: Path, target: Target) -> list[Finding]:

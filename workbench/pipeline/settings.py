@@ -3,9 +3,9 @@
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from workbench import data
@@ -13,7 +13,7 @@ from workbench.core import Job, Source, StageFailed, WorkbenchError
 from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
 from workbench.models import hub, live
-from workbench.tasks import ANY_MODEL, Task, find_task, read_config, saved_config, task_name
+from workbench.tasks import ANY_MODEL, TASKS, Task, find_task, read_config, saved_config, task_name
 from workbench.workspace import Session
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -79,7 +79,7 @@ class Settings:
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
         """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
-        if local := hub.local_source(name):
+        if local := hub.local_source(name, weights):
             return local
         if (key := (name, weights)) not in self._downloaded or not self._downloaded[key].folder.exists():
             check = partial(find_task, model=name, name=self.task) if weights else None
@@ -146,18 +146,46 @@ class Settings:
     def _task(self, session: Session, model: Source) -> Task:
         if model.kind == "checkpoint":
             return find_task(read_config(model.folder), model.name, self.task)
+        return self._task_of_graph(session, model) if model.is_graph else ANY_MODEL
 
-        def fits(task: Task) -> bool:
+    def _task_of_graph(self, session: Session, model: Source) -> Task:
+        """Return the task that was asked for, or else the first that the graph fits, or else the one for any model."""
+        if self.task and task_name(self.task) == ANY_MODEL.name:
+            return ANY_MODEL
+        if self.task and not saved_config(model.folder):
+            raise WorkbenchError(f"The task {self.task} needs the config.json and tokenizer of {model.name} beside it.")
+        try:
+            task = find_task(config := saved_config(model.folder), model.name, self.task)
+        except WorkbenchError:
+            if self.task:
+                raise
+            return ANY_MODEL
+        if task.heads and config.get("architectures") and not task.recognises(config):
+            raise WorkbenchError(f"{model.name} has no head for the task {task.name}. Leave the task out.")
+
+        def choose(tasks: list[Task], asked: bool) -> str:
             from workbench.graph.foreign import signature
 
-            return task.fits_graph(model, *signature(model.folder / model.file))
+            for task in tasks:
+                inputs, output = signature(model, task)
+                if task.fits_graph(model, inputs, output):
+                    return task.name
+            if not asked:
+                return ANY_MODEL.name
+            takes = ", ".join(
+                f"{name} ({kind}{'' if free else ', fixed size'})" for name, (kind, free) in inputs.items()
+            )
+            raise WorkbenchError(
+                f"{model.name} cannot serve the task {task.name}, which needs a tokenizer beside it, that tokenizer's "
+                f"int64 inputs at any size, and the output {task.output}. It takes {takes}, and gives {output}."
+            )
 
-        if model.is_graph and (config := saved_config(model.folder)):
-            with suppress(WorkbenchError, StageFailed):  # a file that cannot be read is left for the run to explain
-                task = find_task(config, model.name, self.task)
-                if session.call("Reading the graph", partial(fits, task)):
-                    return task
-        return ANY_MODEL
+        # A file is often exported without the head that its config names.
+        tasks = [task] if self.task else [task, TASKS["feature-extraction"], TASKS["embeddings"]]
+        try:
+            return TASKS[session.call("Reading the graph", partial(choose, tasks, bool(self.task)))]
+        except StageFailed:  # a file that cannot be read is left for the run to explain
+            return task
 
     def job_of(self, session: Session, job: Job) -> Job:
         """Return an earlier run's job with its model found again, or raise an error if the model has changed."""
@@ -165,13 +193,23 @@ class Settings:
             if job.model.fingerprint in self._snapshots and job.model.folder.exists():
                 return job
             raise WorkbenchError(f"This run's {job.model.name} is no longer at hand. Run the recipe on it again.")
-        if (tokenizer := job.model.tokenizer) and not tokenizer.folder.exists():  # the run was made elsewhere
-            model = job.model.model_copy(update={"tokenizer": self.source(session, tokenizer.name, weights=False)})
-            job = job.model_copy(update={"model": model})
-        path = job.model.folder / job.model.file
-        if job.model.folder.name == job.model.fingerprint and job.model.folder.exists():
-            return job  # a Hub snapshot, named for its commit
-        model = self.source(session, str(path) if path.exists() else job.model.name)
-        if model.fingerprint != job.model.fingerprint:
-            raise WorkbenchError(f"{job.model.name} has changed since this run was made. Run the recipe again.")
-        return job.model_copy(update={"model": model.model_copy(update={"tokenizer": job.model.tokenizer})})
+        model = self._found_again(session, job.model, self.model, weights=True)
+        tokenizer = job.model.tokenizer and self._found_again(session, job.model.tokenizer, self.tokenizer, False)
+        return job.model_copy(update={"model": model.model_copy(update={"tokenizer": tokenizer})})
+
+    def _found_again(self, session: Session, source: Source, current: Any, weights: bool) -> Source:
+        """Return a source with the same contents: where it was, where the bench's `current` one is, or by its name."""
+        path = source.folder / source.file
+        if path.exists() and source.fingerprint in (source.folder.name, hub.fingerprint_by_times(source)):
+            return source  # a Hub snapshot is named for its commit
+        for place in (path, current):
+            if isinstance(place, str | os.PathLike) and Path(place).expanduser().exists():
+                found = self.source(session, os.fspath(place), weights)
+                if found.fingerprint == source.fingerprint:
+                    return found.model_copy(update={"name": source.name}) if place is path else found
+        if (
+            not path.exists()
+            and (found := self.source(session, source.name, weights)).fingerprint == source.fingerprint
+        ):
+            return found
+        raise WorkbenchError(f"{source.name} has changed since this run was made. Run the recipe again.")

@@ -1,5 +1,7 @@
 """Applies a recipe's quantization to a float graph."""
 
+from collections import defaultdict
+
 import onnx_ir as ir
 
 from workbench.core import Finding, Recipe
@@ -16,6 +18,18 @@ SCHEMES = {
 }
 MIN_OUTPUTS = 16
 """A layer with fewer outputs is a classifier's last: it weighs nothing, and its error goes straight to the answer."""
+INTEGER_PRODUCTS = {
+    "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "MatMulNBits", "QAttention",
+    "QGemm", "ConvInteger", "QLinearConv",
+}  # fmt: skip
+WORTH_A_NOTE, WORTH_A_WARNING = 0.05, 0.2
+"""The shares of a file's weights from which those that were left in float are reported."""
+
+
+def already_quantized(model: ir.Model) -> list[Finding]:
+    count = sum(x.op_type in INTEGER_PRODUCTS or x.op_type == "DequantizeLinear" for x in model.graph.all_nodes())
+    message = f"{count} of the file's nodes work on integers, so it is not expected to match its float model exactly."
+    return [Finding.info("already-quantized", message)] if count else []
 
 
 def within(layer: str, paths: tuple[str, ...]) -> bool:
@@ -38,14 +52,42 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> list
         for table, head in tied.ties(model.graph).items()
         if recipe.quantize == "none" or head not in products or (table in tables and recipe.embeddings not in wider)
     }
+    given = set(_weights(model))
     apply(products, [], recipe, ranges)
     served = tied.read_from_head(shared)
     apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)
+    findings = [] if recipe.quantize == "none" else _left_in_float(model, given, recipe)
     if not served or recipe.embeddings == AUTO_EMBEDDINGS[recipe.quantize]:
-        return []
+        return findings
     message = f"The word table is tied to the head and stored once, at the head's width, so not as {recipe.embeddings}."
-    return [Finding.info("unused-option", message, "Choose its width with quantize.")]
+    return [*findings, Finding.info("unused-option", message, "Choose its width with quantize.")]
+
+
+def _weights(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in model.graphs() for value in graph.initializers.values()]
+
+
+def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> list[Finding]:
+    """Report, by operator, the float weights among those `given` that remain although the recipe did not keep them."""
+    floats = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *[ir.DataType.FLOAT16] * (recipe.quantize != "fp16"))
+    spared = {*weight_products(model.graph), *embeddings.lookups(model.graph)}  # by the recipe, or as a small head
+    left: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for value in _weights(model):
+        tensor, users = value.const_value, [x for x in value.consumers() if x.op_type not in INTEGER_PRODUCTS]
+        users = [node for node in users if node not in spared and not within(layer_of(node), recipe.keep_float)]
+        if users and value in given and tensor.dtype in floats and len(tensor.shape) > 1:
+            left[users[0].op_type].append((tensor.nbytes, users[0].name))
+    sizes = {op_type: sum(size for size, _ in weights) for op_type, weights in left.items()}
+    total = max(1, sum(value.const_value.nbytes for value in _weights(model)))
+    if (share := sum(sizes.values()) / total) < WORTH_A_NOTE:
+        return []
+    order = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)
+    message = f"Weights that stayed in float take {share:.0%} of the file's {total:,} bytes of weights: {parts}."
+    fix = "Only float32 linear layers and embedding tables outside branches and loops are quantized."
+    make = Finding.warning if share >= WORTH_A_WARNING else Finding.info
+    return [make("not-smaller", message, fix, f"{order[0]} node {max(left[order[0]])[1]}")]
 
 
 def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:

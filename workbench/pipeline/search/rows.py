@@ -52,7 +52,7 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     if not (task := TASKS[job.task]).reads_data:
-        message = "A module has only its example inputs, so the search fits, chooses and reports on the same rows."
+        message = "The model has only example inputs, so the search fits, chooses and reports on the same rows."
         note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
         return job, job.model_copy(update={"notes": (*job.notes, note)})
     options, notes = settings.read_options(job.model, task), list(job.notes)

@@ -63,6 +63,9 @@ class Search:
         trials = tuple(Trial(run_id=x.id, label=x.recipe.label, estimated_drop=drops[x.id]) for x in self.trials)
         passing = [run for run in self.trials if self.passes(run)]
         notes = []
+        if self.job.model.is_graph:
+            message = "An ONNX file cannot be pruned, so this search covers quantization alone."
+            notes.append(Finding.info("search", message, "Give its PyTorch model to try pruning too."))
         if not finished:
             fix = "Search again: finished trials and stages are kept."
             notes.append(Finding.info("search", "The time ran out before every trial was made.", fix))
@@ -114,7 +117,7 @@ class Search:
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
         if (base := self._quantization()) is None:
             return
-        best = self._pruning(base) or base
+        best = base if self.job.model.is_graph else self._pruning(base) or base
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
 

@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from workbench.core import Fault, Finding, Recipe, Source
 from workbench.graph import files, foreign
+from workbench.graph.adapt import ADAPTED
 from workbench.graph.clean import clean
 from workbench.graph.tune import tune
 from workbench.quantize.calibrate import load_ranges
-from workbench.quantize.recipes import quantize
+from workbench.quantize.recipes import already_quantized, quantize
 from workbench.targets.base import Written
 from workbench.tasks import Task
 
@@ -33,10 +34,21 @@ def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]
     return model, tune(model) if fuse else []
 
 
+def _as_it_came(model: ir.Model) -> list[Finding]:
+    """Return notes on a file from another tool: whether it is quantized already, and how it was fitted to the task."""
+    notes, tensors = already_quantized(model), [value.const_value for value in model.graph.initializers.values()]
+    if not notes and 2 * sum(x.nbytes for x in tensors if x.dtype == ir.DataType.FLOAT16) > sum(
+        x.nbytes for x in tensors
+    ):
+        notes.append(Finding.info("already-quantized", "The file's weights are already stored as float16."))
+    changes = model.metadata_props.pop(ADAPTED, "")
+    return notes + [Finding.info("data", changes)] * bool(changes)
+
+
 def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None) -> Written:
     """Quantize the float graph as the recipe says, and write the file to ship."""
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
-    findings = tuple(quantize(model, recipe, load_ranges(calibration) if calibration else {}))
+    findings = (*_as_it_came(model), *quantize(model, recipe, load_ranges(calibration) if calibration else {}))
     operators, layers = Counter(node.op_type for node in model.graph), files.bytes_by_layer(model.graph)
     return Written(operators=operators, layers=layers, files=tuple(files.save(model, out)), findings=findings)
