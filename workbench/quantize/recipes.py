@@ -86,7 +86,8 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
     parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)
     message = f"Weights that stayed in float take {share:.0%} of the file's {total:,} bytes of weights: {parts}."
     fix = "Only float32 linear layers and embedding tables outside branches and loops are quantized."
-    make = Finding.warning if share >= WORTH_A_WARNING else Finding.info
+    # A table that is sliced holds relative positions, as in DeBERTa, and is in float in every healthy model.
+    make = Finding.warning if share - sizes.get("Slice", 0) / total >= WORTH_A_WARNING else Finding.info
     return [make("not-smaller", message, fix, f"{order[0]} node {max(left[order[0]])[1]}")]
 
 
