@@ -63,7 +63,7 @@ def build(family, auto=transformers.AutoModelForSequenceClassification, **change
         "pad_token_id": 0,
         "id2label": {0: "NEGATIVE", 1: "POSITIVE"},
     }
-    config = transformers.AutoConfig.for_model(family, **settings | FAMILIES[family] | changes)
+    config = transformers.AutoConfig.for_model(family, **settings | FAMILIES.get(family, BERT) | changes)
     model = auto.from_config(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

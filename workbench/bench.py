@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -90,6 +91,7 @@ class Bench:
 
     def apply(self, run: Run, repair: Repair | Finding, *, progress: Listener | None = None) -> Run:
         """Make a run again, on its own model and data, with a repair that a finding offers, or the finding's first."""
+        require_run(run)
         chosen = next(iter(repair.repairs), None) if isinstance(repair, Finding) else repair
         if not isinstance(chosen, Repair):
             raise WorkbenchError("There is no repair to apply. Give one of a finding's repairs.")
@@ -116,13 +118,13 @@ class Bench:
 
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
         """Return a run's linear layers and embedding tables, the most sensitive to quantization first."""
-        run.require_ok("analyse")
+        require_run(run).require_ok("analyse")
         with self.working(progress) as session:
             return analyse_layers(session, self.settings.job_of(session, run.job), run.recipe, run.folder)
 
     def patterns(self, run: Run, *, progress: Listener | None = None) -> Mapping[str, Any]:
         """Return a mask for each of a run's linear layers: outputs by inputs, and false where a weight is zero."""
-        run.require_ok("analyse")
+        require_run(run).require_ok("analyse")
         with self.working(progress) as session:
             return zeros.patterns(session, self.settings.job_of(session, run.job), run.recipe)
 
@@ -134,12 +136,14 @@ class Bench:
         progress: Listener | None = None,
     ) -> list[Point]:
         """Return the whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
+        if isinstance(sparsities, str) or not isinstance(sparsities, Iterable) or not (sparsities := list(sparsities)):
+            raise WorkbenchError("Give a list of sparsities, as in bench.sparsity_curve([0.5, 0.9]).")
         with self.working(progress) as session:
             return zeros.curve(session, self.settings.job(session), block, sparsities)
 
     def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
         """Write a pruned run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
-        run.require_ok("save")
+        require_run(run).require_ok("save")
         if run.job.model.kind != "checkpoint":
             raise WorkbenchError("Only a checkpoint's pruned weights can be saved. Give the model as a folder.")
         if run.recipe.prune == "none":
@@ -148,13 +152,24 @@ class Bench:
             model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]
             files: dict[str, Path | bytes] = {path.name: path for path in paths if path.name != RESULT}
-            return saved_folder.write(files, Path(folder).expanduser())
+            return saved_folder.write(files, Path(folder).expanduser(), run.job.model, saved_folder.PRUNED)
 
     def predict(
-        self, run: Run, text: str = "", pair: str | None = None, *, progress: Listener | None = None
+        self,
+        run: Run,
+        text: str = "",
+        pair: str | None = None,
+        *,
+        progress: Listener | None = None,
+        on_note: Callable[[str], Any] = warnings.warn,
     ) -> dict[str, dict[str, float]]:
-        """Return the scores for a text by name, under "original" and under "run". A plain module takes no text."""
-        run.require_ok("try")
+        """Return the scores for a text by name, under "original" and under "run". A plain module takes no text.
+
+        `on_note` is told if the text had to be cut.
+        """
+        require_run(run).require_ok("try")
+        if not isinstance(text, str) or not isinstance(pair, str | None):
+            raise WorkbenchError('predict() takes one text, as in bench.predict(run, "A fine film.").')
         _require_trust(run)
         task, target = TASKS[run.job.task], TARGETS[run.recipe.target]
         asked = task.question(text, pair)
@@ -162,21 +177,24 @@ class Bench:
             job, shape = self.settings.job_of(session, run.job), target.fixed_shape(run.recipe)
             work = partial(predicting.predict, job, task, target, shape, run.folder, asked)
             try:
-                return session.call("Asking both models", work, torch=True)
+                answers, notes = session.call("Asking both models", work, torch=True)
             except StageFailed as failure:
                 raise WorkbenchError(f"The models could not answer. {failure}") from None
+        for note in notes:
+            on_note(note)
+        return answers
 
     def delete(self, run: Run) -> None:
         """Remove a run from the workspace. `restore` brings it back, until the cache is cleared."""
-        self.store.delete(run)
+        self.store.delete(require_run(run))
 
     def restore(self, run: Run) -> Run:
         """Undo a run's deletion, and return the run."""
-        return self.store.restore(run)
+        return self.store.restore(require_run(run))
 
     def measure_again(self, run: Run, *, progress: Listener | None = None) -> Run:
         """Time a stored run and the original again, and return the run with its new latency."""
-        run.require_ok("time")
+        require_run(run).require_ok("time")
         _require_trust(run)
         with self.working(progress) as session:
             return measure_again(session, self.settings.job_of(session, run.job), run)
@@ -196,7 +214,10 @@ class Bench:
     def save_results(self, path: str | os.PathLike[str] = "results.zip", *, progress: Listener | None = None) -> Path:
         """Write every run, with its files, to one zip."""
         with self.working(progress) as session:
-            return archive.save(self.store, Path(path).expanduser(), session.listener)
+            try:
+                return archive.save(self.store, Path(path).expanduser(), session.listener)
+            except OSError as error:
+                raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
     def open_results(self, path: str | os.PathLike[str], *, trust: bool = False) -> list[Run]:
         """Add the runs from `save_results`. With `trust`, their PyTorch and TVM files may load, which can run code."""
@@ -232,6 +253,12 @@ class Bench:
 
     def __repr__(self) -> str:
         return f"Workbench({self.model_name!r}, workspace={str(self.store.folder)!r})"
+
+
+def require_run(run: object) -> Run:
+    if not isinstance(run, Run):
+        raise WorkbenchError(f"This takes a run, such as bench.runs[-1], and was given a {type(run).__name__}.")
+    return run
 
 
 def _require_trust(run: Run) -> None:

@@ -153,7 +153,7 @@ def test_a_module_that_pytorch_quantized_keeps_its_integers(open_bench):
 
 def test_weights_that_no_scheme_takes_are_accounted_for(open_bench):
     run = open_bench(torch.nn.Conv1d(800, 800, 1), example_inputs=torch.randn(1, 800, 4)).run(INT8)
-    assert "other 2.6" in tiny.finding(run.findings, "not-smaller").message
+    assert "1 in Conv nodes (100%)" in tiny.finding(run.findings, "not-smaller").message
 
 
 def test_a_shared_layer_copied_by_another_exporter(tmp_path):

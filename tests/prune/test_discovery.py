@@ -108,9 +108,7 @@ def test_views_of_one_tensor_are_saved(tmp_path):
     torch.testing.assert_close(wb.load_pruned(tmp_path)(IDS).logits, model(IDS).logits)
 
 
-@pytest.mark.parametrize(
-    "name", [x if x == "qwen3" else pytest.param(x, marks=pytest.mark.slow) for x in CONFIGS if x != "xlnet"]
-)
+@pytest.mark.parametrize("name", [x if x == "qwen3" else pytest.param(x, marks=pytest.mark.slow) for x in CONFIGS])
 def test_an_unlisted_family_is_pruned_exported_and_verified(open_bench, name, tmp_path):
     original = build(name)
     bench = open_bench(tiny.save(original, tmp_path / "model"), max_rows=20)

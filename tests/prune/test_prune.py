@@ -117,7 +117,7 @@ def test_a_dropped_sublayer_leaves_the_graph(open_bench, family, name):
     run = open_bench(family(name), max_rows=60).run(wb.Recipe(prune="structured", heads=[0, 2], neurons=[64, 0]))
     assert run.ok, run
     operators = [node.op_type for node in onnx.load(run.folder / "model.onnx").graph.node]
-    assert (operators.count("MultiHeadAttention"), operators.count("MatMul")) == (1, {"bert": 8, "gpt2": 5}[name])
+    assert (operators.count("Softmax"), operators.count("MatMul")) == (1, {"bert": 10, "gpt2": 7}[name])
 
 
 def test_the_refit_beats_the_cut_alone(bench, monkeypatch, stages):

@@ -1,10 +1,12 @@
 """Real kills, a real full disk and real second processes."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import time
+import zipfile
 
 import psutil
 import pytest
@@ -121,3 +123,38 @@ def test_clearing_the_cache(bench, stages):
     assert bench.disk_use()["cache"] > run.size_bytes
     bench.clear_cache()
     assert (bench.disk_use()["cache"], bench.runs) == (0, [run])
+
+
+def test_an_export_and_its_pruned_source_share_a_folder(bench, open_bench, tmp_path):
+    mine = bench.save_pytorch(bench.run(wb.Recipe(prune="structured")), tmp_path / "mine")
+    before = {path.name: path.read_bytes() for path in mine.iterdir()}
+    with contextlib.suppress(wb.WorkbenchError):  # it may refuse, but must not remove or change anything
+        open_bench(mine).run().save(mine)
+    assert {name: (mine / name).read_bytes() for name in before} == before
+
+
+def test_a_source_graph_is_never_overwritten(bench, open_bench, tmp_path):
+    source = bench.run(wb.Recipe()).save(tmp_path / "float") / "model.onnx"
+    before = source.read_bytes()
+    with pytest.raises(wb.WorkbenchError, match="made from"):
+        open_bench(source).run(wb.Recipe(quantize="int8-dynamic")).save(source.parent)
+    assert source.read_bytes() == before
+
+
+def test_damage_of_the_same_size_is_seen(bench, tmp_path):
+    path = (run := bench.run()).folder / "model.onnx"
+    content = path.read_bytes()
+    path.unlink()
+    path.write_bytes(content[:-2000] + bytes(2000))
+    assert not bench.runs[0].ok
+    with pytest.raises(wb.WorkbenchError, match="damaged"):
+        run.save(tmp_path / "out")
+
+
+def test_an_archive_brings_no_code_of_its_own(bench, tmp_path):
+    run = bench.run()
+    with zipfile.ZipFile(path := bench.save_results(tmp_path / "results.zip"), "a") as archive:
+        archive.writestr(f"runs/{run.id}/onnxruntime.py", "raise SystemExit")
+    (opened,) = wb.Workbench(workspace=tmp_path / "other").open_results(path)
+    assert [x.name for x in opened.save(tmp_path / "out").glob("*.py")] == ["run_model.py"]
+    assert not list(opened.folder.glob("*.py"))

@@ -16,7 +16,14 @@ def test_the_report_is_whole_offline_and_keeps_text_as_text(open_bench, trained,
     bench = open_bench(shutil.copytree(trained, "=cmd <img src=x>"), max_rows=20)
     runs = [bench.run(), bench.run(INT8)]
     page = bench.report("out/report.html", runs[1:]).read_text(encoding="utf-8")
-    for part in ("Pareto front", "Run #2", "int8-dynamic", "attention blocks were simplified", "onnxruntime 1.", "&lt;img"):
+    for part in (
+        "Pareto front",
+        "Run #2",
+        "int8-dynamic",
+        "attention blocks were simplified",
+        "onnxruntime 1.",
+        "&lt;img",
+    ):
         assert part in page
     assert not re.search(r"Run #1|<img|<script|<link|href=\"[^#]", page)
     with bench.report("out/report.html").with_suffix(".csv").open(encoding="utf-8-sig", newline="") as file:

@@ -45,6 +45,8 @@ def verdict(run: RunRecord) -> str:
     matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
     if not (quality := run.quality):
         return matches
+    if any(finding.code == "no-signal" for finding in run.findings):
+        return f"{matches} The {quality.metric} tells nothing on this data."
     cause = "Compression" if run.recipe.quantizes or run.recipe.prune != "none" else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     if quality.drop < 0.05:
@@ -89,7 +91,7 @@ def small_print(run: RunRecord) -> list[str]:
             lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
     if (check := run.verification) and run.ok:
         pruned = " against the pruned model" * (run.recipe.prune != "none")
-        compared = f"Checked{pruned} at {len(check.shapes)} shapes"
+        compared = f"Checked{pruned} at {len(check.shapes)} shapes, up to length {check.longest:,}"
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
 

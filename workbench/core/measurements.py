@@ -100,6 +100,10 @@ class Verification(Record):
     shapes: tuple[tuple[int, int], ...]
     max_error: float
 
+    @property
+    def longest(self) -> int:
+        return max(length for _, length in self.shapes)
+
 
 class Change(Record):
     """An example that the run answers differently from the original."""

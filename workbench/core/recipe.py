@@ -9,7 +9,9 @@ from workbench.core.errors import WorkbenchError
 
 Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
 Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
-RepairName = Literal["inline-functions", "cast-bools", "full-attention", "unpack-quantized", "float-weights"]
+RepairName = Literal[
+    "inline-functions", "cast-bools", "full-attention", "unpack-quantized", "float-weights", "own-attention"
+]
 CalibrationMethod = Literal["minmax", "percentile"]
 Counts = tuple[Annotated[int, Field(ge=0)], ...]
 Side = Annotated[int, Field(ge=1, le=256)]

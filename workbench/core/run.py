@@ -1,6 +1,5 @@
 """What is stored of a run: its job, its recipe, its measurements and its findings."""
 
-from workbench.core.files import checksum
 from datetime import datetime
 from pathlib import Path
 from typing import Self
@@ -8,6 +7,7 @@ from typing import Self
 from pydantic import Field
 
 from workbench.core.errors import Finding, WorkbenchError
+from workbench.core.files import checksum
 from workbench.core.job import Job
 from workbench.core.measurements import Change, Latency, Quality, Size, Trial, Verification, Weight
 from workbench.core.recipe import Recipe
@@ -82,7 +82,11 @@ class RunRecord(Record):
         """Return a file of this run that is missing or no longer has its content, if there is one."""
         for name, size in self.files.items():
             path = self.folder / name
-            if not path.is_file() or path.stat().st_size != size or self.checksums.get(name) not in (None, checksum(path)):
+            if (
+                not path.is_file()
+                or path.stat().st_size != size
+                or self.checksums.get(name) not in (None, checksum(path))
+            ):
                 return path
         return None
 

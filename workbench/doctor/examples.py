@@ -27,6 +27,12 @@ def check_example(module: TaskModule) -> list[Finding]:
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         if excess := too_long(example, getattr(module.model, "config", None)):
             raise Fault("input-mismatch", excess, "Tokenize with truncation=True.") from error
+        rows = getattr(getattr(module.model, "config", None), "vocab_size", None)
+        if rows and "input_ids" in example and (highest := example["input_ids"].max()) >= rows:
+            message = f"The example holds the token id {highest}, which is beyond the embedding table of {rows} rows."
+            raise Fault(
+                "config-mismatch", message, "Use the model's own tokenizer, or resize its embeddings."
+            ) from error
         message = f"The module itself fails on its example: {error}"
         raise Fault("input-mismatch", message, f"Check the shapes and types. {BY_NAME}") from error
     if (count := sum(map(torch.is_tensor, tree_leaves(results)))) > 1:

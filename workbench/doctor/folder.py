@@ -49,7 +49,7 @@ def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
     classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
     head = re.compile(r"(classifier(\.out_proj)?|score)\.weight$")
     heads = [name for name in shapes if head.search(name.replace("pre_cl", ""))]
-    if classifier and not any(re.search("classif|score", name) for name in shapes):
+    if classifier and not any(re.search("classif|score|logits_proj", name) for name in shapes):
         problems.append("architectures names a classifier, but the weights hold no head, so it would be left random")
     elif classifier and heads and "id2label" in config and shapes[heads[0]][0] != len(config["id2label"]):
         labels = len(config["id2label"])

@@ -35,6 +35,12 @@ def explain(
     if model.is_graph:
         return problems[0][1]
     module = load(model, task)
+    if module.own_attention not in (None, "eager") and "own-attention" not in recipe.repairs:
+        plain = [(batch, module.run(batch)) for (batch, _), _ in problems]
+        if not problems_of(run, plain):
+            message = f"The model answers differently with plain attention than with its own, {module.own_attention}."
+            repair = add_repair(recipe, "own-attention", "Export the model's own attention")
+            return Finding.error("output-mismatch", message, repairs=(repair,))
     finding = cause(module, run, cases, problems, target, exported / target.file)
     if finding.code != "shape-frozen":
         return finding
@@ -72,7 +78,9 @@ def cause(
     same_shape = [pair for pair in problems if shape_of(pair[0][0]) in map(shape_of, right)]
     (batch, _), finding = (same_shape or problems)[0]
     line = tracing.frozen_line(module, right[0], batch) if right else None
-    if not same_shape and (line or finding.code == "shape-frozen"):
+    lengths = {shape_of(x)[1] for x in right}
+    by_length = right and finding.code != "non-finite" and not any(shape_of(x[0])[1] in lengths for x, _ in problems)
+    if not same_shape and (line or by_length or finding.code == "shape-frozen"):
         why = " This line gives a size to Python, so the trace kept it as a constant." if line else ""
         fix = "Use tensor operations there, or export for fixed shapes."
         return Finding.error("shape-frozen", finding.message + why, fix, line)

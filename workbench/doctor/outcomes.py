@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from workbench.core import Finding, Histogram, Layer, Recipe, Repair, RunRecord, Weight
+from workbench.core import Finding, Histogram, Layer, Quality, Recipe, Repair, RunRecord, Weight
 from workbench.tasks import TASKS
 
 FASTER = 1.1
@@ -21,7 +21,7 @@ def unused_options(asked: Recipe) -> list[Finding]:
     return [Finding.warning("unused-option", message, "Choose a pruning.")]
 
 
-def review_size(run: RunRecord) -> list[Finding]:
+def review_size(run: RunRecord, known: tuple[Finding, ...] = ()) -> list[Finding]:
     """Return findings on how the weights are stored, and on a file that is larger than one would hope."""
     size, findings = run.size, _weights(run.weights) if run.weights else []
     if size and size.compressed_bytes:
@@ -32,6 +32,8 @@ def review_size(run: RunRecord) -> list[Finding]:
         )
         fix = "Structured pruning removes the weights, and the TVM target skips zeros."
         findings.append(Finding.info("not-smaller", message, fix))
+    elif any(x.code == "not-smaller" for x in known):
+        return findings
     elif size and run.recipe.quantize.startswith("int") and size.total > size.original / 2 > 1e6:
         parts = ", ".join(f"{part} {count / 1e6:.1f}" for part, count in size.parts.items())
         message = f"The file is still {size.total / size.original:.0%} of the original. In MB: {parts}."
@@ -55,6 +57,15 @@ def _weights(weights: tuple[Weight, ...]) -> list[Finding]:
         message = f"{len(hidden)} of the {len(weights)} weights lay behind transposes, which were folded."
         findings.append(Finding.info("hidden-weights", message, where=hidden[0]))
     return findings
+
+
+def no_signal(quality: Quality, constant: bool) -> list[Finding]:
+    """Return a warning if the metric could not show a loss. `constant` says that the original never varies."""
+    if not constant and not (quality.metric == "Spearman" and quality.baseline == 0):
+        return []
+    cause = "The original gives every example the same output" if constant else "The labels or scores do not vary"
+    message = f"{cause}, so the {quality.metric} tells nothing here."
+    return [Finding.warning("no-signal", message, "Use a trained model, and data whose right answers differ.")]
 
 
 def loses_quality(run: RunRecord) -> bool:

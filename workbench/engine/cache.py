@@ -1,6 +1,5 @@
 """Stage outputs on disk, each under a key made of all that it depends on."""
 
-from workbench.core.files import checksum
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import to_json
 
 from workbench.core import Finding, Record
+from workbench.core.files import checksum
 
 LIMIT_BYTES = 4 * 10**9
 RESULT = "result.json"

@@ -90,13 +90,13 @@ class Worker:
         """Return the next reply. Stop the work if memory runs out, before the system stops the whole container."""
         while not cancel.is_set():
             self.make_room()
-            if (headroom := memory.headroom()) < 0:
+            if (headroom := memory.headroom()) < 0 and self.bytes_used > memory.WORTH_STOPPING:
                 message = (
                     f"The work was stopped because it was about to use all {memory.limit() / 1e9:.1f} GB of memory."
                 )
                 raise StageFailed(message, finding=Finding.error("out-of-memory", message, MEMORY_FIX))
             with contextlib.suppress(queue.Empty):
-                kind, *body = self._replies.get(timeout=min(0.1, 0.005 + headroom / memory.FASTEST_GROWTH))
+                kind, *body = self._replies.get(timeout=min(0.1, 0.005 + max(headroom, 0) / memory.FASTEST_GROWTH))
                 if kind == "closed":
                     raise self._exit_error()
                 if kind == "reply":

@@ -4,12 +4,12 @@ A block first becomes one stand-in node, which other rewrites can reason about, 
 ONNX Runtime's own MultiHeadAttention is no faster, and its older releases get a padded batch wrong.
 """
 
-import numpy as np
 from functools import reduce
 
+import numpy as np
 import onnx_ir as ir
 
-from workbench.graph.edit import CONTRIB, Builder, is_constant, read, replace, sole_user, source
+from workbench.graph.edit import Builder, is_constant, read, replace, sole_user, source
 
 HEADS_FIRST, HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 BLOCK = "AttentionBlock"
@@ -56,8 +56,14 @@ def spell_out_attention(graph: ir.Graph) -> None:
     """Replace each stand-in by the few standard operators that it needs, with every shape a constant."""
     for node in [node for node in graph if node.op_type == BLOCK]:
         add, (*projections, bias) = Builder(node), node.inputs
-        split, orders = add.constant([0, 0, node.attributes.get_int("heads"), -1]), (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST)
-        query, key, value = (add("Transpose", add("Reshape", x, split), perm=list(order)) for x, order in zip(projections, orders, strict=True))
+        split, orders = (
+            add.constant([0, 0, node.attributes.get_int("heads"), -1]),
+            (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST),
+        )
+        query, key, value = (
+            add("Transpose", add("Reshape", x, split), perm=list(order))
+            for x, order in zip(projections, orders, strict=True)
+        )
         scores = add("Mul", add("MatMul", query, key), np.float32(node.attributes.get_float("scale")))
         mixed = add("MatMul", add("Softmax", scores if bias is None else add("Add", scores, bias), axis=3), value)
         replace(node.outputs[0], add("Reshape", add("Transpose", mixed, perm=list(HEADS_FIRST)), [0, 0, -1]))

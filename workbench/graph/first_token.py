@@ -1,8 +1,8 @@
 """A classifier reads only the first token, so its last layer need compute no other. This is exact."""
 
-from workbench.graph.attention import BLOCK
 import onnx_ir as ir
 
+from workbench.graph.attention import BLOCK
 from workbench.graph.edit import Builder, is_constant, read
 
 ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Tanh", "Erf", "Sigmoid"}

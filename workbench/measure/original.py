@@ -9,7 +9,7 @@ from workbench.core import Finding, Source
 from workbench.measure.verification import Case, error_of
 from workbench.models.loading import TaskModule, shared
 from workbench.models.repairs import quantized_layers
-from workbench.tasks import Batch, Inputs, Runner, Task
+from workbench.tasks import Batch, Config, Inputs, Runner, Task, saved_config, shape_of
 
 CHANGES = {"full-attention": ("shape-frozen", "Full attention"), "unpack-quantized": ("already-quantized", "Unpacking")}
 
@@ -27,7 +27,7 @@ class Original:
     @cached_property
     def _runner(self) -> Runner:
         if not self.source.is_graph:
-            return self.module.run
+            return self.module.run_untouched
         from workbench.graph import foreign
 
         return foreign.open_model(self.source, self.task, torch.get_num_threads())
@@ -42,6 +42,15 @@ class Original:
         from workbench.graph import foreign
 
         return foreign.example(foreign.read_model(self.source, self.task).graph, 8, 32)
+
+    def config(self) -> Config:
+        """Return a module's config, with the whole numbers that its parts hold, such as a window's size."""
+        if self.source.is_graph:
+            return saved_config(self.source.folder)
+        model = self.module.model
+        held = {name: x for part in model.modules() for name, x in vars(part).items() if type(x) is int}
+        stated: Config = getattr(getattr(model, "config", None), "to_dict", dict)()
+        return held | stated | {"outputs_per_position": stated.get("vocab_size", 1) if hasattr(model, "lm_head") else 1}
 
     def bytes_by_layer(self) -> dict[str, int]:
         """Return the bytes of every module's own weights, as float32."""
@@ -59,7 +68,9 @@ class Original:
 
 def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[Finding]]:
     """Return what the model gives at many shapes, and how far each repair that it was given moves those outputs."""
-    original, cases, findings = Original(model, task, "eager"), list[Case](), []
+    original, cases, findings = Original(model, task), list[Case](), []
+    if not model.is_graph and original.module:
+        torch.backends.mha.set_fastpath_enabled(False)  # it returns zeros for padding, which no exporter can do
     for batch in inputs.probes():
         try:
             cases.append((batch, original.run(batch)))
@@ -67,6 +78,12 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
             if not cases or inputs.limits_known:
                 raise
     cases = cases[:1] + [case for case in cases[1:] if np.isfinite(case[1]).all()]
+    longest = max(shape_of(batch)[1] for batch, _ in cases)
+    if longest + 2 < (inputs.accepted_length or 0):  # some tables have two positions to spare
+        message = f"It is checked up to a length of {longest:,}, though the model takes {inputs.accepted_length:,}."
+        findings.append(
+            Finding.info("partly-checked", message, "Compare it with the original before you give it more.")
+        )
     for repair in model.repairs:
         before = Original(model.model_copy(update={"repairs": tuple(set(model.repairs) - {repair})}), task)
         if change := max(error_of(output, (batch, before.run(batch))) for batch, output in cases):

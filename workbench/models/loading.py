@@ -14,11 +14,11 @@ import transformers
 from workbench.core import Fault, Source
 from workbench.engine import digest
 from workbench.engine.worker import KEPT
-from workbench.models import live, pruned
+from workbench.models import last_token, live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
 from workbench.tasks import Batch, Task
-from workbench.tasks.config import padding_id, sparse_from
+from workbench.tasks.config import sparse_from
 
 
 class TaskModule(torch.nn.Module):
@@ -35,6 +35,7 @@ class TaskModule(torch.nn.Module):
             ONCE[name](self)
         self.own_attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
         self.sparse = sparse_encoders(model)
+        self.unbatched = last_token.takes_single_rows(model)
         self.eval().requires_grad_(False)
 
     def forward(self, *inputs: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
@@ -47,7 +48,10 @@ class TaskModule(torch.nn.Module):
         with ExitStack() as contexts:
             for name in set(self.repairs) & set(AROUND_CALLS):
                 contexts.enter_context(AROUND_CALLS[name]())
-            result = self.model(*[values.pop(name) for name in self.by_position], **values)
+            if self.unbatched:
+                result = last_token.classify(self.model, values)
+            else:
+                result = self.model(*[values.pop(name) for name in self.by_position], **values)
         return self.task.result(self.model, result, named)
 
     def use_attention(self, attention: str | None) -> bool:
@@ -63,6 +67,13 @@ class TaskModule(torch.nn.Module):
     def run(self, batch: Batch) -> np.ndarray:
         with torch.no_grad():
             return self(**tensors(batch)).numpy()
+
+    def run_untouched(self, batch: Batch) -> np.ndarray:
+        """Return what the model's own forward() gives. One that takes no batches is given each row without padding."""
+        if not self.unbatched:
+            return self.run(batch)
+        with torch.no_grad():
+            return torch.cat([self.model(**row).logits for row in last_token.single_rows(tensors(batch))]).numpy()
 
     def example(self) -> Batch:
         given = {k: torch.as_tensor(x).detach().cpu() for k, x in self.given.items() if not isinstance(x, live.PLAIN)}
@@ -83,6 +94,7 @@ def load(source: Source, task: Task, attention: str | None = "eager") -> TaskMod
 def shared(source: Source, task: Task, attention: str | None = "eager") -> TaskModule:
     """Return the copy that this worker's stages share, and must leave as it is. `attention` None is the model's own."""
     torch.backends.mha.set_fastpath_enabled(attention is None)  # no exporter knows nn.Transformer's fused kernel
+    attention = None if "own-attention" in source.repairs else attention
     if (key := digest(source, task)) not in KEPT or not KEPT[key].use_attention(attention):
         KEPT.clear()
         KEPT[key] = _read(source, task, None)
@@ -104,8 +116,6 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
         model = _pretrained(source.folder, task, attention)
     task.adapt(model, source.folder)
     if isinstance(model, transformers.PreTrainedModel):
-        if getattr(model.config, "pad_token_id", 0) is None:  # GPT-2 finds each row's last token by it
-            model.config.pad_token_id = padding_id(model.config)
         model.config.use_cache, model.config.return_dict = False, True
     module = TaskModule(model, task, source.repairs)
     module.given, module.by_position = given, by_position

@@ -140,16 +140,16 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
         raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
     if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, job.task))):
         job = replace(settings, task=name).job(session)
-    probes = cases_for(session, load(session, job, Recipe().resolved())).folder
+    cases = cases_for(session, load(session, job, Recipe().resolved()))
     quantized = any(finding.code == "already-quantized" for finding in findings)
     target, task = TARGETS[kind], TASKS[job.task]
 
     def compare() -> list[Finding]:
         from workbench.doctor import foreign
 
-        return foreign.compare(path, target, quantized, job.model, task, probes)
+        return foreign.compare(path, target, quantized, job.model, task, cases.folder)
 
-    compared = session.call("Comparing", compare, torch=True)
+    compared = [*session.call("Comparing", compare, torch=True), *cases.findings]
     codes = {finding.code for finding in compared}
     return compared + [finding for finding in findings if finding.code not in codes]
 

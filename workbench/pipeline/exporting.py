@@ -104,7 +104,7 @@ def fitted_to_shape(session: Session, model: Model, inputs: Encoded) -> Encoded:
 
 @stage("Fixing the shape")
 def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
-    """Fit inputs to an export of fixed shape. The original is then given the very same batches."""
+    """Fit inputs to an export of fixed shape."""
     inputs, length = task.inputs.load(encoded.folder), max(shape.buckets, default=shape.length)
     cut = sum(each > (length or each) for each in inputs.lengths)
     notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) * bool(cut)

@@ -1,18 +1,17 @@
 """The first stage: look at the model, turn the data into its inputs, and check that the recipe suits it."""
 
-from functools import partial
-from workbench.engine import WORKERS
-from workbench.models.hub import local_source
 from collections import Counter
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 
 from workbench.core import ExamplesFile, Finding, Job, Recipe, Repair, Rows, Source, StageFailed, WorkbenchError
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
-from workbench.engine import stage
+from workbench.engine import WORKERS, stage
 from workbench.measure.size import part_of
+from workbench.models.hub import local_source
 from workbench.targets import TARGETS, Target
 from workbench.tasks import TASKS, Encoded, Task
 from workbench.workspace import Run, Session

@@ -45,13 +45,21 @@ def measure_size(session: Session, model: Model, built: Written, run: Run) -> Ru
     measured = Size(parts=parts, original_parts=model.original.parts, compressed_bytes=compressed)
     views = [built.folder / name for name in (target.outline, target.listing) if name]
     sources = (*files, *filter(Path.exists, views), *(model.original.folder / "files").iterdir())
-    run = run.replace(size=measured, operators=built.operators, weights=built.weights, sources=sources)
-    return run.with_findings(*built.findings, *outcomes.review_size(run))
+    run = run.replace(
+        size=measured,
+        operators=built.operators,
+        weights=built.weights,
+        sources=sources,
+        oldest_runtime=built.oldest_runtime,
+    )
+    return run.with_findings(*built.findings, *outcomes.review_size(run, built.findings))
 
 
 def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
     job, task, data = model.job, model.task, fitted_to_shape(session, model, model.data)
-    rows, answers = session.file_of(job.data), answer(session, job.model, task, data)
+    whole = model.data if task.reads_data else data  # a fixed length cuts the run's texts, and not the original's
+    alike = job.batch_size if job.model.is_graph else None  # a graph may be quantized, and then depends on its batch
+    rows, answers = session.file_of(job.data), answer(session, job.model, task, whole, alike)
     reference = Reference(model.original, rows, data, answers, cases_for(session, model))
     score_file = score.using(torch=model.target.needs_torch)
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
@@ -82,10 +90,10 @@ def compress(out: Path, built: Written) -> Zipped:
 
 
 @stage("Scoring the original", torch=True)
-def answer(out: Path, source: Source, task: Task, data: Encoded) -> Output:
+def answer(out: Path, source: Source, task: Task, data: Encoded, batch_size: int | None) -> Output:
     from workbench.measure.original import Original
 
-    quality.save_outputs(Original(source, task).run, task, task.inputs.load(data.folder), out)
+    quality.save_outputs(Original(source, task).run, task, task.inputs.load(data.folder), batch_size, out)
     return Output()
 
 
@@ -117,4 +125,10 @@ def score(
     groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
     ours = quality.in_order(quality.outputs(run, task, inputs, groups, lanes))
     pairs, files = quality.beside_saved(ours, reference.answers.folder), ModelFiles(reference.original.folder / "files")
-    return Scores(**task.score(pairs, reference.rows.load(), files)._asdict(), batch_dependence=change)
+    examples = reference.rows.load()
+    scored = task.score(task.completed(pairs, files), examples, files)
+    constant = len(set(map(examples.shown, range(len(examples.texts))))) > 1 and quality.is_constant(
+        reference.answers.folder
+    )
+    findings = (*scored.findings, *outcomes.no_signal(scored.quality, constant))
+    return Scores(quality=scored.quality, changes=tuple(scored.changes), findings=findings, batch_dependence=change)

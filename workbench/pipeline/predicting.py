@@ -12,13 +12,22 @@ from workbench.tasks import FixedShape, ModelFiles, Task
 
 def predict(
     job: Job, task: Task, target: Target, shape: FixedShape, folder: Path, asked: Examples
-) -> dict[str, dict[str, float]]:
-    """Return both answers as numbers by name. `folder` is the run's."""
+) -> tuple[dict[str, dict[str, float]], list[str]]:
+    """Return both answers as numbers by name, and a note for each model that read only part of the text."""
     from workbench.measure.original import Original
 
-    answer = partial(task.ask, model=job.model, asked=asked, shape=shape, example=load_cases(folder / CASES)[0][0])
-    rows = {"original": answer(Original(job.model, task).run)}
+    answer = partial(task.ask, model=job.model, asked=asked, example=load_cases(folder / CASES)[0][0])
+    files, original = ModelFiles(folder), answer(Original(job.model, task).run, shape=FixedShape())
     if KEPT.get("run folder") != folder:
         KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
-    rows["run"] = answer(KEPT["run"])
-    return {name: task.describe(each, rows["original"], asked, ModelFiles(folder)) for name, each in rows.items()}
+    ours = [x for x, _ in task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files)]
+    answers = {name: task.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))}
+    return answers, _cuts(job, task, shape, asked) if task.reads_data else []
+
+
+def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]:
+    inputs, findings = task.encode(job.model, asked)
+    notes = [f"The text was cut to {inputs.max_length} {inputs.unit} for both models."] * bool(findings)
+    if (read := max(inputs.pinned(shape).lengths)) < max(inputs.lengths):
+        notes.append(f"The text has {max(inputs.lengths)} {inputs.unit}, and was cut to this run's length of {read}.")
+    return notes

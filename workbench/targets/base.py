@@ -32,6 +32,7 @@ class Written(Output):
     layers: dict[str, int] = {}
     operators: dict[str, int] = {}
     weights: tuple[Weight, ...] = ()
+    oldest_runtime: str | None = None
 
 
 class Profile(Output):

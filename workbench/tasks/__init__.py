@@ -9,11 +9,22 @@ from workbench.tasks.entities import Entities
 from workbench.tasks.inputs import MASK, Axes, Batch, Encoded, FixedShape, Inputs, Runner, shape_of
 from workbench.tasks.language import FillMask, NextToken
 from workbench.tasks.outputs import AnyModel, Encoder
-from workbench.tasks.ranking import Embeddings, Regression
+from workbench.tasks.ranking import Embeddings, PooledRegression, Regression
 
 TASKS: dict[str, Task] = {
     task.name: task()
-    for task in (Classification, Regression, Answering, Entities, Embeddings, FillMask, NextToken, Encoder, AnyModel)
+    for task in (
+        Classification,
+        PooledRegression,
+        Regression,
+        Answering,
+        Entities,
+        Embeddings,
+        FillMask,
+        NextToken,
+        Encoder,
+        AnyModel,
+    )
 }
 ANY_MODEL = TASKS[AnyModel.name]
 """The task of a model that no other task knows."""
@@ -35,6 +46,8 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
     name = name and task_name(name)
     if name == Classification.name and TASKS[Regression.name].can_score(config):
         name = Regression.name
+    if name in (Classification.name, Regression.name) and TASKS[PooledRegression.name].can_score(config):
+        name = PooledRegression.name
     for task in (possible := [task for task in TASKS.values() if task.takes(config)]):
         if (task.name == name if name else task.recognises(config)) and task.can_score(config):
             return task

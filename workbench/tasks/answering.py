@@ -68,6 +68,9 @@ class Answering(TextTask):
         """Return the logits and character spans of the first token, which means no answer, and the context's tokens."""
         return np.hstack([output[:length], key], dtype=np.float32)[(key[:, 0] >= 0) | (np.arange(length) == 0)]
 
+    def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
+        return np.hstack([np.full_like(theirs[:, :2], -1e4), theirs[:, 2:]])
+
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         may_abstain = not all(examples.labels or ())
 

@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from workbench.core import WorkbenchError
+from workbench.tasks.config import Config
 from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs, shape_of
+from workbench.tasks.probing import probe_lengths, turning_points
 from workbench.tasks.tokens import second_half
 
 FILE = "arrays.npz"
-ABOUT = "*"
-"""No input can have this name."""
+ABOUT, PROBES = "*", "**"
+"""No input can have these names."""
+USUAL_LENGTH = 520
+"""How far a model is probed that states no limit: a little past the commonest one."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Arrays(Inputs):
     limits_known = False
 
     @classmethod
-    def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray]) -> "Arrays":
+    def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray], config: Config) -> "Arrays":
         """Return the inputs, after testing whether the model takes another batch size and another length."""
         rows, length = shape_of(given)
         arrays = cls(given, len(np.atleast_1d(run(given))), True, True)
@@ -44,16 +48,26 @@ class Arrays(Inputs):
                 return False
 
         other = length - 1 if length > 2 else length + 1
-        return replace(arrays, free_batch=takes(rows + 1, length), free_length=takes(rows, other))
+        arrays = replace(arrays, free_batch=takes(rows + 1, length), free_length=takes(rows, other))
+        if not arrays.free_length:
+            return arrays
+        stated = max(config.get("max_position_embeddings") or config.get("n_positions") or 0, 0)
+        limit = min(stated or max(USUAL_LENGTH, *(size + 1 for size in turning_points(config)), 0), cls.max_length)
+        lengths = probe_lengths(config, limit, config.get("outputs_per_position", 1))
+        spare = (stated - 2,) * (stated in lengths)  # RoBERTa's first two positions are never used
+        return replace(arrays, probe_lengths=(*spare, *lengths), accepted_length=stated or None)
 
     @classmethod
     def load(cls, folder: Path) -> "Arrays":
         with np.load(folder / FILE) as file:
             count, batch, length, *buckets = file[ABOUT].tolist()
-            return cls({name: file[name] for name in file if name != ABOUT}, count, batch, length, tuple(buckets))
+            accepted, *probes = file[PROBES].tolist()
+            given = {name: file[name] for name in file if name not in (ABOUT, PROBES)}
+            return cls(given, count, batch, length, tuple(buckets), tuple(probes), accepted or None)
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length, *self.buckets]}
+        arrays[PROBES] = [self.accepted_length or 0, *self.probe_lengths]
         np.savez(folder / FILE, **arrays)
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
@@ -64,14 +78,19 @@ class Arrays(Inputs):
         if buckets and not self.free_length:
             return self.pinned(FixedShape(batch_size, next((n for n in buckets if n != shape[1]), None)))
         if buckets:
-            padded = replace(self.pinned(FixedShape(batch_size)), buckets=buckets)
+            padded = replace(self.pinned(FixedShape(batch_size)), buckets=buckets, accepted_length=None)
             return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._nearest_length(shape[1])))
         for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
             if wanted not in (None, size) and not free:
                 raise WorkbenchError(f"The model takes only its example's size of {size} there, and not {wanted}.")
         count = batch_size if batch_size and self.count == shape[0] else self.count
         given = self._resized(batch_size or shape[0], length or shape[1])
-        return Arrays(given, count, self.free_batch and not batch_size, self.free_length and not length)
+        arrays = Arrays(given, count, self.free_batch and not batch_size, self.free_length and not length)
+        return (
+            arrays
+            if length
+            else replace(arrays, probe_lengths=self.probe_lengths, accepted_length=self.accepted_length)
+        )
 
     @property
     def axes(self) -> Axes:

@@ -41,6 +41,8 @@ class ModelFiles:
         return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
 
     def word(self, token: float) -> str:
+        if token < 0:
+            return "(cut off)"
         word = self._tokenizer.decode([int(token)], skip_special_tokens=False)
         return word.strip() or repr(word)
 
@@ -52,6 +54,9 @@ class Original(Protocol):
         """Return the inputs that came with the model, or that its graph declares."""
 
     def run(self, batch: Batch) -> np.ndarray: ...
+
+    def config(self) -> Config:
+        """Return what the model says of its own sizes."""
 
 
 class Task(ABC):
@@ -147,6 +152,16 @@ class Task(ABC):
     def trim_for_display(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         """Return as much of one row's output as `describe` needs."""
         return self.trim(output, length, key)
+
+    def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
+        """Return what stands for no answer at the positions that a fixed length cut off, given the original's there."""
+        return theirs[:0]
+
+    def completed(self, outputs: OutputPairs, files: ModelFiles) -> OutputPairs:
+        """Make each of the run's outputs as long as the original's, which read the whole text."""
+        for ours, theirs in outputs:
+            was_cut = ours.ndim > 1 and len(ours) < len(theirs)
+            yield np.concatenate([ours, self.unread(theirs[len(ours) :], files)]) if was_cut else ours, theirs
 
     @abstractmethod
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:

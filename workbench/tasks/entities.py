@@ -87,6 +87,10 @@ class Entities(TextTask):
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return np.hstack([output[:length], key[:, None]], dtype=np.float32)[key > 0]
 
+    def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
+        outside = [name.upper() == "O" for name in label_names(files.config)]
+        return np.hstack([np.tile(outside, (len(theirs), 1)), theirs[:, -1:]], dtype=np.float32)
+
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
 

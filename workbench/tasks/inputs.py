@@ -102,7 +102,9 @@ class Inputs(ABC):
         other_rows, longer = [length] * (1 if rows > 1 else 3), [length + length // 3 + 5] * rows
         batches = [
             example,
-            *map(self.shaped, (other_contents, other_rows, longer, *FAR_SHAPES, *([n] for n in self.buckets))),
+            *map(self.shaped, (other_contents, other_rows, longer, *FAR_SHAPES)),
+            *(self.shaped([length]) for length in (*self.buckets, *self.probe_lengths)),
+            *self.odd_batches(),
         ]
         return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
 

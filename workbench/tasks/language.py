@@ -38,6 +38,10 @@ class Language(TextTask):
         best, right = logits.argmax(-1), logits[np.arange(len(asked)), key[asked]]
         return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
 
+    def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
+        """Return a wrong token, with the loss of an even guess."""
+        return theirs * (0, 1, 0) + (-1, 0, np.log(files.config["vocab_size"]))
+
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum()) for x in (ours, theirs)]

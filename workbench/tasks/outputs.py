@@ -45,6 +45,9 @@ class Encoder(OutputMatch, TextTask):
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         return output[:length]
 
+    def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
+        return np.zeros_like(theirs)
+
 
 class AnyModel(OutputMatch):
     """Any module with example inputs, or an ONNX graph with no tokenizer beside it. Its example is all its data."""
@@ -60,7 +63,9 @@ class AnyModel(OutputMatch):
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
         message = "The graph has no config and tokenizer of a known task beside it, so its inputs are random."
-        return Arrays.explored(original.example(), original.run), [Finding.info("data", message)] * model.is_graph
+        return Arrays.explored(original.example(), original.run, original.config()), [
+            Finding.info("data", message)
+        ] * model.is_graph
 
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         return first_tensor(result)

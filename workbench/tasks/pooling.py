@@ -41,11 +41,19 @@ class Pooling(torch.nn.Module):
         super().__init__()
         self.steps, self.modes = steps, ["mean"]
         for index, step in enumerate(steps):
-            if step.get("module_input_name", EMBEDDING) != EMBEDDING or step.get("module_output_name") not in (None, EMBEDDING, "scores"):
-                raise WorkbenchError(f"The {step['kind']} step works on each token. Give the model as a module with example_inputs.")
+            if step.get("module_input_name", EMBEDDING) != EMBEDDING or step.get("module_output_name") not in (
+                None,
+                EMBEDDING,
+                "scores",
+            ):
+                raise WorkbenchError(
+                    f"The {step['kind']} step works on each token. Give the model as a module with example_inputs."
+                )
             if step["kind"] == "Pooling":
                 if steps[0].get("prompt") and not step.get("include_prompt", True):
-                    raise WorkbenchError("The model leaves its default prompt out of the pooling. Give it as a module with example_inputs.")
+                    raise WorkbenchError(
+                        "The pooling leaves out the default prompt. Give it as a module with example_inputs."
+                    )
                 flagged = [mode for mode, flag in MODES.items() if step.get(f"pooling_mode_{flag}")]
                 listed = step.get("pooling_mode") or flagged
                 self.modes = [listed] if isinstance(listed, str) else listed
@@ -71,7 +79,9 @@ class Dense(torch.nn.Module):
         super().__init__()
         name = (step.get("activation_function", "Tanh") or "Identity").rpartition(".")[2]
         if name not in ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU"):
-            raise WorkbenchError(f"A dense step has the activation {name}. Give the model as a module with example_inputs.")
+            raise WorkbenchError(
+                f"A dense step has the activation {name}. Give the model as a module with example_inputs."
+            )
         sizes = step["in_features"], step["out_features"]
         self.linear, self.activation = torch.nn.Linear(*sizes, step.get("bias", True)), getattr(torch.nn, name)()
         self.residual: torch.nn.Module | None = None

@@ -1,4 +1,4 @@
-"""Which lengths an export is checked at: the longest input, and both sides of each size at which a model changes course."""
+"""The lengths to check an export at: the longest, and both sides of each size at which a model changes course."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from workbench.tasks.config import Config
 
 TURNING_POINT = re.compile(r"window|block_size|chunk|local_attention|bucket|max_distance|max_relative|original_max_pos")
 ALWAYS = 260
-MAX_OPERATIONS, MAX_SCORES, MAX_OUTPUTS = 1.5e11, 68e6, 40e6
+MAX_OPERATIONS, MAX_SCORES, MAX_OUTPUTS = 1.5e11, 68e6, 27e6
 """The most that one probe may take: about two seconds, and a few hundred MB each for attention and for the output."""
 
 
@@ -27,7 +27,10 @@ def probe_lengths(config: Config, limit: int, outputs_per_position: int = 1) -> 
     def size(default: int, *names: str) -> int:
         return next((config[name] for name in names if isinstance(config.get(name), int)), default)
 
-    width, heads = size(768, "hidden_size", "dim", "n_embd", "d_model"), size(12, "num_attention_heads", "n_heads", "n_head")
+    width, heads = (
+        size(768, "hidden_size", "dim", "n_embd", "d_model"),
+        size(12, "num_attention_heads", "n_heads", "n_head"),
+    )
     layers = size(12, "num_hidden_layers", "n_layers", "n_layer")
 
     def affordable(length: int, allowance: int = 1) -> bool:

@@ -1,6 +1,5 @@
 """The tasks that put examples in order: a score for a text or a pair, and the similarity of two embeddings."""
 
-from workbench.tasks.config import gives_scores
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from workbench.core import Examples, Finding, Source
 from workbench.tasks import labels
 from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor
-from workbench.tasks.config import POOLING, Config, label_names, read_config
+from workbench.tasks.config import POOLING, Config, gives_scores, label_names, read_config
 from workbench.tasks.inputs import Inputs
 from workbench.tasks.scoring import RowScore, bootstrap_interval, summarise
 from workbench.tasks.text import TextTask

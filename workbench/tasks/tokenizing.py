@@ -1,18 +1,16 @@
 """Turns texts into tokens with the model's own tokenizer. Importing this takes seconds, so it is done in a worker."""
 
-from tokenizers import normalizers
-from workbench.tasks.config import encoder_step
-from workbench.tasks.probing import probe_lengths
 import inspect
-from pathlib import Path
 from typing import Any, Protocol
 from zlib import crc32
 
 import numpy as np
 import transformers
+from tokenizers import normalizers
 
 from workbench.core import Examples, Fault, Source, WorkbenchError
-from workbench.tasks.config import POOLING, has_tokenizer, padding_id, read_config, sparse_from
+from workbench.tasks.config import encoder_step, has_tokenizer, padding_id, read_config, sparse_from
+from workbench.tasks.probing import probe_lengths
 from workbench.tasks.tokens import KEY, Tokens
 
 MAX_LENGTH = 4096
@@ -90,9 +88,13 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
             rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
     if tokenizer and (highest := max(int(row["input_ids"].max(initial=0)) for row in rows)) >= vocabulary:
         token = tokenizer.convert_ids_to_tokens(highest)
-        message = f"A text holds the token {token!r}, whose id {highest:,} is beyond the embedding table of {vocabulary:,} rows."
+        message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
+        message += f"the embedding table of {vocabulary:,} rows."
         raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
-    classifies, left = task.auto_class.endswith("SequenceClassification"), tokenizer and tokenizer.padding_side == "left"
+    classifies, left = (
+        task.auto_class.endswith("SequenceClassification"),
+        tokenizer and tokenizer.padding_side == "left",
+    )
     shapes: dict[str, Any] = {
         "max_length": limit,
         "accepted_length": accepted,

@@ -174,6 +174,10 @@ def hides_the_start(example: Batch) -> bool:
 def too_long(example: Batch, config: Any) -> str | None:
     """Return a sentence that says so, if a user's example has more tokens than the model has positions."""
     positions = getattr(config, "max_position_embeddings", None)
-    if positions and "input_ids" in example and (length := example["input_ids"].shape[-1]) >= positions - 1:
+    if (
+        (positions or 0) > 0
+        and "input_ids" in example
+        and (length := example["input_ids"].shape[-1]) + 1 >= (positions or 0)
+    ):
         return f"The example has {length} tokens, more than the position table of {positions} rows holds."
     return None

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.bench import Bench
+from workbench.bench import Bench, require_run
+from workbench.core import WorkbenchError
 from workbench.workspace import Run
 
 
@@ -18,7 +19,10 @@ class Workbench(Bench):
         """Write these runs, or else all, as one HTML file that opens offline, and their table as CSV beside it."""
         from workbench.ui.report import write_report
 
-        return write_report(self.runs if runs is None else runs, Path(path).expanduser())
+        if not isinstance(path, str | os.PathLike):
+            raise WorkbenchError('report() takes a path first, as in bench.report("report.html", runs).')
+        chosen = self.runs if runs is None else runs if isinstance(runs, Sequence) else [runs]
+        return write_report([require_run(run) for run in chosen], Path(path).expanduser())
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         from workbench.ui.app import App

@@ -64,8 +64,12 @@ class TryIt(w.VBox):
                 run, text, pair = asked = question()
                 self.answers.value = ""
                 if run and (text.strip() or not TASKS[run.job.task].reads_data):
-                    answers = self._bench.predict(run, text, pair, progress=self._activity.progress)
-                    self.answers.value = _side_by_side(answers, TASKS[run.job.task].shares)
+                    notes: list[str] = []
+                    answers = self._bench.predict(
+                        run, text, pair, progress=self._activity.progress, on_note=notes.append
+                    )
+                    cut = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
+                    self.answers.value = cut + _side_by_side(answers, TASKS[run.job.task].shares)
 
         if not self._filling:
             self.answers.value = ""

@@ -1,6 +1,5 @@
 """A workspace's runs in one zip, to be opened in another."""
 
-from workbench.workspace.saved_folder import own_files
 import json
 import re
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from workbench.core import Listener, WorkbenchError
 from workbench.workspace.run import Run
+from workbench.workspace.saved_folder import own_files
 from workbench.workspace.store import MEASURED, Store, write_atomically
 
 MARK, FORMAT = "workbench.json", 1

@@ -2,8 +2,10 @@
 
 pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and model.pt2, or apache-tvm for model.so
 python run_model.py "A text"
+python run_model.py "A first text" --pair "A second text"
 """
 
+import argparse
 import json
 import os
 import runpy
@@ -18,9 +20,14 @@ import numpy as np
 
 FOLDER = Path(__file__).parent
 RECIPE = json.loads((FOLDER / "recipe.json").read_bytes())
+ABOUT = json.loads((FOLDER / "export.json").read_bytes())
 TOLERANCE = 0.05
 """Of the largest output. Integer kernels round a little differently from one processor to the next."""
 Inputs = dict[str, np.ndarray]
+
+
+def release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
 
 
 def load() -> Callable[[Inputs], Any]:
@@ -28,6 +35,9 @@ def load() -> Callable[[Inputs], Any]:
     if RECIPE["target"] == "onnx":
         import onnxruntime
 
+        oldest = ABOUT["oldest_onnxruntime"] or "1.19"
+        if release(onnxruntime.__version__) < release(oldest):
+            sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
         session = onnxruntime.InferenceSession(FOLDER / "model.onnx")
 
         def run(inputs: Inputs) -> Any:
@@ -50,21 +60,48 @@ def load() -> Callable[[Inputs], Any]:
     return lambda inputs: model(**{name: torch.tensor(array) for name, array in inputs.items()}).numpy()
 
 
-def tokenize(config: dict[str, Any], text: str, pair: str | None = None) -> Inputs:
-    from tokenizers import Tokenizer
+def read_texts() -> list[str]:
+    """Return one text or a pair. Words without quotes are one text, and two quoted texts are a pair."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", default=["A small model that gives the same answers."])
+    parser.add_argument("--pair", nargs="+")
+    given = parser.parse_args()
+    if len(given.words) == 2 and not given.pair and any(" " in text for text in given.words):
+        return given.words
+    return [" ".join(words) for words in (given.words, given.pair) if words]
 
-    tokenizer = Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+
+def encode(texts: list[str], limit: int) -> Any:
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+    if release(tokenizers.__version__) >= [1, 0]:
+        cut = getattr(tokenizers, "Truncation")(limit)  # noqa: B009 - earlier releases lack it
+        return tokenizer.compile().encode(tuple(texts) if texts[1:] else texts[0], padding=None, truncation=cut)
     tokenizer.no_padding()
-    tokenizer.enable_truncation(max(RECIPE["lengths"], default=config.get("max_position_embeddings", 514) - 2))
-    if RECIPE["lengths"] and RECIPE["target"] != "tvm":  # which pads by itself
-        tokenizer.enable_padding(length=max(RECIPE["lengths"]), pad_id=config.get("pad_token_id") or 0)
-    encoded = tokenizer.encode(text, pair)
+    tokenizer.enable_truncation(limit)
+    return tokenizer.encode(*texts)
+
+
+def tokenize(config: dict[str, Any], *texts: str) -> Inputs:
+    options = json.loads((FOLDER / "tokenizer_config.json").read_bytes())
+    positions = config.get("max_position_embeddings") or 0
+    longest = min(options.get("model_max_length", 512), positions if positions > 0 else 2**20)
+    limit = max(RECIPE["lengths"], default=longest)
+    prompt = (config.get("pooling_steps") or [{}])[0].get("prompt") or ""
+    encoded = encode([prompt + texts[0], *texts[1:]], limit)
+    if len(encoded.ids) == limit:
+        print(f"warning: only the first {limit} tokens of the text are read.")
+    spare = limit - len(encoded.ids) if RECIPE["lengths"] and RECIPE["target"] != "tvm" else 0  # TVM pads by itself
+    sides = (spare, 0) if config.get("summary_type") == "last" else (0, spare)
     rows = {"input_ids": encoded.ids, "attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
-    return {name: np.array([row] * (RECIPE["fixed_batch"] or 1), dtype=np.int64) for name, row in rows.items()}
+    fills = {"input_ids": config.get("pad_token_id") or 0}
+    padded = {name: np.pad(row, sides, constant_values=fills.get(name, 0)) for name, row in rows.items()}
+    return {name: np.array([row] * (RECIPE["fixed_batch"] or 1), dtype=np.int64) for name, row in padded.items()}
 
 
 def main() -> None:
-    run, cases = load(), dict[str, Inputs]()
+    texts, run, cases = read_texts(), load(), dict[str, Inputs]()
     with np.load(FOLDER / "cases.npz") as arrays:
         for key, array in arrays.items():
             cases.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array
@@ -72,13 +109,22 @@ def main() -> None:
         expected = inputs.pop("expected").astype(float)
         error = np.abs(run(inputs) - expected).max()
         if not error <= TOLERANCE * max(1, np.abs(expected).max()):
-            sys.exit(f"This machine is {error:.3g} away from the saved answers. Export again with reduce_range on.")
+            overflows = RECIPE["quantize"].startswith("int8") and not RECIPE["reduce_range"]
+            fix = (
+                "Export again with reduce_range on."
+                if overflows
+                else "Use the runtime's newest release, or save it again."
+            )
+            sys.exit(f"This machine is {error:.3g} away from the saved answers. {fix}")
     print("The saved answers match.")
+    print(f"The export was checked against its original up to a length of {ABOUT['checked_length']}.")
+    for warning in ABOUT["warnings"]:
+        print("warning:", warning)
 
     inputs = cases["0"]
     if (FOLDER / "tokenizer.json").exists():
         config = json.loads((FOLDER / "config.json").read_bytes())
-        tokens = tokenize(config, *(sys.argv[1:3] or ["A small model that gives the same answers."]))
+        tokens = tokenize(config, *texts)
         inputs = {name: tokens[name] for name in inputs}
         output = run(inputs)[0]
         print("output:", output)

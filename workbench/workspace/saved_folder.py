@@ -1,16 +1,15 @@
 """The saved folder: a model and a script that runs it without this package."""
 
-import re
-from contextlib import suppress
-from workbench.core import Source
 import hashlib
 import io
 import json
+import re
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-from workbench.core import RunRecord, WorkbenchError
+from workbench.core import RunRecord, Source, WorkbenchError
 
 SCRIPT = Path(__file__).with_name("run_model.py")
 RECIPE, ABOUT = "recipe.json", "export.json"
@@ -34,7 +33,9 @@ def contents(run: RunRecord) -> dict[str, Path | bytes]:
         "format": 1,
         "oldest_onnxruntime": run.oldest_runtime,
         "checked_length": run.verification and run.verification.longest,
-        "warnings": [f"{x.message} {x.fix}" for x in run.findings if x.severity == "warning" or x.code == "partly-checked"],
+        "warnings": [
+            f"{x.message} {x.fix}" for x in run.findings if x.severity == "warning" or x.code == "partly-checked"
+        ],
     }
     written = {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
     return {**{path.name: path for path in (*shipped, SCRIPT)}, **written}
@@ -63,7 +64,9 @@ def write(files: dict[str, Path | bytes], folder: Path, source: Source, kind: st
             for name in files:
                 Path(partial, name).replace(folder / name)
         for name in present.keys() - hashes.keys():
-            if present[name] == earlier[name] and name not in _read_manifest(folder, PRUNED if kind == EXPORT else EXPORT):
+            if present[name] == earlier[name] and name not in _read_manifest(
+                folder, PRUNED if kind == EXPORT else EXPORT
+            ):
                 (folder / name).unlink()
     except OSError as error:
         raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
@@ -74,7 +77,9 @@ def _read_manifest(folder: Path, kind: str) -> dict[str, str]:
     """Return the hashes of the files that the last save of this kind wrote."""
     for manifest in (kind, EXPORT):  # the first release listed both kinds under one name
         with suppress(OSError, ValueError, AttributeError):
-            listed = {name: x for name, x in json.loads((folder / manifest).read_bytes()).items() if Path(name).name == name}
+            listed = {
+                name: x for name, x in json.loads((folder / manifest).read_bytes()).items() if Path(name).name == name
+            }
             if ("pruning.json" in listed) == (kind == PRUNED):
                 return listed
     return {}

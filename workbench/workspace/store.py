@@ -1,6 +1,5 @@
 """The workspace: runs as versioned JSON beside their files, and the examples that they were made with."""
 
-from workbench.core.files import checksum
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from workbench.core import Cancelled, Examples, ExamplesFile, Finding, Listener, Rows, WorkbenchError
+from workbench.core.files import checksum
 from workbench.engine import WORKERS
 from workbench.engine.cache import Cache, disk_use
 from workbench.engine.stages import StageRunner
@@ -23,7 +23,7 @@ from workbench.workspace.run import Run
 FORMAT = 1
 MEASURED = ".measured.json"
 """The file in a run's folder that holds the measurements of its layers."""
-OLD_ATTENTION_RUNTIME = "1.23"
+OLD_ATTENTION_RUNTIME = "1.22"
 MAX_DELETED = 20
 """How many deleted runs can be brought back."""
 FOLDERS = {
@@ -197,7 +197,11 @@ def _check_files(run: Run) -> Run:
         damage = Finding.error("truncated-file", message, "Run its recipe again.", str(path))
         return run.replace(findings=(damage, *run.findings), stage="Opening the run")
     if "MultiHeadAttention" in run.operators and run.oldest_runtime in (None, OLD_ATTENTION_RUNTIME):
-        message = f"This file's attention gives wrong answers for padded batches before ONNX Runtime {OLD_ATTENTION_RUNTIME}."
+        message = (
+            f"This file's attention gives wrong answers for padded batches before ONNX Runtime {OLD_ATTENTION_RUNTIME}."
+        )
         fix = "Run its recipe again: the new file is right from 1.19 on."
-        return run.replace(oldest_runtime=OLD_ATTENTION_RUNTIME).with_findings(Finding.warning("version-unsupported", message, fix))
+        return run.replace(oldest_runtime=OLD_ATTENTION_RUNTIME).with_findings(
+            Finding.warning("version-unsupported", message, fix)
+        )
     return run

@@ -1,6 +1,7 @@
 """Turns a float graph into the file to ship. Nothing here needs PyTorch."""
 
 from collections import Counter
+from importlib.metadata import version
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,6 +17,9 @@ from workbench.targets.base import Written
 from workbench.tasks import Task
 
 OLDEST_OPSET = 11
+OLDEST_RUNTIME, ITS_OPSET, ITS_IR_VERSION = "1.19", 21, 10
+ITS_OPERATORS = {"MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "BiasGelu", "FastGelu", "Gelu"}
+"""The operators beyond the standard that are known to give the same answers from that ONNX Runtime on."""
 
 
 def adopt(model: Source, task: Task) -> ir.Model:
@@ -45,10 +49,18 @@ def _as_it_came(model: ir.Model) -> list[Finding]:
     return notes + [Finding.info("data", changes)] * bool(changes)
 
 
+def oldest_runtime(model: ir.Model) -> str:
+    """Return the first ONNX Runtime known to give the file's answers. For what is untried, that is the one in use."""
+    unknown = any(node.domain and node.op_type not in ITS_OPERATORS for node in model.graph.all_nodes())
+    newer = model.opset_imports.get("", 0) > ITS_OPSET or model.ir_version > ITS_IR_VERSION
+    return ".".join(version("onnxruntime").split(".")[:2]) if unknown or newer else OLDEST_RUNTIME
+
+
 def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None) -> Written:
     """Quantize the float graph as the recipe says, and write the file to ship."""
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
     findings = (*_as_it_came(model), *quantize(model, recipe, load_ranges(calibration) if calibration else {}))
     operators, layers = Counter(node.op_type for node in model.graph), files.bytes_by_layer(model.graph)
-    return Written(operators=operators, layers=layers, files=tuple(files.save(model, out)), findings=findings)
+    names, oldest = tuple(files.save(model, out)), oldest_runtime(model)
+    return Written(operators=operators, layers=layers, files=names, findings=findings, oldest_runtime=oldest)
