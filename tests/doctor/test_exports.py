@@ -10,6 +10,7 @@ import torch
 from onnxruntime.quantization import quantize_dynamic
 
 import workbench as wb
+from workbench.engine import WORKERS
 from workbench.graph.view import sections
 from workbench.pipeline import layers
 from workbench.pipeline.exporting import export, quantize
@@ -189,6 +190,7 @@ def test_an_overflow_while_running_names_its_node(tmp_path):
 
 
 def test_too_large_a_model_is_refused_before_it_is_loaded(bench, stages, monkeypatch):
+    WORKERS.light.close()  # earlier tests have made it large
     monkeypatch.setenv("MEM_LIMIT", str(600_100_000))
     (finding,) = bench.run().findings
     assert (finding.code, stages) == ("out-of-memory", ["read_file", "read_file"])  # only the data is read

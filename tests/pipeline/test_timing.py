@@ -56,6 +56,7 @@ def test_other_programs_make_a_duel_busy(monkeypatch, others, busy):
 
 
 def test_a_follow_up_run_needs_no_torch_and_no_new_worker(bench):
+    WORKERS.light.close()  # another test's own code may have brought PyTorch into it
     bench.run(INT8)
     WORKERS.torch.close()
     before = WORKERS.light.call(os.getpid)

@@ -92,7 +92,8 @@ def test_a_pruned_checkpoint_gets_its_layout_from_its_zeros(open_bench, tmp_path
     model = tiny.build("bert")
     for weight in (weight.data for weight in model.bert.encoder.parameters() if weight.ndim == 2):
         weight *= torch.rand(weight.shape) > sparsity
-    run = open_bench(tiny.save(model, tmp_path / "pruned")).run(TVM.replace(quantize=quantize))
+    short = [" ".join(text.split()[:5]) for text in tiny.sample("evaluation").texts[:40]]
+    run = open_bench(tiny.save(model, tmp_path / "pruned"), data=short).run(TVM.replace(quantize=quantize))
     assert run.ok
     assert run.quality.divergence < 0.1
     assert {(x.layout, "too few zeros" in x.reason) for x in encoder_weights(run)} == {(layout, layout == "dense")}

@@ -75,7 +75,7 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
         try:
             cases.append((batch, original.run(batch)))
         except Exception:
-            if not cases or inputs.limits_known:
+            if not cases or (inputs.limits_known and shape_of(batch)[1] not in inputs.probe_lengths):
                 raise
     cases = cases[:1] + [case for case in cases[1:] if np.isfinite(case[1]).all()]
     longest = max(shape_of(batch)[1] for batch, _ in cases)

@@ -23,8 +23,35 @@ def classify(model: Any, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     states = model.base_model(**inputs)[0]
     if MASK not in inputs:
         return {"logits": _head(model)(states[:, -1])}
-    last = (torch.arange(states.shape[1], dtype=torch.int32) * inputs[MASK].to(torch.int32)).argmax(-1)
-    return {"logits": _head(model)(states)[torch.arange(states.shape[0]), last]}
+    return {"logits": _at_last_token(_head(model)(states), inputs[MASK])}
+
+
+def allow_batches(model: Any) -> None:
+    """Make the model's own forward() take padded batches, for fine-tuning. Its config stays as it is."""
+    if takes_single_rows(model):
+        model.register_forward_pre_hook(_name_no_token)
+        model.base_model.register_forward_hook(_move_to_end, with_kwargs=True)
+        model.register_forward_hook(_forget_token, always_call=True)
+
+
+def _name_no_token(model: Any, _: Any) -> None:
+    """No input has the id -1, so transformers then reads every row at its last position."""
+    model.config.pad_token_id = -1 if model.config.pad_token_id is None else model.config.pad_token_id
+
+
+def _forget_token(model: Any, *_: Any) -> None:
+    model.config.pad_token_id = None if model.config.pad_token_id == -1 else model.config.pad_token_id
+
+
+def _move_to_end(base: Any, _: Any, inputs: dict[str, Any], result: Any) -> None:
+    if base.config.pad_token_id == -1 and inputs.get(MASK) is not None:
+        states = result.last_hidden_state
+        result.last_hidden_state = torch.cat([states[:, :-1], _at_last_token(states, inputs[MASK])[:, None]], 1)
+
+
+def _at_last_token(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    last = (torch.arange(values.shape[1], dtype=torch.int32) * mask.to(torch.int32)).argmax(-1)
+    return values[torch.arange(values.shape[0]), last]
 
 
 def single_rows(batch: dict[str, torch.Tensor]) -> Iterator[dict[str, torch.Tensor]]:

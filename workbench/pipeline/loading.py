@@ -156,7 +156,7 @@ def _require_unchanged(model: Source) -> None:
     """Fail if a local model's files were changed during the run, since its stages would then be of two models."""
     for source in filter(None, (model, model.tokenizer)):
         if source.on_disk and source.folder.name != source.fingerprint:  # a Hub snapshot is named for its content
-            now = local_source(str(source.folder / source.file))
+            now = local_source(str(source.folder / source.file), weights=source is model)
             if now is None or now.fingerprint != source.fingerprint:
                 WORKERS.torch.close()  # it may hold either model
                 finding = Finding.error("model-changed", f"{source.name} was changed during the run.", "Run it again.")

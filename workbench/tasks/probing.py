@@ -40,4 +40,7 @@ def probe_lengths(config: Config, limit: int, outputs_per_position: int = 1) -> 
 
     around = {size + step for size in turning_points(config) for step in (-1, 0, 1)}
     longest = next(length for length in range(limit, 0, -1) if affordable(length))
-    return tuple(sorted({longest} | {length for length in around if 2 < length <= limit and affordable(length, 3)}))
+    whole_blocks = longest - longest % max(size(1, "block_size"), 1) or longest  # BigBird pads up to a whole block
+    return tuple(
+        sorted({longest, whole_blocks} | {length for length in around if 2 < length <= limit and affordable(length, 3)})
+    )
