@@ -18,7 +18,7 @@ FASTEST_GROWTH = 8e9
 """The most bytes that a worker fills in a second. It says how soon to look again."""
 ROOM_TO_WORK = 250e6
 """With less than this left, an idle worker is ended to make room."""
-WORTH_STOPPING = 200e6
+WORTH_STOPPING = 300e6
 """A smaller worker is not what fills the memory, and is left to finish."""
 SMALL_MACHINE = 4e9
 """Below this, only one notebook at a time keeps its workers."""

@@ -84,9 +84,10 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
         findings.append(
             Finding.info("partly-checked", message, "Compare it with the original before you give it more.")
         )
+    usual = cases[:1] + [case for case in cases if shape_of(case[0])[1] not in inputs.probe_lengths]
     for repair in model.repairs:
         before = Original(model.model_copy(update={"repairs": tuple(set(model.repairs) - {repair})}), task)
-        if change := max(error_of(output, (batch, before.run(batch))) for batch, output in cases):
+        if change := max(error_of(output, (batch, before.run(batch))) for batch, output in usual):
             code, name = CHANGES[repair]
             message = f"{name} moves the original's outputs by up to {change:.1%} of the largest."
             findings.append(Finding.info(code, f"{message} The export is verified with it."))
