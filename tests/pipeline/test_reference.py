@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+import safetensors.torch
 import tiny
 import torch
 import transformers
@@ -125,3 +126,31 @@ def test_attention_that_differs_from_the_plain_kind_is_exported_as_it_is(open_be
     feed = {"input_ids": ids.numpy(), "attention_mask": np.ones_like(ids)}
     output = onnxruntime.InferenceSession(run.folder / "model.onnx").run(None, feed)[0]
     np.testing.assert_allclose(output, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("gives", "task"), [("sentence_embedding", "embeddings"), ("scores", "pooled-regression")])
+def test_the_steps_of_sentence_transformers_are_kept_to(open_bench, tmp_path, gives, task):
+    folder = tiny.save(model := tiny.build("bert", transformers.AutoModel), tmp_path / "steps")
+    width = 1 if gives == "scores" else 8
+    dense = {"in_features": 64, "out_features": width, "use_residual": True, "module_output_name": gives}
+    files = {
+        "modules.json": [{"type": x, "path": x * (x != "Transformer")} for x in ("Transformer", "Pooling", "Dense")],
+        "sentence_bert_config.json": {"max_seq_length": 6, "module_output_name": "token_embeddings"},
+        "config_sentence_transformers.json": {"prompts": {"query": "the "}, "default_prompt_name": "query"},
+        "Pooling/config.json": {"pooling_mode": "mean"},
+        "Dense/config.json": dense,
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    linear, residual = torch.randn(2, width, 64) / 8
+    weights = {"linear.weight": linear.clone(), "linear.bias": torch.zeros(width), "residual.weight": residual.clone()}
+    safetensors.torch.save_file(weights, folder / "Dense" / "model.safetensors")
+    run = open_bench(folder, max_rows=10).run(wb.Recipe())
+    assert (run.job.task, run.verification.longest) == (task, 6)
+    text = "film was very good and the cast too"
+    inputs = tiny.tokenizer()(f"the {text}", truncation=True, max_length=6, return_tensors="pt")
+    mean = model(**inputs).last_hidden_state[0].mean(0).detach()
+    printed = subprocess.check_output([sys.executable, run.save(tmp_path / "out") / "run_model.py", text], text=True)
+    output = np.array(printed.partition("output: [")[2].partition("]")[0].split(), float)
+    np.testing.assert_allclose(output, (linear @ mean).tanh() + residual @ mean, atol=1e-4)

@@ -11,7 +11,7 @@ import safetensors.numpy
 from workbench.core import WorkbenchError
 from workbench.graph.edit import Builder, tidy
 from workbench.tasks import MASK, Task, saved_config
-from workbench.tasks.config import POOLING
+from workbench.tasks.config import POOLING, encoder_step
 
 ADAPTED = "workbench.adapted"
 """The metadata key for the sentences that tell the user how the graph's inputs and outputs were changed."""
@@ -104,7 +104,8 @@ def _embedding(add: Builder, states: ir.Value, mask: ir.Value, folder: Path) -> 
         elif step["kind"] != "Transformer":
             message = f"The folder's {step['kind']} step cannot be added to its ONNX file. "
             raise WorkbenchError(message + "Give the PyTorch model, or choose the task feature-extraction.")
-    return x
+    width = encoder_step(saved_config(folder)).get("truncate_dim")
+    return add("Slice", x, [0], [width], [1]) if width else x
 
 
 def _pool(add: Builder, mode: str, states: ir.Value, weights: ir.Value) -> ir.Value:

@@ -41,11 +41,8 @@ class Pooling(torch.nn.Module):
         super().__init__()
         self.steps, self.modes = steps, ["mean"]
         for index, step in enumerate(steps):
-            if step.get("module_input_name", EMBEDDING) != EMBEDDING or step.get("module_output_name") not in (
-                None,
-                EMBEDDING,
-                "scores",
-            ):
+            names = {step.get("module_input_name"), step.get("module_output_name")}
+            if step["kind"] in ("Dense", "Normalize") and not names <= {None, EMBEDDING, "scores"}:
                 raise WorkbenchError(
                     f"The {step['kind']} step works on each token. Give the model as a module with example_inputs."
                 )
