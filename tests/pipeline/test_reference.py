@@ -50,7 +50,7 @@ def test_a_decoder_without_a_padding_token_answers_as_transformers_does(open_ben
 def test_a_fixed_length_is_scored_against_whole_texts_and_says_when_it_cuts(bench):
     whole, cut = bench.run(wb.Recipe()), bench.run(wb.Recipe(lengths=(4,)))
     assert cut.quality.baseline == whole.quality.baseline
-    assert cut.quality.agreement < 95
+    assert "only to a length of 4" in tiny.finding(cut.findings, "quality-drop").message
     text = "the film was very good and the cast was good too"
     with pytest.warns(UserWarning, match="cut to this run's length of 4"):
         assert bench.predict(cut, text)["original"] == bench.predict(whole, text)["original"]

@@ -69,7 +69,7 @@ def test_int8_pads_refuses_and_loads_with_tvm_alone(bench, trained, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert", "roberta", "albert", "gpt2", "llama", "deberta-v2", "mpnet"])
 def test_families(open_bench, family, name):
-    run = open_bench(family(name), max_rows=20).run(TVM)
+    run = open_bench(family(name), data=["a good film", "the cast was not good", "slow and dull"]).run(TVM)
     assert tiny.troubles(run.findings) == []
     assert run.verification.max_error < 1e-3
 

@@ -72,6 +72,16 @@ def loses_quality(run: RunRecord) -> bool:
     return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerance
 
 
+def lost_to_length(run: RunRecord) -> Finding:
+    """Return the finding for lost quality in a run whose fixed length cut some of the texts."""
+    assert run.quality
+    message = f"This run loses {run.quality.drop:.1f} {run.quality.unit} of {run.quality.metric}. "
+    message += f"It reads texts only to a length of {max(run.recipe.lengths)}, and the original reads them whole."
+    return Finding.warning(
+        "quality-drop", message, "Give a greater length. Any loss that remains is the compression's."
+    )
+
+
 def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     """Return the finding for lost quality. `layers` are sorted by error, and empty if pruning is the likely cause."""
     assert run.quality

@@ -69,7 +69,10 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
 
 def explain_shortfalls(session: Session, model: Model, built: Written, run: Run) -> Run:
     """Look for the cause where the run loses quality or gains no speed."""
-    if outcomes.loses_quality(run):
+    was_cut = bool(model.recipe.lengths and fitted_to_shape(session, model, model.data).findings)
+    if outcomes.loses_quality(run) and was_cut:
+        run = run.with_findings(outcomes.lost_to_length(run))
+    elif outcomes.loses_quality(run):
         layers: list[Layer] = []
         with suppress(StageFailed):  # the loss is reported all the same
             layers = analyse_layers(session, model.job, model.recipe) if model.recipe.prune == "none" else []
