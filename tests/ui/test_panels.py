@@ -147,7 +147,7 @@ def test_the_data_tab_offers_a_mapping(app, tmp_path):
 
 
 def test_a_model_too_large_for_the_memory_limit_is_marked(bench, monkeypatch):
-    monkeypatch.setenv("MEM_LIMIT", str(10**9))
+    monkeypatch.setenv("MEM_LIMIT", str(1_400_000_000))
     marked = {label.startswith("Too large"): name for label, name in App(bench).inputs.model.options[:3]}
     assert "MiniLM" in marked[False]
     assert "distilbert" in marked[True]

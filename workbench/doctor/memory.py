@@ -4,7 +4,8 @@ from workbench.core import Finding, Source
 from workbench.engine import memory
 from workbench.tasks import saved_config
 
-LIBRARIES = 0.6e9
+LIBRARIES = 1.1e9
+"""The server, the kernel and two workers. With this, the estimate is above each peak in docs/benchmarks.md."""
 COPIES = 2
 """PyTorch and the export's runtime each hold the float32 weights while they are timed."""
 

@@ -33,7 +33,8 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     names: dict[str, Any] = {"input_names": module.names, "output_names": [module.output], "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
     file, inputs = io.BytesIO(), tuple(tensors(example).values())
-    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights():
+    strides = mock.patch.object(torch.Tensor, "as_strided", _as_strided)
+    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights(), strides:
         torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
@@ -98,3 +99,9 @@ def _module_path(node_name: str, paths: set[str]) -> str:
         joined = (f"{path}.{option}".lstrip(".") for option in options)
         path = next((candidate for candidate in joined if candidate in paths), path)
     return path
+
+
+def _as_strided(tensor: torch.Tensor, *args: Any, **named: Any) -> torch.Tensor:
+    """Put the axes in their order in memory first. The exporter assumes that they are, and Longformer's are not."""
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    return torch.as_strided(tensor.permute(order), *args, **named)
