@@ -142,12 +142,14 @@ class Bench:
             return zeros.curve(session, self.settings.job(session), block, sparsities)
 
     def save_pytorch(self, run: Run, folder: str | os.PathLike[str], *, progress: Listener | None = None) -> Path:
-        """Write a pruned run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
+        """Write a pruned or narrowed run's float PyTorch model and tokenizer, for `wb.load_pruned`."""
         require_run(run).require_ok("save")
         if run.job.model.kind != "checkpoint":
             raise WorkbenchError("Only a checkpoint's pruned weights can be saved. Give the model as a folder.")
-        if run.recipe.prune == "none":
-            raise WorkbenchError("This run was not pruned, so its PyTorch model is the original. Load that one.")
+        if not run.recipe.removes_weights:
+            raise WorkbenchError(
+                "This run was not pruned or narrowed, so its PyTorch model is the original. Load that one."
+            )
         with self.working(progress) as session:
             model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]

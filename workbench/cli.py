@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -78,12 +79,15 @@ def run(
     embeddings: Annotated[str | None, Option(help="auto, fp32, fp16, int8 or int4.")] = None,
     prune: Annotated[str | None, Option(help="none, structured, magnitude or block.")] = None,
     sparsity: Annotated[float | None, Option(help="The share of the blocks' weights to remove.")] = None,
+    width: Annotated[int | None, Option(help="The hidden width to keep, such as 384 of 768.")] = None,
+    distill_tokens: Annotated[int | None, Option(help="Then train on so many made-up tokens, such as 200000.")] = None,
     target: Annotated[str | None, Option(help="onnx, torchscript, torch-export or tvm.")] = None,
     lengths: Annotated[str | None, Option(help="Fixed lengths to export for, such as 32,128.")] = None,
     **options: Any,
 ) -> None:
     """Carry out one recipe, verify it and measure it."""
     flags: dict[str, Any] = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity}
+    flags |= {"width": width, "distill_tokens": distill_tokens}
     flags |= {"target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
     with _exit_on_error(options["as_json"]):
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
@@ -154,12 +158,15 @@ def _read_recipe(path: Path | None) -> Recipe:
 
 
 def _stage_printer() -> Listener:
-    last = [""]
+    """Return a listener that prints each stage's title, and how far a long one is every ten seconds."""
+    last, printed = "", 0.0
 
     def show(stage: str, fraction: float | None) -> None:
-        if (title := stage.partition(":")[0]) != last[0]:
-            last[0] = title
-            print(f"{title}...", file=sys.stderr)
+        nonlocal last, printed
+        title = stage.partition(":")[0]
+        if title != last or time.monotonic() > printed + 10:
+            print(f"{title}..." if title != last else stage, file=sys.stderr)
+            last, printed = title, time.monotonic()
 
     return show
 

@@ -12,7 +12,8 @@ import workbench as wb
 from workbench.engine.cache import Output
 from workbench.engine.stages import stage
 from workbench.models import loading
-from workbench.pipeline.transforms import TRANSFORMS, Transform, with_weights
+from workbench.pipeline.transforms import TRANSFORMS
+from workbench.pipeline.transforms.base import Transform, with_weights
 from workbench.targets import TARGETS
 from workbench.targets.base import Target, Written
 from workbench.tasks import TASKS

@@ -11,6 +11,7 @@ from workbench.core.measurements import (
     Point,
     Quality,
     Size,
+    Training,
     Trial,
     Verification,
     Weight,

@@ -47,7 +47,7 @@ def verdict(run: RunRecord) -> str:
         return matches
     if any(finding.code == "no-signal" for finding in run.findings):
         return f"{matches} The {quality.metric} tells nothing on this data."
-    cause = "Compression" if run.recipe.quantizes or run.recipe.prune != "none" else "The fixed length"
+    cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     if quality.drop < 0.05:
         return f"{matches} {cause} loses no {quality.metric} on this data."
@@ -90,7 +90,7 @@ def small_print(run: RunRecord) -> list[str]:
         if quality.value is not None:
             lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
     if (check := run.verification) and run.ok:
-        pruned = " against the pruned model" * (run.recipe.prune != "none")
+        pruned = " against the pruned model" * run.recipe.removes_weights
         compared = f"Checked{pruned} at {len(check.shapes)} shapes, up to length {check.longest:,}"
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines

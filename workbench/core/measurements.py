@@ -105,6 +105,21 @@ class Verification(Record):
         return max(length for _, length in self.shapes)
 
 
+class Training(Record):
+    """A distillation. `before` and `after` are its loss on rows that it did not train on."""
+
+    tokens: int
+    seconds: float
+    before: float
+    after: float
+    curve: tuple[tuple[int, float], ...]
+    """The tokens seen so far, and the mean loss on the made-up text since the point before."""
+
+    @property
+    def kept(self) -> bool:
+        return self.after < self.before
+
+
 class Change(Record):
     """An example that the run answers differently from the original."""
 

@@ -46,6 +46,8 @@ class Recipe(BaseModel):
     neurons: Counts | None = None
     calibration_tokens: int = Field(default=6000, ge=1, le=200_000)
     block: tuple[Side, Side] = (16, 1)
+    width: int | None = Field(default=None, ge=8, le=16_384)
+    distill_tokens: int = Field(default=0, ge=0, le=10**10)
 
     lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     fixed_batch: int | None = Field(default=None, ge=1, le=512)
@@ -95,13 +97,18 @@ class Recipe(BaseModel):
 
     def without_pruning(self) -> "Recipe":
         """Return the fields that matter once the weights are pruned, so that the others stay out of cache keys."""
-        pruning = {"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block"}
+        pruning = {"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block", "width", "distill_tokens"}
         return Recipe(**self.model_dump(exclude=pruning))
 
     @property
     def quantizes(self) -> bool:
         """Whether any weight is stored in fewer bits than float32."""
         return self.quantize != "none" or self.embeddings not in ("auto", "fp32")
+
+    @property
+    def removes_weights(self) -> bool:
+        """Whether the model is pruned or narrowed, so that it is no longer the original before it is exported."""
+        return self.prune != "none" or self.width is not None
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)
@@ -120,6 +127,10 @@ class Recipe(BaseModel):
         if self.prune != "none":
             shape = " {}x{}".format(*self.block) if self.prune == "block" else ""
             parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
+        if self.width:
+            parts.append(f"width {self.width}")
+        if self.distill_tokens and self.removes_weights:
+            parts.append(f"distilled {self.distill_tokens / 1000:,.10g}k")
         if self.quantize != "none":
             parts.append(self.quantize)
         if self.quantize.startswith("int8"):

@@ -9,7 +9,7 @@ from pydantic import Field
 from workbench.core.errors import Finding, WorkbenchError
 from workbench.core.files import checksum
 from workbench.core.job import Job
-from workbench.core.measurements import Change, Latency, Quality, Size, Trial, Verification, Weight
+from workbench.core.measurements import Change, Latency, Quality, Size, Training, Trial, Verification, Weight
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record
 
@@ -30,7 +30,10 @@ class RunRecord(Record):
     operators: dict[str, int] = {}
     """How many nodes of each type the graph has."""
     unpruned: dict[str, tuple[int, ...]] | None = None
-    """The original's heads and neurons in each layer, if structured pruning looked."""
+    """The original's "heads", "neurons" and "widths", where pruning or narrowing looked."""
+    widths: tuple[int, ...] = ()
+    """A narrowed model's hidden width at its embeddings, and then at each sub-layer that has one of its own."""
+    training: Training | None = None
     weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
     files: dict[str, int] = {}

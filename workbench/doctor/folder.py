@@ -40,7 +40,10 @@ def missing_shards(folder: Path) -> list[Finding]:
 def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
     config, problems = read_json(folder / "config.json"), []
     pruned = (folder / "pruning.json").exists()
+    narrowed = pruned and "norms" in read_json(folder / "pruning.json")
     for pattern, axis, fields in SIZES[:-1] if pruned else SIZES:
+        if narrowed and "hidden_size" in fields:
+            continue
         field = next((field for field in fields if isinstance(config.get(field), int)), None)
         name = next((name for name, shape in shapes.items() if re.search(pattern, name) and len(shape) == 2), None)
         if field and name and shapes[name][axis] != config[field]:

@@ -15,10 +15,12 @@ FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm", "d
 
 
 def unused_options(asked: Recipe) -> list[Finding]:
-    if asked.prune != "none" or not asked.sparsity:
-        return []
-    message = f"sparsity={asked.sparsity} did nothing, because prune is none."
-    return [Finding.warning("unused-option", message, "Choose a pruning.")]
+    messages = []
+    if asked.prune == "none" and asked.sparsity:
+        messages.append(f"sparsity={asked.sparsity} did nothing, because prune is none.")
+    if asked.distill_tokens and not asked.removes_weights:
+        messages.append("distill_tokens did nothing, because the model is neither pruned nor narrowed.")
+    return [Finding.warning("unused-option", message, "Choose a pruning.") for message in messages]
 
 
 def review_size(run: RunRecord, known: tuple[Finding, ...] = ()) -> list[Finding]:
@@ -87,8 +89,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     assert run.quality
     recipe, quality = run.recipe, run.quality
     message = f"This run loses {quality.drop:.1f} {quality.unit} of {quality.metric}, more than chance explains."
-    if recipe.prune != "none":
-        fix = "Lower the sparsity, or calibrate on text like your own."
+    if recipe.removes_weights:
+        fix = "Remove less, distil for longer, or calibrate on text like your own."
         return Finding.info("quality-drop", message, fix)
     layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
     # Errors add as squares: these layers make up nine tenths of the total.
@@ -126,7 +128,7 @@ def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
 
 
 def is_slow(run: RunRecord) -> bool:
-    compressed = run.recipe.quantize != "none" or run.recipe.prune != "none"
+    compressed = run.recipe.quantize != "none" or run.recipe.removes_weights
     return compressed and run.latency is not None and run.latency.speedup < FASTER
 
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from workbench.graph.attention import BLOCK
-from workbench.graph.edit import Builder, is_constant, read
+from workbench.graph.edit import Builder, is_constant, read, source
 
 ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Gelu", "Relu", "Tanh", "Erf", "Sigmoid"}
 TOKENS = -2
@@ -39,8 +39,10 @@ def _reads_first_token(node: ir.Node) -> bool:
     """Return whether the node is hidden[:, 0] straight after a normalisation, which shows that axis 1 is tokens."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 1 or not is_constant(node.inputs[1], 0):
         return False
-    producer = node.inputs[0].producer()
-    return read(node.inputs[1]) == 0 and producer is not None and producer.op_type == "LayerNormalization"
+    states = node.inputs[0]
+    if (add := source(states, "Add")) and (gain := source(add.inputs[0], "MatMul") or source(add.inputs[1], "MatMul")):
+        states = gain.inputs[0] if is_constant(gain.inputs[1], 2) else states  # a narrowed model's gain is a matrix
+    return read(node.inputs[1]) == 0 and source(states, "LayerNormalization") is not None
 
 
 def _tokenwise_inputs(node: ir.Node) -> list[int]:

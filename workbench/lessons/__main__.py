@@ -8,7 +8,8 @@ from workbench.core import Recipe
 from workbench.lessons.material import SENTIMENT, SMALL
 from workbench.pipeline.exporting import cases_for, export
 from workbench.pipeline.loading import load
-from workbench.pipeline.transforms import Fitting, rank_units
+from workbench.pipeline.transforms.base import Fitting
+from workbench.pipeline.transforms.pruning import rank_units
 
 for name in (SENTIMENT, SMALL):
     print(f"Preparing {name}", flush=True)

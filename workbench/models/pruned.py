@@ -1,4 +1,4 @@
-"""Saves and loads a pruned PyTorch model, whose layers no longer have the sizes in its config."""
+"""Saves and loads a pruned or narrowed PyTorch model, whose layers no longer have the sizes in its config."""
 
 import json
 from collections import Counter
@@ -12,6 +12,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from workbench.core import WorkbenchError
+from workbench.models import stream
 from workbench.models.families import Part
 from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_sublayers, matrix
 from workbench.tasks.config import POOLING
@@ -20,8 +21,9 @@ from workbench.tasks.pooling import Pooling
 LAYOUT = "pruning.json"
 # Under another name than transformers looks for, so that from_pretrained() refuses the folder outright.
 WEIGHTS = "pruned.safetensors"
-FORMAT = 2
-"""Format 2 adds "parts", which describes discovered sub-layers. A model without any is written as format 1."""
+FORMATS = (1, 2, 3)
+"""Format 2 adds "parts", which describes discovered sub-layers. Format 3 adds "norms", the epsilon of each LayerNorm
+of a narrowed model. A model is written in the first format that holds it."""
 Kept = dict[str, list[int]]
 """For each cut sub-layer, the original numbers of the units that it has left."""
 
@@ -47,13 +49,14 @@ def save(model: Any, folder: Path, kept: Kept) -> None:
     apart = {name: x.clone() if users[x.untyped_storage().data_ptr()] > 1 else x for name, x in weights.items()}
     safetensors.torch.save_file({name: x.contiguous() for name, x in apart.items()}, folder / WEIGHTS)
     parts = {name: asdict(x.part) for name, x in model.named_modules() if isinstance(getattr(x, "part", None), Part)}
-    content = {"format": FORMAT, "parts": parts} if parts else {"format": 1}
+    content: dict[str, Any] = {"format": 2, "parts": parts} if parts else {"format": 1}
+    content |= {"format": 3, "norms": norms} if (norms := stream.norms_of(model)) else {}
     (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))
 
 
 def load(folder: Path, attention: str | None = None) -> Any:
     layout = json.loads((folder / LAYOUT).read_bytes())
-    if layout.get("format") not in (1, FORMAT):
+    if layout.get("format") not in FORMATS:
         raise WorkbenchError(f"{folder / LAYOUT} was written by a newer release. Upgrade Transformer Workbench.")
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with no_init_weights():
@@ -61,7 +64,7 @@ def load(folder: Path, attention: str | None = None) -> Any:
         model = model_class._from_config(config, dtype=torch.float32, attn_implementation=attention)
     model.tie_weights()
     with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
-        stored = set(file.keys())
+        stored = {name: file.get_slice(name).get_shape() for name in list(file.keys())}
     if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in stored):
         model.pooler = None  # a bare encoder is loaded without it
     seen: set[int] = set()
@@ -75,6 +78,8 @@ def load(folder: Path, attention: str | None = None) -> Any:
     known = {sublayer.name: sublayer for sublayer in known_sublayers(model)}
     for name, units in layout["kept"].items():
         (known.get(name) or _sublayer(model, name, layout.get("parts", {}).get(name))).cut(units)
+    if "norms" in layout:
+        stream.resize(model, layout["norms"], stored)
     safetensors.torch.load_model(model, folder / WEIGHTS)
     model.kept_units = layout["kept"]
     return model.eval()

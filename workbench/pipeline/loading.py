@@ -6,7 +6,18 @@ from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
-from workbench.core import ExamplesFile, Finding, Job, Recipe, Repair, Rows, Source, StageFailed, WorkbenchError
+from workbench.core import (
+    ExamplesFile,
+    Finding,
+    Job,
+    Recipe,
+    Repair,
+    Rows,
+    Source,
+    StageFailed,
+    Training,
+    WorkbenchError,
+)
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
 from workbench.engine import WORKERS, stage
@@ -45,6 +56,8 @@ class Model:
     cured: tuple[tuple[Finding, Repair], ...] = ()
     """Each fault that was repaired on the way, and how."""
     unpruned: dict[str, tuple[int, ...]] | None = None
+    widths: tuple[int, ...] = ()
+    training: Training | None = None
 
     @property
     def task(self) -> Task:
@@ -62,13 +75,14 @@ class Model:
         """Return the run with the recipe as it now stands, and the findings so far."""
         pending = {"severity": "info", "repairs": ()}
         cured = (_repaired(x, repair) if verified else x.model_copy(update=pending) for x, repair in self.cured)
-        return run.replace(recipe=self.recipe, unpruned=self.unpruned).with_findings(*self.findings, *cured)
+        run = run.replace(recipe=self.recipe, unpruned=self.unpruned, widths=self.widths, training=self.training)
+        return run.with_findings(*self.findings, *cured)
 
 
 def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
     target, cured = TARGETS[recipe.target], list[tuple[Finding, Repair]]()
-    if job.model.is_graph and (target.name != "onnx" or recipe.prune != "none" or recipe.repairs):
+    if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     if reason := target.unavailable():
         raise WorkbenchError(reason)
@@ -164,8 +178,9 @@ def _require_unchanged(model: Source) -> None:
 
 
 def _require_layers(paths: tuple[str, ...], modules: list[str]) -> None:
+    added = tuple(f"{module}.{name}" for module in modules for name in ("product", "gain"))  # by export and narrowing
     for path in paths:
-        if not any(f"{module}.".startswith(f"{path}.") or path.startswith(f"{module}.product") for module in modules):
+        if not path.startswith(added) and not any(f"{module}.".startswith(f"{path}.") for module in modules):
             nearest = ", ".join(get_close_matches(path, modules, cutoff=0))
             raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
 

@@ -75,7 +75,7 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
     elif outcomes.loses_quality(run):
         layers: list[Layer] = []
         with suppress(StageFailed):  # the loss is reported all the same
-            layers = analyse_layers(session, model.job, model.recipe) if model.recipe.prune == "none" else []
+            layers = [] if model.recipe.removes_weights else analyse_layers(session, model.job, model.recipe)
         run = run.with_findings(outcomes.quality_drop(run, layers))
     if outcomes.is_slow(run):
         times = profile.using(torch=model.target.needs_torch)(session, model.target, built, Workload.of(session, model))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core import Change, Examples
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor, kl_divergence
 from workbench.tasks.labels import items
 from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
 from workbench.tasks.text import TextTask
@@ -95,3 +95,7 @@ class Answering(TextTask):
         """Return the margins of the best start and the best end over the next best."""
         best, second = output.masked_fill(mask[..., None] == 0, -1e9).topk(2, dim=1).values.unbind(1)
         return super().pruning_signal(best - second, mask)
+
+    def distance(self, ours: Tensor, theirs: Tensor, mask: Tensor) -> Tensor:
+        """Compare where each model would start and end its answer, softened so that the runners-up count too."""
+        return kl_divergence(*(x.mT.masked_fill(~mask[:, None], -1e4) / 2 for x in (ours, theirs))).mean()

@@ -189,3 +189,14 @@ class Task(ABC):
 
         signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(output.numel())) * 2 - 1
         return output * signs * (mask[..., None] if output.ndim == 3 and output.shape[:-1] == mask.shape else 1)
+
+    def distance(self, ours: Tensor, theirs: Tensor, mask: Tensor) -> Tensor:
+        """Return what distillation makes small: by default the mean squared difference of the outputs."""
+        squares = (ours - theirs).square()
+        return (squares[mask] if squares.ndim == 3 else squares).mean()
+
+
+def kl_divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Return the Kullback-Leibler divergence between the probabilities that logits give along their last axis."""
+    wanted = theirs.log_softmax(-1)
+    return (wanted.exp() * (wanted - ours.log_softmax(-1))).sum(-1)

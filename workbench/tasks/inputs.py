@@ -1,7 +1,7 @@
 """What stages feed a model with. A task makes its own kind of `Inputs`, and the stages use only what is here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -134,6 +134,17 @@ class Inputs(ABC):
     def for_fitting(self, amount: int) -> Self:
         """Return the examples that pruning is fitted on."""
         return self.head(amount)
+
+    def split(self, amount: int) -> tuple[Self, Self]:
+        """Return the examples to train on, and others of at most about this total length to test the result on."""
+        raise NotImplementedError
+
+    def made_up(self, amount: int, vectors: Any) -> Iterator[Batch]:
+        """Yield seeded batches of about this total length without end, like the examples but new.
+
+        `vectors` is the weight of the model's input embeddings.
+        """
+        raise NotImplementedError
 
     def in_order(self, size: int) -> list[range]:
         """Return the examples' numbers in groups of this size."""

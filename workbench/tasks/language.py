@@ -7,7 +7,7 @@ from zlib import crc32
 import numpy as np
 
 from workbench.core import Change, Examples
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor, kl_divergence
 from workbench.tasks.config import Config
 from workbench.tasks.scoring import RowScore, share, softmax, summarise
 from workbench.tasks.text import TextTask
@@ -37,6 +37,9 @@ class Language(TextTask):
         logits -= logits.max(-1, keepdims=True)
         best, right = logits.argmax(-1), logits[np.arange(len(asked)), key[asked]]
         return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
+
+    def distance(self, ours: Tensor, theirs: Tensor, mask: Tensor) -> Tensor:
+        return kl_divergence(ours, theirs)[mask].mean()
 
     def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
         """Return a wrong token, with the loss of an even guess."""

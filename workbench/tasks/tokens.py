@@ -1,7 +1,7 @@
 """Tokenized examples, and the batches made of them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -125,6 +125,16 @@ class Tokens(Inputs):
             else:
                 rows[-1] = {name: np.concatenate([ids[:-1], row[name][1:]]) for name, ids in rows[-1].items()}
         return replace(self, rows=rows)
+
+    def split(self, amount: int) -> tuple["Tokens", "Tokens"]:
+        """Keep back the last rows, which pruning is the least likely to have been fitted on."""
+        last = replace(self, rows=self.rows[::-1][: max(1, len(self.rows) // 8)]).head(amount)
+        return replace(self, rows=self.rows[: -len(last.rows)]), last.for_fitting(amount)
+
+    def made_up(self, amount: int, vectors: Any) -> Iterator[Batch]:
+        from workbench.tasks.made_up import batches
+
+        return batches(self.rows, tuple(self.special_ids), self.max_length, amount, vectors)
 
     def pad(self, rows: Sequence[Row]) -> Batch:
         """Return the rows as one batch, padded to one length, with an attention mask."""

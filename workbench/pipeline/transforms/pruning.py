@@ -1,68 +1,17 @@
-"""The transforms of a model's weights. `prune` walks `TRANSFORMS`, and applies those that the recipe asks for."""
+"""The three kinds of pruning, as transforms."""
 
 import tempfile
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-from workbench.core import Recipe, Source, track
-from workbench.core.recipe import RULES
+from workbench.core import Source, track
 from workbench.engine import Output, stage
 from workbench.pipeline.loading import Model
+from workbench.pipeline.transforms.base import Fitting, Transform, with_weights
 from workbench.prune import budget, zero_smallest
 from workbench.prune.budget import Ranking
-from workbench.tasks import Encoded, Inputs, Task
+from workbench.tasks import Task
 from workbench.workspace import Session
-
-
-class Transform(ABC):
-    """A change to the PyTorch model, made before it is exported."""
-
-    name: str
-    """The value of `Recipe.prune` that asks for it."""
-    about: str
-    """One line for the panel."""
-    leaves_zeros = False
-    """Whether the weights that it removes stay in the file, as zeros."""
-
-    def wanted(self, recipe: Recipe) -> bool:
-        return recipe.prune == self.name
-
-    @abstractmethod
-    def apply(self, session: Session, model: Model) -> Model:
-        """Return the model with new weights, which a stage has saved with `models.loading.save`."""
-
-
-def prune(session: Session, model: Model) -> Model:
-    """Return the model after every transform that its recipe asks for."""
-    for transform in TRANSFORMS:
-        if transform.wanted(model.recipe):
-            model = transform.apply(session, model)
-    return model
-
-
-def with_weights(model: Model, saved: Output) -> Model:
-    """Return the model with the weights that a stage has saved."""
-    weights = model.weights.model_copy(update={"folder": saved.folder, "fingerprint": saved.cache_key})
-    return replace(model, weights=weights, findings=(*model.findings, *saved.findings))
-
-
-@dataclass(frozen=True)
-class Fitting:
-    """A model, and as much of the calibration data as a transform of it is fitted on."""
-
-    source: Source
-    task: Task
-    calibration: Encoded
-    amount: int
-
-    @classmethod
-    def of(cls, model: Model) -> "Fitting":
-        amount = min(model.recipe.calibration_tokens, model.calibration.total_length)
-        return cls(model.weights, model.task, model.calibration, amount)
-
-    def inputs(self) -> Inputs:
-        return self.task.inputs.load(self.calibration.folder).for_fitting(self.amount)
 
 
 class Magnitude(Transform):
@@ -155,15 +104,3 @@ def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int])
         cut_and_refit(module, fitting.inputs(), kept, ranking.folder, Path(scratch), shared)
     save(module, out, kept)
     return Output()
-
-
-TRANSFORMS: list[Transform] = [Structured(), Magnitude(), Blocks()]
-
-
-def _refusal(recipe: Recipe) -> str | None:
-    names = ["none", *(transform.name for transform in TRANSFORMS)]
-    choices = " or ".join(map(repr, names))
-    return None if recipe.prune in names else f"prune={recipe.prune!r} cannot work. It should be {choices}."
-
-
-RULES.append(_refusal)

@@ -1,0 +1,109 @@
+"""Narrowing the hidden width, as a transform."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.core import Recipe, WorkbenchError
+from workbench.engine import Output, stage
+from workbench.pipeline.loading import Model
+from workbench.pipeline.transforms.base import Fitting, Transform, with_weights
+from workbench.tasks import Config, Task, saved_config
+from workbench.workspace import Session
+
+ENCODERS = (
+    "bert", "camembert", "distilbert", "electra", "megatron-bert", "modernbert", "mpnet", "roberta",
+    "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl",
+)  # fmt: skip
+MOST_TOKENS = 12_000
+"""Directions are chosen from two small matrices for each sub-layer, which more text than this hardly changes."""
+MOMENTS = "moments.pt"
+
+
+def hidden_width(config: Config) -> int:
+    return config.get("hidden_size") or config.get("dim") or 0
+
+
+def obstacle(config: Config, task: Task) -> str | None:
+    """Return why a model with this config cannot be narrowed, or None if it can."""
+    if not config:
+        return "Narrowing needs a checkpoint, given by its name or its folder."
+    if (kind := config.get("model_type")) not in ENCODERS:
+        return f"Narrowing works on encoders like BERT, and not on a {kind} model."
+    if task.has_tied_head(config):
+        return "This model cannot be narrowed, because its last layer shares its word table."
+    if config.get("embedding_size") not in (None, hidden_width(config)):
+        return "This model cannot be narrowed, because its word table has a width of its own."
+    return None
+
+
+class Narrowing(Transform):
+    about = "Carries each token in fewer numbers."
+
+    def wanted(self, recipe: Recipe) -> bool:
+        return recipe.width is not None
+
+    def check(self, model: Model) -> None:
+        config, width = saved_config(model.job.model.folder), model.recipe.width or 0
+        if reason := obstacle(config, model.task):
+            raise WorkbenchError(f"{reason} Leave the width out.")
+        if width > hidden_width(config):
+            raise WorkbenchError(f"width={width} is more than the model has. Give at most {hidden_width(config)}.")
+
+    def apply(self, session: Session, model: Model) -> Model:
+        fitting = Fitting.of(model)
+        fitting = replace(fitting, amount=min(fitting.amount, MOST_TOKENS))
+        narrowed = narrow(session, fitting, watch_stream(session, fitting), model.recipe.width or 0)
+        unpruned = (model.unpruned or {}) | {"widths": narrowed.before}
+        return replace(with_weights(model, narrowed), widths=narrowed.after, unpruned=unpruned)
+
+
+@stage("Ranking the hidden directions", torch=True)
+def watch_stream(out: Path, fitting: Fitting) -> Output:
+    """Measure the states and the gradients along the residual stream. One measurement serves every width."""
+    import torch
+
+    from workbench.models.loading import shared
+    from workbench.prune.narrowing import moments
+
+    torch.save(moments(shared(fitting.source, fitting.task), fitting.inputs()), out / MOMENTS)
+    return Output()
+
+
+class Narrowed(Output):
+    """The width of each stretch of the residual stream, before and after."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+@stage("Narrowing", torch=True)
+def narrow(out: Path, fitting: Fitting, watched: Output, width: int) -> Narrowed:
+    import torch
+
+    from workbench.models.loading import load, save
+    from workbench.prune import narrowing
+
+    module, sums = load(fitting.source, fitting.task), torch.load(watched.folder / MOMENTS, weights_only=True)
+    widths = narrowing.narrow(module, fitting.inputs(), sums, width)
+    save(module, out, {})
+    return Narrowed(before=tuple(each.shape[1] for each in sums), after=tuple(widths))
+
+
+class Rotation(Transform):
+    """Readies a narrowed model for quantization. It comes last, since training goes faster in the ranked directions."""
+
+    def wanted(self, recipe: Recipe) -> bool:
+        return recipe.width is not None and recipe.prune in ("none", "structured")  # a rotation would fill zeros in
+
+    def apply(self, session: Session, model: Model) -> Model:
+        return with_weights(model, rotate(session, Fitting.of(model)))
+
+
+@stage("Spreading the outliers", torch=True)
+def rotate(out: Path, fitting: Fitting) -> Output:
+    from workbench.models.loading import load, save
+    from workbench.prune.narrowing import spread_outliers
+
+    spread_outliers(module := load(fitting.source, fitting.task), fitting.inputs())
+    save(module, out, {})
+    return Output()

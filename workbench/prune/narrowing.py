@@ -1,0 +1,117 @@
+"""Narrowing: the residual stream is carried in fewer dimensions, so every matrix in the model loses a side.
+
+A direction of the stream is worth keeping if the states vary along it and the task's answer depends on it. With C the
+second moment of the states and G that of the gradients, the best few are the leading singular vectors of
+sqrt(G) sqrt(C). With G left out, this is principal component analysis, as in SliceGPT (Ashkboos et al. 2024).
+"""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.core import track
+from workbench.models.loading import TaskModule, tensors
+from workbench.models.stream import Stretch, rebase, stretches
+from workbench.prune.hooks import mask_of, unpadded
+from workbench.prune.statistics import importance
+from workbench.prune.structured import BATCH_TOKENS
+from workbench.tasks import Inputs
+
+STEP = 32
+"""Widths in multiples of this fill the integer kernels' tiles."""
+ANY_DIRECTION = 0.3
+"""Gradients tell only of small errors on the calibration text, so every direction also gets this much of a say."""
+
+
+def directions(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what each direction is worth, the most valuable first, with the rows that read them and the columns
+    that give the state back. `moments` holds the second moments of the states and of the gradients."""
+    centring = mirror(moments.shape[1])[1:]
+    floor = torch.eye(len(centring), dtype=torch.float64) / len(centring)
+    states, gradients = centring @ moments.double() @ centring.T
+    root = torch.linalg.cholesky(states + (1e-4 * states.trace() + 1e-30) * floor)
+    metric = gradients + (ANY_DIRECTION * gradients.trace() + 1e-30) * floor
+    worth, axes = (x.flip(-1) for x in torch.linalg.eigh(root.T @ metric @ root))
+    return worth, torch.linalg.solve_triangular(root.T, axes, upper=True).T, root @ axes
+
+
+def leading(reading: Tensor, writing: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return `encode` and `decode` for the first few directions, chosen so that `decode` keeps lengths."""
+    decode, triangle = torch.linalg.qr(writing[:, :count])
+    return triangle @ reading[:count], decode
+
+
+def share_out(worths: list[Tensor], width: int) -> list[int]:
+    """Return a width for each stretch of the stream. A direction also goes if it is worth less than those that most
+    other stretches lose. So the late layers, which often need few directions, are as little as half as wide."""
+    if len(worths) < 3 or width > max(map(len, worths)):
+        return [min(width, len(each) + 1) for each in worths]
+    bar = torch.stack([each[min(width, len(each)) - 1] for each in worths[1:]]).quantile(0.6)
+    needed = [max(int((each > bar).sum()), width // 2) for each in worths]
+    needed = [width, *(-(-count // STEP) * STEP for count in needed[1:])]
+    return [min(count, width, len(each) + 1) for count, each in zip(needed, worths, strict=True)]
+
+
+def mirror(size: int) -> Tensor:
+    """Return the reflection that swaps the first axis with the direction of a constant vector."""
+    identity = torch.eye(size, dtype=torch.float64)
+    normal = identity[0] - size**-0.5
+    return identity - 2 * torch.outer(normal, normal) / normal.square().sum()
+
+
+def for_layer_norm(encode: Tensor, decode: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bases with the stream's mean put back, which LayerNorm removes and so must still find."""
+    one, wide, narrow = torch.ones(1, 1), mirror(len(decode) + 1), mirror(len(encode) + 1)
+    return (narrow @ torch.block_diag(one, encode) @ wide).float(), (
+        wide @ torch.block_diag(one, decode) @ narrow
+    ).float()
+
+
+def narrow(module: TaskModule, inputs: Inputs, sums: list[Tensor], width: int) -> list[int]:
+    """Narrow the model in place, and return the width of each stretch. `sums` is what `moments` returned for it."""
+    ranked = [directions(each) for each in track(sums)]
+    widths = share_out([worth for worth, _, _ in ranked], width)
+    bases = [for_layer_norm(*leading(x, y, count - 1)) for (_, x, y), count in zip(ranked, widths, strict=True)]
+    rebase(module.model, stretches_of(module, inputs), bases)
+    return widths
+
+
+def spread_outliers(module: TaskModule, inputs: Inputs) -> None:
+    """Turn the stream by random rotations, which change no output. Its largest directions are then spread over all
+    the channels, so that INT8 meets no outliers."""
+    found, generator = stretches_of(module, inputs), torch.Generator().manual_seed(0)
+    turns = [torch.linalg.qr(torch.randn(x.width - 1, x.width - 1, generator=generator).double()).Q for x in found]
+    rebase(module.model, found, [for_layer_norm(turn.T, turn) for turn in turns])
+
+
+def stretches_of(module: TaskModule, inputs: Inputs) -> list[Stretch]:
+    return stretches(module.model, lambda: module.run(inputs.shaped([inputs.lengths[0] + 2])))
+
+
+def moments(module: TaskModule, inputs: Inputs) -> list[Tensor]:
+    """Return, for each stretch of the stream, the second moments of its states and of the task's gradients."""
+    found, seen = stretches_of(module, inputs), list[tuple[int, Tensor]]()
+    sums = [torch.zeros(2, stretch.width, stretch.width) for stretch in found]
+    with ExitStack() as hooks:
+        torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
+        hooks.callback(torch.set_flush_denormal, False)
+        for index, stretch in enumerate(found):
+
+            def note(_: Any, args: Any, index: int = index) -> None:
+                seen.append((index, args[0].requires_grad_()))
+
+            for layer in (*stretch.readers[:1], *stretch.branches, stretch.end):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        for group in track(inputs.by_length(BATCH_TOKENS), "following the gradients"):
+            seen.clear()
+            mask = mask_of(batch := tensors(inputs.batch(group)))
+            signal = module.task.pruning_signal(module(**batch), mask)
+            for (index, x), slope in zip(seen, torch.autograd.grad(signal.sum(), [x for _, x in seen]), strict=True):
+                x, slope = unpadded(x.detach(), mask), unpadded(slope, mask)
+                size = x.std(1, keepdim=True) + 1e-12
+                weights = importance(slope * size)[:, None].sqrt() + 1e-12
+                rows = torch.stack([x / size * weights, slope * size / weights])
+                sums[index].baddbmm_(rows.mT, rows)
+    return sums
