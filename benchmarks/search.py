@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration")
 parser.add_argument("data")
 parser.add_argument("out")
+parser.add_argument("--max-drop", type=float, default=1)
 parser.add_argument("--workspace", help="keep the trials here")
 arguments = parser.parse_args()
 
@@ -21,6 +22,8 @@ with tempfile.TemporaryDirectory() as folder, peak_memory(os.getpid()) as peak:
         data=arguments.data, calibration=arguments.calibration, workspace=arguments.workspace or folder
     )
     start = time.perf_counter()
-    run = bench.search(1, on_run=lambda trial: print(f"{time.perf_counter() - start:.0f} s", trial, flush=True))
+    run = bench.search(
+        arguments.max_drop, on_run=lambda x: print(f"{time.perf_counter() - start:.0f} s", x, flush=True)
+    )
     print(run, run.recipe, *run.trials, f"{time.perf_counter() - start:.0f} s, {peak[0]:.2f} GB", sep="\n")
     run.save(arguments.out)

@@ -77,9 +77,9 @@ def save(model, folder):
     return folder
 
 
-def trained():
+def trained(**changes):
     """A BERT that has learned the calibration sample, so that its answers have margins."""
-    model, examples = build("bert", initializer_range=0.05), sample("calibration")
+    model, examples = build("bert", initializer_range=0.05, **changes), sample("calibration")
     inputs = tokenizer()(examples.texts, padding=True, truncation=True, max_length=32, return_tensors="pt")
     labels, optimizer = torch.tensor(examples.labels), torch.optim.AdamW(model.parameters(), 2e-3)
     for _ in range(8):

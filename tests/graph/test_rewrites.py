@@ -63,7 +63,7 @@ def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path
     folder = open_bench(family("mpnet"), max_rows=5).run(wb.Recipe(quantize="int8-dynamic")).folder
     model = ir.load(folder / "model.onnx")
     for node in [node for node in model.graph if node.op_type == "LayerNormalization" and not apart]:
-        node.replace_input_with(0, node.inputs[0].producer().inputs[0])  # past the Reshape that keeps it apart
+        node.inputs[0].producer().op_type = "Add"  # it was written as Sum
     tidy(model)
     files.save(model, tmp_path)
     operators = time_nodes(tmp_path, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]

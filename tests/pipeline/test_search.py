@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import workbench as wb
 from workbench.cli import app
 from workbench.core.examples import Examples
-from workbench.pipeline.search import judge, rows, trials
+from workbench.pipeline.search import judge, rows, trials, widths
 from workbench.tasks import TASKS
 
 
@@ -93,7 +93,7 @@ def test_no_trial_ends_after_the_deadline(bench, monkeypatch):
     monkeypatch.setattr(trials, "threading", SimpleNamespace(Event=threading.Event, Timer=held_back))
     bench.settings.max_rows = 37  # rows that no other test has left in the cache
     run = bench.search(30, time_budget=1000, progress=progress)
-    assert 0 < timers[0][0] <= 930
+    assert 0 < timers[0][0] <= 950
     assert [trial.label for trial in run.trials] == [run.recipe.label] == ["int8-dynamic + int4 embeddings"]
     assert "The time ran out" in str(run)
 
@@ -166,3 +166,34 @@ def test_the_sparsity_closes_in_on_the_budget(edge):
 def test_the_smaller_file_wins_within_three_percent():
     runs = [SimpleNamespace(id=index, size_bytes=size) for index, size in enumerate((100, 80, 50))]
     assert trials.smallest_of_the_fastest(runs, [1.0, 1.02, 1.04], dict.fromkeys(range(3), 0)) is runs[1]
+
+
+def test_a_wide_enough_encoder_is_narrowed_and_distilled_and_that_resumes_too(open_bench, tmp_path, stages):
+    bench, tried = open_bench(tiny.save(tiny.trained(hidden_size=128), tmp_path / "wide"), max_rows=60), []
+    run = bench.search(15, objective="size", on_run=tried.append)
+    lengths = [trial.recipe.distill_tokens for trial in tried if trial.training]
+    assert len(lengths) > 1
+    assert lengths == sorted(lengths)
+    assert run.recipe.width == 64
+    assert run.size_bytes < 0.7 * min(trial.size_bytes for trial in tried if not trial.recipe.width)
+    stages.clear()
+    assert bench.search(15, objective="size") == run
+    assert stages == []
+
+
+def test_a_wider_budget_or_longer_training_gives_a_narrower_model():
+    chosen = [widths.next_width({384: 2.0}, 768, 1.0, allowed) for allowed in (0.5, 1.5, 2.0, 4.0, 99)]
+    assert chosen == [736, 480, 384, 256, 192]
+    assert widths.loss_left(0.7, 10**4, 10**6) < widths.loss_left(0.7, 10**4, 10**5) < 0.7
+
+
+@pytest.mark.parametrize(("affordable", "tokens"), [(15e3, 0), (2e5, 200_000), (9e5, 80_000), (1e9, 80_000)])
+def test_distillations_grow_until_one_takes_the_time_that_is_left(affordable, tokens):
+    assert widths.next_tokens(10_000, affordable, most=10**7) == tokens
+
+
+@pytest.mark.parametrize(
+    ("choosing", "reporting", "known"), [(98.9, 91.1, True), (99, 98.5, False), (92, 70, False), (99, None, False)]
+)
+def test_only_a_model_that_errs_far_less_on_the_choosing_rows_knows_them_by_heart(choosing, reporting, known):
+    assert judge.known_by_heart(choosing, reporting) == known

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from workbench.core import Finding
 from workbench.graph.attention import fuse_attention, spell_out_attention
-from workbench.graph.edit import Builder, source, tidy
+from workbench.graph.edit import is_constant, source, tidy
 from workbench.graph.first_token import keep_first_token
 
 
@@ -26,9 +26,8 @@ def tune(model: ir.Model) -> list[Finding]:
 
 
 def keep_normalisation_apart(graph: ir.Graph) -> None:
-    """Put a Reshape, which changes and copies nothing, between Add and LayerNormalization. The runtime would
-    otherwise fuse them into SkipLayerNormalization, which takes twice as long as the two."""
+    """Write the Add before a LayerNormalization as Sum, which computes the same. The runtime would otherwise fuse the
+    two into SkipLayerNormalization, which takes twice as long as they do."""
     for node in [node for node in graph if node.op_type == "LayerNormalization"]:
-        if source(stream := node.inputs[0], "Add"):
-            add = Builder(node)
-            node.replace_input_with(0, add("Reshape", stream, add("Shape", stream)))
+        if (add := source(node.inputs[0], "Add")) and not any(map(is_constant, add.inputs)):
+            add.op_type = "Sum"

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench.core import Source, WorkbenchError, report
+from workbench.core import Fault, Source, WorkbenchError, report
 from workbench.engine import digest
 from workbench.tasks import read_config
 from workbench.tasks.config import Config, has_tokenizer
@@ -59,6 +59,20 @@ def local_source(name: str, weights: bool = True) -> Source | None:
         raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights, or an .onnx.")
     if name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
         raise WorkbenchError(f"There is no folder {name}. Check the path, or give a Hub name such as owner/model.")
+    return None
+
+
+def config_at_hand(model: object) -> Config | None:
+    """Return a checkpoint's config if no download is needed for it, or else None. Any other model has an empty one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(model, str) or model.lower().endswith(".onnx"):
+        return {}
+    with suppress(OSError, ValueError, RuntimeError, WorkbenchError, Fault):  # the name may be half typed
+        if model and (folder := Path(model).expanduser()).is_dir():
+            return read_config(folder)
+        if isinstance(file := try_to_load_from_cache(model, "config.json"), str):
+            return read_config(Path(file).parent)
     return None
 
 

@@ -68,6 +68,8 @@ def stretches(model: Any, run: Callable[[], Any]) -> list[Stretch]:
         between = [call for call in calls[here + 1 : following] if call[0] in in_blocks]
         added = between[-1][2] if between else 0
         readers = [layer for layer, given, _ in between[:-1] if _equal(given, after)]
+        if torch.is_tensor(added) and added.shape != after.shape:
+            raise _unsupported("its embeddings have a width of their own")
         if _equal(calls[following][1], after + added):
             found[-1].end = norm
             found.append(Stretch(readers=readers))
@@ -75,7 +77,7 @@ def stretches(model: Any, run: Callable[[], Any]) -> list[Stretch]:
             found[-1].branches[norm] = readers
         else:
             raise _unsupported("its layers do more than add to the stream")
-        if len(readers) < len(between) - 1 or any(order.count(layer) > 1 for layer in readers):
+        if len(readers) < len(between) - 1 or any(order.count(layer) > 1 for layer, *_ in between):
             raise _unsupported("its layers are shared, or read more than the stream")
         found[-1].writers += [layer for layer, *_ in between[-1:]]
     found[-1].end = order[norms[-1]]

@@ -83,6 +83,12 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
     return run
 
 
+def score_of_original(session: Session, model: Model) -> float | None:
+    """Return the original's own score on the model's data, or None if the data has no labels."""
+    answers = answer(session, model.job.model, model.task, model.data, None)
+    return score_answers(session, model.task, model.original, session.file_of(model.job.data), answers).quality.baseline
+
+
 class Zipped(Output):
     size: int
 
@@ -135,3 +141,11 @@ def score(
     )
     findings = (*scored.findings, *outcomes.no_signal(scored.quality, constant))
     return Scores(quality=scored.quality, changes=tuple(scored.changes), findings=findings, batch_dependence=change)
+
+
+@stage("Scoring the original")
+def score_answers(out: Path, task: Task, original: Description, rows: ExamplesFile, answers: Output) -> Scores:
+    with np.load(answers.folder / quality.OUTPUTS) as saved:
+        pairs = ((saved[str(index)],) * 2 for index in range(len(saved)))
+        scored = task.score(pairs, rows.load(), ModelFiles(original.folder / "files"))
+    return Scores(quality=scored.quality, changes=(), batch_dependence=None)

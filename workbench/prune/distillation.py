@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.core import Training, report
+from workbench.core import Training, report, track
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import prunable
-from workbench.prune.hooks import mask_of
+from workbench.prune.hooks import fast_floats, mask_of
 from workbench.tasks import Batch, Inputs, Runner
 
-RATE = 0.001
+RATE = 0.0006
 """The most that a weight moves in one step, as a share of the typical size of the weights beside it."""
 WARM_UP = 0.05
-STEP_LENGTH, TEST_LENGTH = 1024, 4000
+STEP_LENGTH, TEST_LENGTH = 1024, 2000
 """The total length of a step's rows, and of the rows that are kept back to test the result."""
+MADE_UP_TESTS = 60
 MOST_OUTPUTS = 10**7
 """The most numbers that wait in memory. A language model gives a whole vocabulary for each position."""
 CURVE_POINTS = 40
@@ -36,17 +37,25 @@ def loss_of(student: TaskModule, batch: Batch, wanted: np.ndarray) -> Tensor:
     return student.task.distance(student(**inputs).float(), torch.from_numpy(wanted), mask_of(inputs).bool())
 
 
-def rate_at(progress: float) -> float:
-    """Return the share of the full learning rate: it rises quickly, and then falls to zero at the end."""
-    return max(0, min(progress / WARM_UP, 1 - progress))
+def learning_rate(progress: float, outputs: int) -> float:
+    """Return the learning rate, which rises quickly and then falls to zero at the end.
+
+    The more `outputs` a row has, the steadier the gradient is, and the larger a step can be.
+    """
+    return RATE * min(outputs, 256) ** 0.25 * max(0, min(progress / WARM_UP, 1 - progress))
 
 
-def answers(run: Runner, inputs: Inputs) -> list[Answered]:
-    """Return the outputs for as many of the examples as fit in memory, the long ones among them."""
+def held_out(original: TaskModule, inputs: Inputs) -> list[Answered]:
+    """Return the original's outputs on the examples and on text made up from them, as many as fit in memory.
+
+    A few real rows are too noisy a test, and the original may know them by heart.
+    """
+    made_up = islice(inputs.made_up(128, original.model.get_input_embeddings().weight), MADE_UP_TESTS)
+    batches = [*map(inputs.batch, inputs.by_length(128)), *made_up]
     found: list[Answered] = []
-    for group in reversed(inputs.by_length(128)):
+    for index in track(np.random.default_rng(0).permutation(len(batches)).tolist(), "asking the original"):
         if sum(wanted.size for _, wanted in found) < 2 * MOST_OUTPUTS:
-            found.append((batch := inputs.batch(group), run(batch)))
+            found.append((batches[index], original.run(batches[index])))
     return found
 
 
@@ -81,19 +90,18 @@ def _train(
     sizes = [max(float(x.square().mean().sqrt()), 1e-3 if x.ndim > 1 else 0.1) for x in weights]
     optimizer = torch.optim.Adam([{"params": [x.requires_grad_()]} for x in weights], betas=(0.9, 0.99), fused=True)
     pruned = [(x.weight, zeros) for x in prunable(student.model).values() if (zeros := x.weight == 0).any()]
-    # Where the processor has instructions for 16-bit floats, they are about twice as fast.
-    half = torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
     seen, recent = 0, list[float]()
     for batch, wanted in steps:
-        with half:
+        with fast_floats():
             loss = loss_of(student, batch, wanted)
         (loss / usual_loss * len(wanted) ** 0.5).backward()
         for weight, zeros in pruned:  # what was pruned stays zero
             if weight.grad is not None:
                 weight.grad.masked_fill_(zeros, 0)
         torch.nn.utils.clip_grad_norm_(weights, 1, foreach=True)
+        rate = learning_rate((seen + _length(batch) / 2) / max(total, _length(batch)), wanted[0].size)
         for group, size in zip(optimizer.param_groups, sizes, strict=True):
-            group["lr"] = RATE * size * rate_at((seen + _length(batch) / 2) / max(total, _length(batch)))
+            group["lr"] = rate * size
         optimizer.step()
         optimizer.zero_grad()
         seen, recent = seen + _length(batch), [*recent[-39:], loss.item()]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,11 @@ def output_of(block: Any, module: torch.nn.Module, batch: dict[str, torch.Tensor
             module(**batch)
     except _StopForward as stopped:
         return stopped.args[0]
+
+
+def fast_floats() -> AbstractContextManager[Any]:
+    """Compute products in bfloat16 where the processor has instructions for it, which is up to three times as fast."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
 
 
 def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:

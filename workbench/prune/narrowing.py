@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.core import track
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.stream import Stretch, rebase, stretches
-from workbench.prune.hooks import mask_of, unpadded
+from workbench.prune.hooks import fast_floats, mask_of, unpadded
 from workbench.prune.statistics import importance
 from workbench.prune.structured import BATCH_TOKENS
 from workbench.tasks import Inputs
@@ -104,12 +104,14 @@ def moments(module: TaskModule, inputs: Inputs) -> list[Tensor]:
 
             for layer in (*stretch.readers[:1], *stretch.branches, stretch.end):
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-        for group in track(inputs.by_length(BATCH_TOKENS), "following the gradients"):
+        for group in track(inputs.by_length(2 * BATCH_TOKENS), "following the gradients"):
             seen.clear()
             mask = mask_of(batch := tensors(inputs.batch(group)))
-            signal = module.task.pruning_signal(module(**batch), mask)
+            with fast_floats():
+                output = module(**batch)
+            signal = module.task.pruning_signal(output.float(), mask)
             for (index, x), slope in zip(seen, torch.autograd.grad(signal.sum(), [x for _, x in seen]), strict=True):
-                x, slope = unpadded(x.detach(), mask), unpadded(slope, mask)
+                x, slope = unpadded(x.detach(), mask).float(), unpadded(slope, mask).float()
                 size = x.std(1, keepdim=True) + 1e-12
                 weights = importance(slope * size)[:, None].sqrt() + 1e-12
                 rows = torch.stack([x / size * weights, slope * size / weights])

@@ -7,6 +7,7 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core import Repair
+from workbench.models.hub import config_at_hand
 from workbench.pipeline.search.trials import DEFAULT_SECONDS
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
@@ -50,7 +51,9 @@ class App(w.HBox):
         model_choices = self.inputs.model, self.inputs.other
         on_change(self.layers.follow_model, *model_choices)
         on_change(activity.forget_complaint, *self.inputs.controls, self.controls.lengths, self.controls.target)
-        on_change(lambda: bench.warm_up(torch=self.controls.prune.on.value), self.controls.prune.on)
+        removing = self.controls.prune.on, self.controls.width.on
+        on_change(lambda: bench.warm_up(torch=any(each.value for each in removing)), *removing)
+        on_change(self._follow_model, *model_choices, self.inputs.task)
         on_change(self._forget_columns, *model_choices, self.inputs.data.path, self.inputs.task)
         self.inputs.data.on_upload = self._preview
 
@@ -75,7 +78,8 @@ class App(w.HBox):
         super().__init__([stylesheet(), styled(w.VBox(side), "side"), styled(w.VBox([self.title, self.tabs]), "right")])
         self.results.table.observe(lambda _: self._name_run(self.results.current), "current")
         self.graph.choices[0].observe(lambda change: self._choose(change.new), "value")
-        activity.on_end.append(self._after_work)
+        activity.on_end += [self._after_work, self._follow_model]
+        self._follow_model()
         self._unfinished = False
         activity.follow_earlier_panels()
         self.add_class("wb")
@@ -85,6 +89,10 @@ class App(w.HBox):
         self._name_run(self.results.current)
         self._unfinished = False
         self._open_tab()
+
+    def _follow_model(self) -> None:
+        settings = self.bench.settings
+        self.controls.follow_model(config_at_hand(settings.model), settings.task)
 
     def _choose(self, run_id: str | None) -> None:
         if run_id and not self.graph.filling:

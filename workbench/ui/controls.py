@@ -1,14 +1,18 @@
 """The Compress panel, which makes a recipe."""
 
+from contextlib import suppress
 from html import escape
 from typing import Any
 
 import ipywidgets as w
 import traitlets
 
-from workbench.core import Recipe
+from workbench.core import Recipe, WorkbenchError
 from workbench.pipeline.transforms import TRANSFORMS
+from workbench.pipeline.transforms.distilling import Distillation
+from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
 from workbench.targets import TARGETS
+from workbench.tasks import ANY_MODEL, Config, find_task
 from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
@@ -53,6 +57,23 @@ class Option(w.VBox):
         self.about.value = self._about if applies else self._reason
 
 
+class Amount(w.VBox):
+    """A tick box and the number that it turns on, with a line on what it does or on why it cannot be used."""
+
+    def __init__(self, label: str, number: w.BoundedIntText, about: str) -> None:
+        self.on = styled(w.Checkbox(False, description=label, indent=False), "toggle")
+        self.number, self._about, self.about = styled(number, "number"), about, hint(about)
+        super().__init__([w.HBox([self.on, self.number]), self.about])
+
+    @property
+    def value(self) -> int | None:
+        return None if self.number.disabled else self.number.value
+
+    def update(self, obstacle: str | None) -> None:
+        self.on.disabled, self.number.disabled = bool(obstacle), bool(obstacle) or not self.on.value
+        self.about.value = escape(obstacle or self._about)
+
+
 def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
     """Fill the dropdown with the choices that the target takes, and return whether any were left out."""
     options = tuple((name, value) for name, value in choices.items() if TARGETS[target].takes(value))
@@ -74,6 +95,11 @@ class Controls(w.VBox):
         transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS}
         self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
+        width = w.BoundedIntText(384, min=8, max=16_384, step=32, description="to width")
+        tokens = w.BoundedIntText(200_000, min=1, max=10**10, step=1, description="on tokens")
+        self.width = Amount("Narrow", width, Narrowing.about)
+        self.distill = Amount("Distil", tokens, Distillation.about)
+        self._cannot_narrow: str | None = None
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
@@ -99,9 +125,21 @@ class Controls(w.VBox):
         self.block = self.options["block"] = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         quantizing = [self.quantize, self.embeddings, self.tables, self.floats]
-        super().__init__([heading("Compress"), *quantizing, self.prune, self.sparsity])
+        super().__init__([heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill])
         on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
+        on_change(self.update, self.width.on, self.distill.on)
         self.observe(lambda _: self.update(), "keep_float")
+        self.update()
+
+    def follow_model(self, config: Config | None, task: str | None) -> None:
+        """Offer narrowing only where it works. `config` is None for a model that has not been downloaded yet."""
+        self._cannot_narrow, whole = None, hidden_width(config or {})
+        with suppress(WorkbenchError):  # a run explains what is wrong with such a model
+            if config is not None:
+                self._cannot_narrow = obstacle(config, find_task(config, "", task) if config else ANY_MODEL)
+        if (whole or 16_384) != self.width.number.max:
+            self.width.number.max = max(8, whole or 16_384)
+            self.width.number.value = whole // 2 or self.width.number.value
         self.update()
 
     def update(self) -> None:
@@ -120,6 +158,10 @@ class Controls(w.VBox):
         self.prune.update()
         self.options["fuse"].enable(target == "onnx")
         self.sparsity.disabled = self.prune.value == "none"
+        show(self.sparsity, not self.sparsity.disabled)
+        self.width.update(self._cannot_narrow)
+        smaller = self.prune.on.value or self.width.value
+        self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
         self.options["calibration_method"].enable(self.quantize.value == "int8-static")
@@ -134,6 +176,8 @@ class Controls(w.VBox):
             embeddings=self.embeddings.value,
             prune=self.prune.value,
             sparsity=None if self.sparsity.disabled else round(self.sparsity.value, 2),
+            width=self.width.value,
+            distill_tokens=self.distill.value or 0,
             keep_float=self.keep_float,
             **{name: option.control.value for name, option in self.options.items() if not option.control.disabled},
         )

@@ -47,8 +47,9 @@ class Layers(w.VBox):
         layers = self._found.get(run.id, []) if run else []
         show(self.analyse, run and not layers)
         show(self.table, layers)
+        widths = f" The hidden widths are {', '.join(map(str, run.widths))}." if run and run.widths else ""
         twin = " The layers are measured as ONNX." if run and run.recipe.target != "onnx" else ""
-        self.about.value = escape(ABOUT + twin) if run else "Make a run to see its layers."
+        self.about.value = escape(ABOUT + twin + widths) if run else "Make a run to see its layers."
         roots = {layer.name.partition(".")[0] for layer in layers if "." in layer.name}
         root = f"{roots.pop()}." if len(roots) == 1 else ""  # the model's own name tells nothing
         self.table.rows = [

@@ -111,24 +111,30 @@ def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
 
 def layer_view(run: Run, layer: Layer | None) -> str:
     kept = {kind: counts for kind in ("heads", "neurons") if (counts := getattr(run.recipe, kind))}
+    kept |= {"widths": run.widths} if run.widths else {}
     shown = {} if layer is None or layer.weights is None else {"Weights": layer.weights, "Inputs": layer.activations}
-    if not kept and not shown:
+    if not (kept or shown or run.training):
         return ""
     with figure(7, 2) as drawing:
-        ratios = [1] * len(kept) + [1.6] * len(shown)
+        curve = run.training.curve if run.training and not shown else ()
+        ratios = [1] * len(kept) + [1.6] * len(shown) + [1.3] * bool(curve)
         panels = iter(drawing.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0])
         for kind, counts in kept.items():
             _kept(next(panels), kind, counts, (run.unpruned or {})[kind])
         for title, histogram in shown.items():
             assert histogram
             _histogram(next(panels), title, histogram)
+        if curve:
+            (axes := next(panels)).plot(*(np.array(curve) / (1000, 1)).T, color=BLUE)
+            axes.set(title="Distillation's loss", xlabel="thousands of tokens", ylim=(0, None))
         return to_svg(drawing)
 
 
 def _kept(axes: Any, kind: str, counts: tuple[int, ...], whole: tuple[int, ...]) -> None:
     axes.bar(range(len(whole)), whole, color=GREY, alpha=0.35)
     axes.bar(range(len(counts)), counts, color=BLUE)
-    axes.set(title=f"{kind.capitalize()} kept", xlabel="layer", xticks=range(0, len(whole), 1 + len(whole) // 8))
+    place = "sub-layer" if kind == "widths" else "layer"
+    axes.set(title=f"{kind.capitalize()} kept", xlabel=place, xticks=range(0, len(whole), 1 + len(whole) // 7))
 
 
 def _histogram(axes: Any, title: str, histogram: Histogram) -> None:

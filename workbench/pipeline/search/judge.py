@@ -14,6 +14,8 @@ SPARSITY_STEP = 0.02
 MAX_SPARSITY = 0.94
 DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
+OVERSTATEMENT, WELL_TRAINED = 1.6, 200_000
+"""docs/search.md gives the measurements behind these."""
 
 
 def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:
@@ -38,3 +40,17 @@ def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
         guess = known + DOUBLING * (goal - logs[known])
     guess = min(max(math.floor(guess / SPARSITY_STEP) * SPARSITY_STEP, low + SPARSITY_STEP), high - SPARSITY_STEP)
     return round(guess, 2) if round(high - low, 2) > SPARSITY_STEP else None
+
+
+def known_by_heart(choosing: float | None, reporting: float | None) -> bool:
+    """Return whether the original's scores show that it was trained on the choosing rows: it all but never errs there,
+    and errs at least three times as often on the reporting rows."""
+    return choosing is not None and reporting is not None and 100 - choosing < min(3, (100 - reporting) / 3 - 0.5)
+
+
+def overstatement(tokens: int) -> float:
+    """Return how many times too high a distilled trial's drop reads on rows that the original knows by heart.
+
+    The student cannot recover such answers from made-up text, and new text does not ask it to.
+    """
+    return 1 + (OVERSTATEMENT - 1) * min(1, tokens / WELL_TRAINED)

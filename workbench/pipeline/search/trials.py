@@ -15,8 +15,9 @@ from workbench.measure import timing
 from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
-from workbench.pipeline.search import judge, rows
+from workbench.pipeline.search import judge, rows, widths
 from workbench.pipeline.settings import Settings
+from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
 from workbench.targets import TARGETS, Target
 from workbench.tasks import TASKS, saved_config
 from workbench.workspace import Run, Session
@@ -52,10 +53,14 @@ class Goal:
 class Search:
     def __init__(self, session: Session, settings: Settings, goal: Goal, on_run: Callable[[Run], Any] | None) -> None:
         self.session, self.goal, self.on_run = session, goal, on_run
-        self.deadline = time.monotonic() + 0.93 * goal.seconds  # the rest is for reporting on the winner
+        self.deadline = time.monotonic() + 0.95 * goal.seconds  # the rest is for reporting on the winner
         self.job, self.report = rows.split(session, settings, goal.max_drop)
         self.trials: list[Any] = []
         self.failures: list[Run] = []
+        self.known_by_heart = False
+        self.config = saved_config(self.job.model.folder)
+        narrows = self.job.model.kind == "checkpoint" and not obstacle(self.config, TASKS[self.job.task])
+        self.whole_width = hidden_width(self.config) if narrows and hidden_width(self.config) >= widths.MIN_WIDTH else 0
 
     def run(self) -> Run:
         finished = self._run_until_deadline(self._explore)
@@ -86,12 +91,28 @@ class Search:
             f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
             f"On the rows that chose it, its estimated drop is {drops[winner.id]:.2f}."
         )
+        if (excess := self.overstatement(winner)) > 1:
+            message += (
+                " The original seems to have been trained on those rows, where a distilled model loses more than on "
+                f"new text, so the drop there was divided by {excess:.1f}."
+            )
         job = self._report_job(Finding.info("search", message), *notes)
         return run_recipe(self.session, job, winner.recipe, trials)
 
     def drops(self) -> dict[str, float]:
         estimates = judge.estimates([run.quality for run in self.trials], TASKS[self.job.task].answers_per_row)
-        return {run.id: drop for run, drop in zip(self.trials, estimates, strict=True)}
+        return {
+            run.id: round(drop / self.overstatement(run), 2) for run, drop in zip(self.trials, estimates, strict=True)
+        }
+
+    def overstatement(self, run: Run) -> float:
+        trained = run.training and run.training.kept and self.known_by_heart
+        return judge.overstatement(run.recipe.distill_tokens) if trained else 1
+
+    def seconds_left(self) -> float:
+        """Return the time left for trials. It goes by their stored times, so that a resumed search plans alike."""
+        planned = 0.9 * self.goal.seconds - sum(run.seconds for run in (*self.trials, *self.failures))
+        return min(planned, self.deadline - time.monotonic())
 
     def passes(self, run: Run | None, share: float = 1) -> bool:
         return run is not None and self.drops()[run.id] <= share * self.goal.max_drop
@@ -118,13 +139,15 @@ class Search:
         if (base := self._quantization()) is None:
             return
         best = base if self.job.model.is_graph else self._pruning(base) or base
+        if self.whole_width and self.seconds_left() > 0.3 * self.goal.seconds:
+            best = widths.narrowest(self, best) or best
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
 
     def _quantization(self) -> Recipe | None:
         """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""
         int8 = Recipe(quantize="int8-dynamic")
-        tied = TASKS[self.job.task].has_tied_head(saved_config(self.job.model.folder))
+        tied = TASKS[self.job.task].has_tied_head(self.config)
         candidates = [int8] if tied else [int8.replace(embeddings="int4"), int8]
         if self.goal.objective == "size":
             candidates.insert(0, Recipe(quantize="int4-weights"))
@@ -149,8 +172,7 @@ class Search:
 
     def _pruning(self, base: Recipe) -> Recipe | None:
         """Return the recipe with the highest sparsity that passes, or None if none does."""
-        parts = self.trials[0].size.original_parts
-        tokens = affordable_tokens(self.goal.seconds, (parts.get("attention", 0) + parts.get("feed-forward", 0)) / 4)
+        tokens = affordable_tokens(self.goal.seconds, self.block_weights())
         earlier = [run.recipe for run in self.session.store.runs() if run.job == self.job and run.recipe.neurons]
         tokens = earlier[-1].calibration_tokens if earlier else tokens  # resuming with another budget redoes nothing
         tried: dict[float, Run] = {}
@@ -160,8 +182,15 @@ class Search:
             if run is None:
                 break
             tried[sparsity], drops = run, self.drops()
+            worth_training = 0.3 < self.seconds_left() / self.goal.seconds < 0.5 and self.whole_width
+            if worth_training and len(tried) > 1 and any(map(self.passes, tried.values())):
+                break  # the rest of the time buys more in narrowing and training
             sparsity = judge.next_sparsity({key: drops[run.id] for key, run in tried.items()}, self.goal.max_drop)
         return next((tried[key].recipe for key in sorted(tried, reverse=True) if self.passes(tried[key])), None)
+
+    def block_weights(self) -> int:
+        parts = self.trials[0].size.original_parts
+        return (parts.get("attention", 0) + parts.get("feed-forward", 0)) // 4
 
     def _winner(self, passing: list[Any]) -> Run:
         if self.goal.objective == "size":

@@ -10,7 +10,6 @@ from workbench.pipeline.exporting import export, quantize, verify
 from workbench.pipeline.loading import Model
 from workbench.pipeline.transforms.base import Fitting, Transform, with_weights
 from workbench.targets import TARGETS, Written
-from workbench.tasks import Runner
 from workbench.workspace import Session
 
 TEACHER = Recipe(quantize="int8-dynamic")
@@ -65,10 +64,8 @@ def distill(out: Path, student: Fitting, original: Source, teacher: Written | No
     from workbench.prune import distillation
 
     training, testing = student.task.inputs.load(student.calibration.folder).split(distillation.TEST_LENGTH)
-    answer: Runner = load(original, student.task, None).run
-    test = distillation.answers(answer, testing)
-    if teacher:
-        answer = TARGETS["onnx"].load(teacher.folder, torch.get_num_threads())
+    test = distillation.held_out(module := load(original, student.task, None), testing)
+    answer = TARGETS["onnx"].load(teacher.folder, torch.get_num_threads()) if teacher else module.run
     module = load(student.source, student.task)
     if (result := distillation.distill(module, answer, training, test, tokens)).kept:
         save(module, out, {})

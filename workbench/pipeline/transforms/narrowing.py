@@ -14,7 +14,7 @@ ENCODERS = (
     "bert", "camembert", "distilbert", "electra", "megatron-bert", "modernbert", "mpnet", "roberta",
     "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl",
 )  # fmt: skip
-MOST_TOKENS = 12_000
+MOST_TOKENS = 24_000
 """Directions are chosen from two small matrices for each sub-layer, which more text than this hardly changes."""
 MOMENTS = "moments.pt"
 

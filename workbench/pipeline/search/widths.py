@@ -1,0 +1,88 @@
+"""The last part of a search: how narrow the model can be made, given the time that is left to train it."""
+
+import math
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from workbench.core import Recipe, StageFailed
+from workbench.pipeline.loading import load
+from workbench.pipeline.measuring import score_of_original
+from workbench.pipeline.search import judge
+
+if TYPE_CHECKING:
+    from workbench.pipeline.search.trials import Search
+
+MIN_WIDTH, WIDTH_STEP = 128, 32
+UNTRAINED_TRIALS = 2
+GROWTH = 1.4
+FIRST_WORK = 2.5e9
+"""Block weights times distilled tokens, for each second of the budget. The first, short distillation then takes about
+a thirtieth of it."""
+AIM = 0.95
+"""The share of the budget that a long distillation aims at, since there may be no time for another."""
+
+
+def narrowest(search: "Search", base: Recipe) -> Recipe | None:
+    """Return the narrowest recipe that passes, or None. Untrained trials find the width. Each distilled trial then
+    shows how fast training goes and how much it wins back, so that the next and longer one can be narrower."""
+    start = next(run for run in search.trials if run.recipe == base.resolved())
+    if start.quality.metric == "accuracy":
+        with suppress(StageFailed):
+            elsewhere = score_of_original(search.session, load(search.session, search.report, Recipe().resolved()))
+            search.known_by_heart = judge.known_by_heart(start.quality.baseline, elsewhere)
+    whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
+
+    def width_for(tokens: int, left: float) -> int:
+        drops, excess = search.drops(), judge.overstatement(tokens) if search.known_by_heart else 1
+        by_width = {width: drops[run.id] for width, run in untrained.items()}
+        return next_width(by_width, whole, drops[start.id], AIM * search.goal.max_drop * excess / left)
+
+    width = whole // 2 // WIDTH_STEP * WIDTH_STEP
+    tokens = int(max(1000, round(min(weights / 8, search.goal.seconds * FIRST_WORK / weights), -3)))
+    while len(untrained) < UNTRAINED_TRIALS and all(abs(width - tried) > tried / 4 for tried in untrained):
+        if not (run := search.attempt(base.replace(width=width))):
+            return None
+        untrained[width] = run
+        width = width_for(8 * tokens, loss_left(1, tokens, 8 * tokens))
+    width, overhead = min(untrained, key=lambda tried: abs(tried - width)), min(run.seconds for run in search.trials)
+    while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
+        pace = run.training.tokens / run.training.seconds
+        if not (planned := next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)):
+            break
+        divergences = {tried: each.quality.divergence for tried, each in untrained.items()}
+        before = expected(divergences, whole, start.quality.divergence, width)
+        chosen = width_for(planned, loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
+        width, tokens = chosen, int(round(planned * min(1, width / chosen), -3))  # a wider student takes longer
+    narrowed = [run.recipe for run in search.trials if run.recipe.width and search.passes(run)]
+    return min(narrowed, key=lambda recipe: (recipe.width, -recipe.distill_tokens), default=None)
+
+
+def expected(losses: dict[int, float], whole: int, floor: float, width: int) -> float:
+    """Return the loss to expect at a width, from the nearest one that was tried.
+
+    `floor` is the loss at the `whole` width. What narrowing adds to it grows as a power of whole / width - 1.
+    """
+    near = min(losses, key=lambda tried: abs(math.log(tried / width)))
+    return floor + max(losses[near] - floor, 0) * ((whole / width - 1) / (whole / near - 1)) ** GROWTH
+
+
+def next_width(drops: dict[int, float], whole: int, floor: float, allowed: float) -> int:
+    """Return the least width whose drop should be within `allowed`, and at least half of any that was tried."""
+    widths = [width for width in range(2 * WIDTH_STEP, whole, WIDTH_STEP) if 2 * width >= min(drops)]
+    return next((width for width in widths if expected(drops, whole, floor, width) <= allowed), widths[-1])
+
+
+def next_tokens(last: int, affordable: float, most: int) -> int:
+    """Return the length of the next distillation, or 0 if it would not be much longer than the last.
+
+    It is eight times the last if a far longer one could still follow, and otherwise it takes all the time.
+    """
+    tokens = 8 * last if min(affordable, most) > 32 * last else min(affordable, most)
+    return int(float(f"{tokens:.2g}") if tokens > 2 * last else 0)
+
+
+def loss_left(measured: float, tokens: int, planned: int) -> float:
+    """Return the share of a narrowed model's loss that `planned` tokens of distillation should leave, given the share
+    that fewer tokens were measured to leave. A short run may gain nothing, where a long one gains a little."""
+    at_most = 1 - 0.1 * min(1, planned / judge.WELL_TRAINED)
+    return max(measured / 2, min(measured ** ((planned / tokens) ** 0.25), at_most))
