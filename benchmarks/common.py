@@ -1,13 +1,16 @@
 """What the benchmarks share: the rivals, and a watch on memory."""
 
+import pickle
 import subprocess
 import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import psutil
 
+from workbench.engine.machine import cpu_count
 from workbench.pipeline.settings import DEFAULT_MODEL
 from workbench.tasks import TASKS
 
@@ -21,6 +24,21 @@ def optimum_seconds(optimum_cli, folder):
     ):
         subprocess.run([optimum_cli, *arguments], check=True, capture_output=True)
     return time.perf_counter() - start
+
+
+def openvino_peer(python, onnx_file, calibration):
+    """Return a function that answers a batch in OpenVINO's INT8, from its own environment, and that model's bytes."""
+    target = onnx_file.with_name("openvino.xml")
+    command = [python, Path(__file__).with_name("openvino_peer.py"), onnx_file, target, str(cpu_count())]
+    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def ask(batch):
+        pickle.dump(batch, peer.stdin)
+        peer.stdin.flush()
+        return np.array(pickle.load(peer.stdout))
+
+    ask(calibration)
+    return ask, target.stat().st_size + target.with_suffix(".bin").stat().st_size
 
 
 def stock_export(folder: Path):

@@ -30,6 +30,22 @@ def test_the_controls_make_a_recipe_and_say_why_they_are_off(app):
     assert "INT8 only" in controls.options["per_channel"].about.value
 
 
+def test_narrowing_and_distillation_are_offered_where_they_work(app, family):
+    controls = app.controls
+    assert controls.distill.on.disabled
+    controls.width.on.value = controls.distill.on.value = True
+    controls.distill.number.value = 3000
+    assert controls.recipe() == wb.Recipe(quantize="int8-dynamic", width=32, distill_tokens=3000)
+    press(app, app.run)
+    app.tabs.selected_index = app.tabs.children.index(app.layers)
+    assert "Widths kept" in app.layers.plot.value
+    assert "thousands of tokens" in app.layers.plot.value
+    app.inputs.other.value = str(family("gpt2"))
+    assert controls.width.on.disabled
+    assert "not on a gpt2 model" in controls.width.about.value
+    assert controls.recipe() == wb.Recipe(quantize="int8-dynamic")
+
+
 def test_select_compare_download_and_delete(app):
     press(app, app.run)
     app.controls.quantize.on.value = False

@@ -19,6 +19,7 @@ def test_saved_folders_give_their_answers_on_every_runtime(open_bench, family, t
     runs = [open_bench(family("bert")).run(recipe) for recipe in RECIPES]
     runs += [open_bench(x).run(RECIPES[1]) for x in (family("gpt2"), family("distilbert"), qwen)]
     runs.append(open_bench(family("bert")).run(wb.Recipe(quantize="int8-dynamic", prune="structured")))
+    runs += [open_bench(family("mpnet")).run(recipe.replace(width=32)) for recipe in RECIPES[1:3]]
     assert {run.oldest_runtime for run in runs} == {"1.19"}
     folders = [run.save(tmp_path / run.id) for run in runs]
     assert "pip install tokenizers, and onnxruntime" in (folders[0] / "run_model.py").read_text()

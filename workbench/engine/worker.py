@@ -125,6 +125,8 @@ class Worker:
     def _send(self, work: Callable[[], object]) -> None:
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "TOKENIZERS_PARALLELISM": "false"}
         environment |= {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle threads would spin on the cores that do the work
+        # PyTorch would keep a bfloat16 kernel for each of a thousand shapes, at about a megabyte each.
+        environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
         if settings != self._settings or not self.running or _modified(self._user_code) != self._user_code:
             self.close()

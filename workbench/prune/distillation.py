@@ -23,7 +23,7 @@ RATE = 0.0006
 WARM_UP = 0.05
 STEP_LENGTH, TEST_LENGTH = 1024, 2000
 """The total length of a step's rows, and of the rows that are kept back to test the result."""
-MADE_UP_TESTS = 60
+MADE_UP_TESTS = 45
 MOST_OUTPUTS = 10**7
 """The most numbers that wait in memory. A language model gives a whole vocabulary for each position."""
 CURVE_POINTS = 40

@@ -14,7 +14,7 @@ SPARSITY_STEP = 0.02
 MAX_SPARSITY = 0.94
 DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
-OVERSTATEMENT, WELL_TRAINED = 1.6, 200_000
+OVERSTATEMENT, WELL_TRAINED = 1.7, 100_000
 """docs/search.md gives the measurements behind these."""
 
 

@@ -111,7 +111,7 @@ class Search:
 
     def seconds_left(self) -> float:
         """Return the time left for trials. It goes by their stored times, so that a resumed search plans alike."""
-        planned = 0.9 * self.goal.seconds - sum(run.seconds for run in (*self.trials, *self.failures))
+        planned = 0.92 * self.goal.seconds - sum(run.seconds for run in (*self.trials, *self.failures))
         return min(planned, self.deadline - time.monotonic())
 
     def passes(self, run: Run | None, share: float = 1) -> bool:
@@ -182,8 +182,8 @@ class Search:
             if run is None:
                 break
             tried[sparsity], drops = run, self.drops()
-            worth_training = 0.3 < self.seconds_left() / self.goal.seconds < 0.5 and self.whole_width
-            if worth_training and len(tried) > 1 and any(map(self.passes, tried.values())):
+            worth_training = 0.3 < self.seconds_left() / self.goal.seconds < 0.55 and self.whole_width
+            if worth_training and any(map(self.passes, tried.values())):
                 break  # the rest of the time buys more in narrowing and training
             sparsity = judge.next_sparsity({key: drops[run.id] for key, run in tried.items()}, self.goal.max_drop)
         return next((tried[key].recipe for key in sorted(tried, reverse=True) if self.passes(tried[key])), None)

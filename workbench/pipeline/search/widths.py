@@ -15,9 +15,11 @@ if TYPE_CHECKING:
 MIN_WIDTH, WIDTH_STEP = 128, 32
 UNTRAINED_TRIALS = 2
 GROWTH = 1.4
-FIRST_WORK = 2.5e9
+FIRST_WORK = 2e9
 """Block weights times distilled tokens, for each second of the budget. The first, short distillation then takes about
 a thirtieth of it."""
+ROOM = 0.75
+"""The share of the budget that pruning should take before narrowing begins."""
 AIM = 0.95
 """The share of the budget that a long distillation aims at, since there may be no time for another."""
 
@@ -26,6 +28,10 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     """Return the narrowest recipe that passes, or None. Untrained trials find the width. Each distilled trial then
     shows how fast training goes and how much it wins back, so that the next and longer one can be narrower."""
     start = next(run for run in search.trials if run.recipe == base.resolved())
+    if start.recipe.prune != "none":  # a little less pruning leaves room for narrowing, which then removes more
+        roomy = [run for run in search.trials if run.recipe.prune != "none" and search.passes(run, ROOM)]
+        start = max(roomy, key=lambda run: run.recipe.sparsity, default=start)
+    base = start.recipe
     if start.quality.metric == "accuracy":
         with suppress(StageFailed):
             elsewhere = score_of_original(search.session, load(search.session, search.report, Recipe().resolved()))
@@ -44,15 +50,16 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
             return None
         untrained[width] = run
         width = width_for(8 * tokens, loss_left(1, tokens, 8 * tokens))
-    width, overhead = min(untrained, key=lambda tried: abs(tried - width)), min(run.seconds for run in search.trials)
+    width = min(untrained, key=lambda tried: abs(tried - width))
     while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
-        pace = run.training.tokens / run.training.seconds
+        pace, overhead = run.training.tokens / run.training.seconds, run.seconds - run.training.seconds
         if not (planned := next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)):
             break
         divergences = {tried: each.quality.divergence for tried, each in untrained.items()}
         before = expected(divergences, whole, start.quality.divergence, width)
         chosen = width_for(planned, loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
-        width, tokens = chosen, int(round(planned * min(1, width / chosen), -3))  # a wider student takes longer
+        slower = max(1, (1 + chosen / width) / 2)  # a wider student takes longer, and the teacher does not
+        width, tokens = chosen, int(round(planned / slower, -3))
     narrowed = [run.recipe for run in search.trials if run.recipe.width and search.passes(run)]
     return min(narrowed, key=lambda recipe: (recipe.width, -recipe.distill_tokens), default=None)
 
