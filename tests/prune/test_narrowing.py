@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 import workbench as wb
 from workbench.cli import app
 from workbench.models import pruned
+from workbench.models.heads import attentions
 from workbench.models.loading import TaskModule, tensors
 from workbench.pipeline.transforms.narrowing import ENCODERS
 from workbench.prune import narrowing
@@ -58,10 +59,24 @@ def test_the_full_width_changes_nothing_and_a_narrow_model_is_saved_whole(family
     np.testing.assert_allclose(TaskModule(wb.load_pruned(tmp_path), TASKS[task]).run(batch), smaller, atol=1e-3)
 
 
+@pytest.mark.parametrize("family", ["bert", "distilbert", "mpnet", "megatron-bert"])
+def test_heads_that_use_half_their_size_lose_nothing_by_being_halved(family):
+    module, batch = module_of(family), tokens(1).batch(range(6))
+    half = torch.eye(16, dtype=torch.float64)[:8]
+    for attention in attentions(module.model):
+        for layer in (attention.key, attention.value):
+            layer.weight.data.view(4, 16, -1)[:, 8:] = layer.bias.data.view(4, 16, -1)[:, 8:] = 0
+    expected = module.run(batch)
+    for attention in attentions(module.model):
+        attention.rebase([(half, half.T)] * 4, [(half, half.T)] * 4)
+        assert len(attention.query.weight) == 32
+    np.testing.assert_allclose(module.run(batch), expected, atol=1e-4)
+
+
 def test_a_direction_is_kept_for_what_the_answer_needs_and_not_for_its_size():
     axes = narrowing.mirror(4)[1:]  # three directions with no mean
     states, gradients = (axes.T @ torch.diag(torch.tensor(x).double()) @ axes for x in ([3, 1, 0.1], [0, 1, 0]))
-    _, reading, writing = narrowing.directions(torch.stack([states, gradients]))
+    _, reading, writing = narrowing.directions(narrowing.centred(torch.stack([states, gradients])))
     encode, decode = narrowing.for_layer_norm(*narrowing.leading(reading, writing, 1))
     np.testing.assert_allclose(decode @ encode @ axes.T.float(), axes.T * torch.tensor([0, 1, 0]), atol=1e-5)
 

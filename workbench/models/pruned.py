@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from workbench.core import WorkbenchError
 from workbench.models import stream
 from workbench.models.families import Part
+from workbench.models.heads import attentions
 from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_sublayers, matrix
 from workbench.tasks.config import POOLING
 from workbench.tasks.pooling import Pooling
@@ -23,7 +24,7 @@ LAYOUT = "pruning.json"
 WEIGHTS = "pruned.safetensors"
 FORMATS = (1, 2, 3)
 """Format 2 adds "parts", which describes discovered sub-layers. Format 3 adds "norms", the epsilon of each LayerNorm
-of a narrowed model. A model is written in the first format that holds it."""
+of a narrowed model, and its "head_sizes". A model is written in the first format that holds it."""
 Kept = dict[str, list[int]]
 """For each cut sub-layer, the original numbers of the units that it has left."""
 
@@ -50,7 +51,9 @@ def save(model: Any, folder: Path, kept: Kept) -> None:
     safetensors.torch.save_file({name: x.contiguous() for name, x in apart.items()}, folder / WEIGHTS)
     parts = {name: asdict(x.part) for name, x in model.named_modules() if isinstance(getattr(x, "part", None), Part)}
     content: dict[str, Any] = {"format": 2, "parts": parts} if parts else {"format": 1}
-    content |= {"format": 3, "norms": norms} if (norms := stream.norms_of(model)) else {}
+    if norms := stream.norms_of(model):
+        sizes = [attention.owner.attention_head_size for attention in attentions(model)]
+        content |= {"format": 3, "norms": norms, "head_sizes": sizes}
     (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))
 
 
@@ -80,6 +83,8 @@ def load(folder: Path, attention: str | None = None) -> Any:
         (known.get(name) or _sublayer(model, name, layout.get("parts", {}).get(name))).cut(units)
     if "norms" in layout:
         stream.resize(model, layout["norms"], stored)
+        for heads, size in zip(attentions(model), layout["head_sizes"], strict=True):
+            heads.set_size(size)
     safetensors.torch.load_model(model, folder / WEIGHTS)
     model.kept_units = layout["kept"]
     return model.eval()

@@ -18,9 +18,10 @@ GROWTH = 1.4
 FIRST_WORK = 2e9
 """Block weights times distilled tokens, for each second of the budget. The first, short distillation then takes about
 a thirtieth of it."""
+NEAR_MISS = 1.15
 ROOM = 0.75
 """The share of the budget that pruning should take before narrowing begins."""
-AIM = 0.95
+AIM = 0.93
 """The share of the budget that a long distillation aims at, since there may be no time for another."""
 
 
@@ -50,7 +51,8 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
             return None
         untrained[width] = run
         width = width_for(8 * tokens, loss_left(1, tokens, 8 * tokens))
-    width = min(untrained, key=lambda tried: abs(tried - width))
+    safe = width_for(tokens, 0.9)  # the first distillation should pass too, in case the long one does not
+    width = safe if safe <= 0.75 * whole else min(untrained, key=lambda tried: abs(tried - width))
     while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
         pace, overhead = run.training.tokens / run.training.seconds, run.seconds - run.training.seconds
         if not (planned := next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)):
@@ -58,8 +60,10 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
         divergences = {tried: each.quality.divergence for tried, each in untrained.items()}
         before = expected(divergences, whole, start.quality.divergence, width)
         chosen = width_for(planned, loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
-        slower = max(1, (1 + chosen / width) / 2)  # a wider student takes longer, and the teacher does not
+        slower = max(0.9, (1 + chosen / width) / 2)  # a wider student takes longer, and the teacher does not
         width, tokens = chosen, int(round(planned / slower, -3))
+    if run and not search.passes(run) and search.passes(run, NEAR_MISS) and run.recipe.embeddings == "int4":
+        search.attempt(run.recipe.replace(embeddings="int8"))  # as fast, a little closer, and no new training
     narrowed = [run.recipe for run in search.trials if run.recipe.width and search.passes(run)]
     return min(narrowed, key=lambda recipe: (recipe.width, -recipe.distill_tokens), default=None)
 
@@ -92,4 +96,4 @@ def loss_left(measured: float, tokens: int, planned: int) -> float:
     """Return the share of a narrowed model's loss that `planned` tokens of distillation should leave, given the share
     that fewer tokens were measured to leave. A short run may gain nothing, where a long one gains a little."""
     at_most = 1 - 0.1 * min(1, planned / judge.WELL_TRAINED)
-    return max(measured / 2, min(measured ** ((planned / tokens) ** 0.25), at_most))
+    return max(measured / 2, min(measured ** ((planned / tokens) ** 0.1), at_most))

@@ -86,7 +86,7 @@ def narrow(out: Path, fitting: Fitting, watched: Output, width: int) -> Narrowed
     module, sums = load(fitting.source, fitting.task), torch.load(watched.folder / MOMENTS, weights_only=True)
     widths = narrowing.narrow(module, fitting.inputs(), sums, width)
     save(module, out, {})
-    return Narrowed(before=tuple(each.shape[1] for each in sums), after=tuple(widths))
+    return Narrowed(before=tuple(each.shape[1] for each in sums[0]), after=tuple(widths))
 
 
 class Rotation(Transform):
