@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from workbench.cli import app
+from workbench.core import Training
 from workbench.core.examples import Examples
 from workbench.pipeline.search import judge, rows, trials, widths
 from workbench.tasks import TASKS
@@ -183,7 +184,7 @@ def test_a_wide_enough_encoder_is_narrowed_and_distilled_and_that_resumes_too(op
 
 def test_a_wider_budget_or_longer_training_gives_a_narrower_model():
     chosen = [widths.next_width({384: 2.0}, 768, 1.0, allowed) for allowed in (0.5, 1.5, 2.0, 4.0, 99)]
-    assert chosen == [736, 480, 384, 256, 192]
+    assert chosen == [736, 512, 384, 224, 192]
     assert widths.loss_left(0.7, 10**4, 10**6) < widths.loss_left(0.7, 10**4, 10**5) < 0.7
 
 
@@ -197,3 +198,8 @@ def test_distillations_grow_until_one_takes_the_time_that_is_left(affordable, to
 )
 def test_only_a_model_that_errs_far_less_on_the_choosing_rows_knows_them_by_heart(choosing, reporting, known):
     assert judge.known_by_heart(choosing, reporting) == known
+
+
+@pytest.mark.parametrize(("after", "divisor"), [(2.0, 1), (0.8, 1.25), (0.1, 1.9)])
+def test_on_such_rows_a_drop_is_divided_by_the_measured_gain_up_to_a_limit(after, divisor):
+    assert judge.overstatement(Training(tokens=1, seconds=1, before=1, after=after, curve=())) == divisor

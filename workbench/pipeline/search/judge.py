@@ -8,14 +8,14 @@ from divergence to points, and each is judged by its divergence at that rate.
 import math
 from collections.abc import Sequence
 
-from workbench.core import Quality
+from workbench.core import Quality, Training
 
 SPARSITY_STEP = 0.02
 MAX_SPARSITY = 0.94
 DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
-OVERSTATEMENT, WELL_TRAINED = 1.7, 100_000
-"""docs/search.md gives the measurements behind these."""
+MOST_OVERSTATED = 1.9
+"""docs/search.md gives the measurements behind this."""
 
 
 def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:
@@ -48,9 +48,10 @@ def known_by_heart(choosing: float | None, reporting: float | None) -> bool:
     return choosing is not None and reporting is not None and 100 - choosing < min(3, (100 - reporting) / 3 - 0.5)
 
 
-def overstatement(tokens: int) -> float:
-    """Return how many times too high a distilled trial's drop reads on rows that the original knows by heart.
+def overstatement(training: Training | None) -> float:
+    """Return how many times too high a trial's drop reads on rows that the original knows by heart.
 
-    The student cannot recover such answers from made-up text, and new text does not ask it to.
+    Distillation cannot recover such answers, and new text does not ask for them. So its gain hardly shows on those
+    rows, and is taken from its own test, on text that is new to the original.
     """
-    return 1 + (OVERSTATEMENT - 1) * min(1, tokens / WELL_TRAINED)
+    return min(MOST_OVERSTATED, training.before / max(training.after, 1e-12)) if training and training.kept else 1

@@ -94,7 +94,7 @@ class Search:
         if (excess := self.overstatement(winner)) > 1:
             message += (
                 " The original seems to have been trained on those rows, where a distilled model loses more than on "
-                f"new text, so the drop there was divided by {excess:.1f}."
+                f"new text, so the drop there was divided by {excess:.1f}, for the gain in the distillation's own test."
             )
         job = self._report_job(Finding.info("search", message), *notes)
         return run_recipe(self.session, job, winner.recipe, trials)
@@ -106,8 +106,7 @@ class Search:
         }
 
     def overstatement(self, run: Run) -> float:
-        trained = run.training and run.training.kept and self.known_by_heart
-        return judge.overstatement(run.recipe.distill_tokens) if trained else 1
+        return judge.overstatement(run.training) if self.known_by_heart else 1
 
     def seconds_left(self) -> float:
         """Return the time left for trials. It goes by their stored times, so that a resumed search plans alike."""

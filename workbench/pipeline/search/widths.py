@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 MIN_WIDTH, WIDTH_STEP = 128, 32
 UNTRAINED_TRIALS = 2
-GROWTH = 1.4
+GROWTH = 1.2
+WELL_TRAINED = 150_000
+"""By so many tokens, distillation has made most of its gain."""
 FIRST_WORK = 2e9
 """Block weights times distilled tokens, for each second of the budget. The first, short distillation then takes about
 a thirtieth of it."""
@@ -40,7 +42,8 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
 
     def width_for(tokens: int, left: float) -> int:
-        drops, excess = search.drops(), judge.overstatement(tokens) if search.known_by_heart else 1
+        excess = 1 + search.known_by_heart * (judge.MOST_OVERSTATED - 1) * min(1, tokens / WELL_TRAINED)
+        drops = search.drops()
         by_width = {width: drops[run.id] for width, run in untrained.items()}
         return next_width(by_width, whole, drops[start.id], AIM * search.goal.max_drop * excess / left)
 
@@ -95,5 +98,5 @@ def next_tokens(last: int, affordable: float, most: int) -> int:
 def loss_left(measured: float, tokens: int, planned: int) -> float:
     """Return the share of a narrowed model's loss that `planned` tokens of distillation should leave, given the share
     that fewer tokens were measured to leave. A short run may gain nothing, where a long one gains a little."""
-    at_most = 1 - 0.1 * min(1, planned / judge.WELL_TRAINED)
+    at_most = 1 - 0.1 * min(1, planned / WELL_TRAINED)
     return max(measured / 2, min(measured ** ((planned / tokens) ** 0.1), at_most))
