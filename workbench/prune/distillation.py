@@ -26,7 +26,7 @@ STEP_LENGTH, TEST_LENGTH = 1024, 2000
 MADE_UP_TESTS = 45
 MOST_OUTPUTS = 10**7
 """The most numbers that wait in memory. A language model gives a whole vocabulary for each position."""
-CURVE_POINTS = 40
+CURVE_POINTS = 20
 Answered = tuple[Batch, np.ndarray]
 """A batch, and the outputs that the student should give."""
 
