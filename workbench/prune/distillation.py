@@ -15,7 +15,7 @@ from torch import Tensor
 from workbench.core import Training, report, track
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import prunable
-from workbench.prune.hooks import fast_floats, mask_of
+from workbench.prune.hooks import fast_floats, flushing_denormals, mask_of
 from workbench.tasks import Batch, Inputs, Runner
 
 RATE = 0.0006
@@ -73,11 +73,8 @@ def distill(student: TaskModule, teacher: Runner, inputs: Inputs, test: list[Ans
     steps = _answered(teacher, inputs.made_up(step, table.detach()), max(1, min(16, min(total, fitting_in) // step)))
     # The word table stays as it is: most words would be seen too seldom to learn from.
     weights = [weight for weight in student.parameters() if weight is not table]
-    torch.set_flush_denormal(True)
-    try:
+    with flushing_denormals():
         losses = list(_train(student, weights, steps, total, max(before, 1e-12)))
-    finally:
-        torch.set_flush_denormal(False)
     curve = [(int(x[-1, 0]), x[:, 1].mean()) for x in np.array_split(np.array(losses), min(CURVE_POINTS, len(losses)))]
     seconds, after = time.perf_counter() - start, mean_loss(student, test)
     return Training(tokens=losses[-1][0], seconds=seconds, before=before, after=after, curve=tuple(curve))

@@ -90,6 +90,16 @@ def output_of(block: Any, module: torch.nn.Module, batch: dict[str, torch.Tensor
         return stopped.args[0]
 
 
+@contextmanager
+def flushing_denormals() -> Iterator[None]:
+    """Treat the tiniest floats as zero. A sure answer has vanishing gradients, on which the processor crawls."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def fast_floats() -> AbstractContextManager[Any]:
     """Compute products in bfloat16 where the processor has instructions for it, which is up to three times as fast."""
     return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))

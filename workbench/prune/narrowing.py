@@ -17,7 +17,7 @@ from workbench.core import track
 from workbench.models.heads import Bases, attentions
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.stream import Stretch, rebase, stretches
-from workbench.prune.hooks import fast_floats, mask_of, unpadded
+from workbench.prune.hooks import fast_floats, flushing_denormals, mask_of, unpadded
 from workbench.prune.statistics import importance
 from workbench.prune.structured import BATCH_TOKENS
 from workbench.tasks import Inputs
@@ -122,9 +122,7 @@ def moments(module: TaskModule, inputs: Inputs) -> Moments:
     def note(total: Tensor, _: Any, args: Any, *output: Tensor) -> None:
         seen.append((total, (output or args)[0].requires_grad_()))
 
-    with ExitStack() as hooks:
-        torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
-        hooks.callback(torch.set_flush_denormal, False)
+    with ExitStack() as hooks, flushing_denormals():
         for stretch, total in zip(found, sums[0], strict=True):
             for layer in (*stretch.readers[:1], *stretch.branches, stretch.end):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(note, total)))

@@ -18,7 +18,7 @@ from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import LINEAR, Sublayer, block_linears, matrix
 from workbench.prune import ranking
 from workbench.prune.budget import RankedSublayer, Ranking
-from workbench.prune.hooks import mask_of, sublayers_of, unpadded, watching
+from workbench.prune.hooks import flushing_denormals, mask_of, sublayers_of, unpadded, watching
 from workbench.prune.structured import BATCH_TOKENS, save_goal
 from workbench.tasks import Inputs
 
@@ -65,11 +65,8 @@ class Moments:
 
 def gather(module: TaskModule, tokens: Inputs, out: Path) -> Ranking:
     """Return every sub-layer's ranking, and write to `out` the original's states that refitting aims at."""
-    torch.set_flush_denormal(True)  # a sure answer has vanishing gradients, on which the processor crawls
-    try:
+    with flushing_denormals():
         return _gather(out, module, tokens)
-    finally:
-        torch.set_flush_denormal(False)
 
 
 def _gather(out: Path, module: TaskModule, tokens: Inputs) -> Ranking:
