@@ -60,7 +60,7 @@ with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     files = dict(zip(("ONNX FP32", "stock INT8"), stock_export(folder), strict=True))
     if arguments.optimum_cli:
-        optimum_seconds(arguments.optimum_cli, folder)
+        print(f"Optimum took {optimum_seconds(arguments.optimum_cli, folder):.1f} s.")
         files["Optimum INT8"] = folder / "int8" / "model_quantized.onnx"
     bench = wb.Workbench(workspace=arguments.workspace or folder / "workspace")
     files |= {recipe.label: bench.run(recipe).folder / "model.onnx" for recipe in RECIPES}

@@ -200,6 +200,6 @@ def test_only_a_model_that_errs_far_less_on_the_choosing_rows_knows_them_by_hear
     assert judge.known_by_heart(choosing, reporting) == known
 
 
-@pytest.mark.parametrize(("after", "divisor"), [(2.0, 1), (0.8, 1.25), (0.1, 1.6)])
+@pytest.mark.parametrize(("after", "divisor"), [(2.0, 1), (0.8, 1.25), (0.1, 1.35)])
 def test_on_such_rows_a_drop_is_divided_by_the_measured_gain_up_to_a_limit(after, divisor):
     assert judge.overstatement(Training(tokens=1, seconds=1, before=1, after=after, curve=())) == divisor

@@ -14,7 +14,7 @@ SPARSITY_STEP = 0.02
 MAX_SPARSITY = 0.94
 DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
-MOST_OVERSTATED = 1.6
+MOST_OVERSTATED = 1.35
 """docs/search.md gives the measurements behind this."""
 
 

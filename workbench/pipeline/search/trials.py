@@ -15,6 +15,7 @@ from workbench.measure import timing
 from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
+from workbench.pipeline.measuring import score_of_original
 from workbench.pipeline.search import judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
@@ -139,9 +140,20 @@ class Search:
             return
         best = base if self.job.model.is_graph else self._pruning(base) or base
         if self.whole_width and self.seconds_left() > 0.3 * self.goal.seconds:
+            self.known_by_heart = self._original_knows_the_rows()
             best = widths.narrowest(self, best) or best
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
+
+    def _original_knows_the_rows(self) -> bool:
+        quality = self.trials[0].quality
+        if quality.metric != "accuracy":
+            return False
+        try:
+            elsewhere = score_of_original(self.session, load(self.session, self.report, Recipe().resolved()))
+        except StageFailed:
+            return False
+        return judge.known_by_heart(quality.baseline, elsewhere)
 
     def _quantization(self) -> Recipe | None:
         """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""

@@ -1,12 +1,9 @@
 """The last part of a search: how narrow the model can be made, given the time that is left to train it."""
 
 import math
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from workbench.core import Recipe, StageFailed
-from workbench.pipeline.loading import load
-from workbench.pipeline.measuring import score_of_original
+from workbench.core import Recipe
 from workbench.pipeline.search import judge
 
 if TYPE_CHECKING:
@@ -34,11 +31,7 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     if start.recipe.prune != "none":  # a little less pruning leaves room for narrowing, which then removes more
         roomy = [run for run in search.trials if run.recipe.prune != "none" and search.passes(run, ROOM)]
         start = max(roomy, key=lambda run: run.recipe.sparsity, default=start)
-    base = start.recipe
-    if start.quality.metric == "accuracy":
-        with suppress(StageFailed):
-            elsewhere = score_of_original(search.session, load(search.session, search.report, Recipe().resolved()))
-            search.known_by_heart = judge.known_by_heart(start.quality.baseline, elsewhere)
+    base = start.recipe.replace(smooth=False)  # in a narrow model, smoothing costs more time than it saves error
     whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
 
     def width_for(tokens: int, left: float) -> int:
