@@ -71,6 +71,12 @@ def build(family, auto=transformers.AutoModelForSequenceClassification, **change
     return model
 
 
+def one_of_each_head():
+    heads = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
+    models = {head: build("bert", getattr(transformers, f"AutoModelFor{head}")) for head in heads}
+    return models | {"CausalLM": build("llama", transformers.AutoModelForCausalLM)}
+
+
 def save(model, folder):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)

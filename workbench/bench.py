@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
+from workbench.core.files import nested_name
 from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
@@ -49,11 +50,12 @@ class Bench:
         sheet: str | None = None,
         header_row: int | None = None,
         encoding: str | None = None,
+        metric: Callable[..., float] | None = None,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
             model, data, calibration, task, batch_size, length, threads, example_inputs, tokenizer, columns, labels,
-            max_rows, sheet, header_row, encoding,
+            max_rows, sheet, header_row, encoding, metric,
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
@@ -153,7 +155,7 @@ class Bench:
         with self.working(progress) as session:
             model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]
-            files: dict[str, Path | bytes] = {path.name: path for path in paths if path.name != RESULT}
+            files: dict[str, Path | bytes] = {nested_name(x.name): x for x in paths if x.name != RESULT}
             return saved_folder.write(files, Path(folder).expanduser(), run.job.model, saved_folder.PRUNED)
 
     def predict(
@@ -247,6 +249,7 @@ class Bench:
             threads, listener = self.settings.threads or machine.cpu_count(), progress or (lambda stage, fraction: None)
             try:
                 with self.store.session(threads, self._cancel, listener) as session:
+                    session.metric = self.settings.metric
                     yield session
             except StageFailed as failure:
                 raise WorkbenchError(str(failure.finding or failure)) from None

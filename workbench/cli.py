@@ -21,6 +21,7 @@ from workbench.pipeline.diagnosis import HEALTHY, diagnose
 from workbench.pipeline.search.trials import DEFAULT_SECONDS
 from workbench.ui.display import Workbench
 from workbench.workspace import Run, notebooks
+from workbench.workspace.saved_folder import check_layout
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -32,8 +33,8 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 def _shared_options(
     task: Annotated[str | None, Option(help="Found from the checkpoint if not given.")] = None,
-    data: Annotated[str | None, Option(help="The file that quality is reported on.")] = None,
-    calibration: Annotated[str | None, Option(help="The text that pruning and INT8 are fitted on.")] = None,
+    data: Annotated[str | None, Option(help="The file or folder that quality is reported on.")] = None,
+    calibration: Annotated[str | None, Option(help="What pruning and INT8 are fitted on; by default the data.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub name or folder, for a checkpoint that has none.")] = None,
     columns: Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")] = None,
     labels: Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")] = None,
@@ -46,6 +47,7 @@ def _shared_options(
     threads: Annotated[int | None, Option(help="Every core if not given.")] = None,
     workspace: Workspace = Path("workbench-runs"),
     out: Annotated[Path | None, Option(help="Save the model to this folder.")] = None,
+    layout: Annotated[str, Option(help="flat, or hub for the Hub and transformers.js.")] = "flat",
     as_json: Json = False,
 ) -> None:
     """Declare the options that `run` and `search` both take. Only the signature is used."""
@@ -91,8 +93,8 @@ def run(
     flags |= {"target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
     with _exit_on_error(options["as_json"]):
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
-        result = _bench(model, options).run(chosen, progress=_stage_printer())
-        _save_and_report(result, options["out"], options["as_json"])
+        check_layout(options["layout"], chosen.target)
+        _save_and_report(_bench(model, options).run(chosen, progress=_stage_printer()), options)
 
 
 @app.command()
@@ -106,9 +108,10 @@ def search(
 ) -> None:
     """Find the fastest model within a budget of quality."""
     with _exit_on_error(options["as_json"]):
+        check_layout(options["layout"], "onnx")
         bench, progress, log = _bench(model, options), _stage_printer(), partial(print, file=sys.stderr)
         result = bench.search(max_drop, objective=objective, time_budget=time_budget, progress=progress, on_run=log)
-        _save_and_report(result, options["out"], options["as_json"])
+        _save_and_report(result, options)
 
 
 @app.command()
@@ -183,12 +186,12 @@ def _exit_on_error(as_json: bool) -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def _save_and_report(result: Run, out: Path | None, as_json: bool) -> None:
-    if out and result.ok:
-        result.save(out)
+def _save_and_report(result: Run, options: dict[str, Any]) -> None:
+    if options["out"] and result.ok:
+        result.save(options["out"], layout=options["layout"])
     latency_ms = result.latency and result.latency.median_ms
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes, "latency_ms": latency_ms}
     fields = {"id", "recipe", "quality", "latency", "findings", "stage", "trials"}
     summary |= result.model_dump(mode="json", include=fields)
-    print(json.dumps(summary) if as_json else result)
+    print(json.dumps(summary) if options["as_json"] else result)
     raise typer.Exit(0 if result.ok else 1)

@@ -24,7 +24,7 @@ MODELS = {
     "regression": ("bert", {"id2label": {0: "score"}}, "Spearman"),
     "question-answering": ("distilbert", {}, "F1"),
     "token-classification": ("bert", {"id2label": TAGS}, "entity F1"),
-    "embeddings": ("bert", {}, "Spearman"),
+    "embeddings": ("bert", {}, "top-10 overlap"),
     "fill-mask": ("roberta", {}, "masked accuracy"),
     "text-generation": ("gpt2", {}, "perplexity"),
 }
@@ -171,3 +171,18 @@ def test_refusals(open_bench, tmp_path, file, content, message):
     (tmp_path / file).write_text(json.dumps(content))
     with pytest.raises(wb.WorkbenchError, match=message):
         open_bench(tmp_path).run()
+
+
+@pytest.mark.parametrize("family", ["bart", pytest.param("t5", marks=pytest.mark.slow)])
+def test_a_classifier_with_a_decoder_reads_each_rows_own_last_end_token(open_bench, tmp_path, family):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
+    model = tiny.build(
+        family, eos_token_id=3, decoder_start_token_id=3, init_std=0.2, d_ff=128, num_decoder_layers=2, **sizes
+    )
+    run = open_bench(tiny.save(model, tmp_path / "model"), task="zero-shot-classification", max_rows=5).run()
+    assert (run.ok, tiny.troubles(run.findings), run.recipe.lengths) == (True, [], ())
+    texts = ["a good film [SEP] a dull film [SEP] it is", "bad"]
+    batch = tiny.tokenizer()(texts, padding=True, return_tensors="np", return_token_type_ids=False)
+    found = onnxruntime.InferenceSession(run.folder / "model.onnx").run(None, dict(batch))[0]
+    alone = [model(tiny.tokenizer()(text, return_tensors="pt").input_ids).logits.detach() for text in texts]
+    np.testing.assert_allclose(found, torch.cat(alone), atol=1e-3)

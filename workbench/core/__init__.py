@@ -1,8 +1,8 @@
 """The records that every other folder exchanges: recipes, jobs, measurements, findings and runs."""
 
 from workbench.core.errors import Cancelled, Fault, Finding, Repair, StageFailed, WorkbenchError
-from workbench.core.examples import Examples, ExamplesFile
-from workbench.core.job import Job, Rows, Source
+from workbench.core.examples import Examples, ExamplesFile, Query
+from workbench.core.job import Job, OwnMetric, Rows, Source
 from workbench.core.measurements import (
     Change,
     Histogram,

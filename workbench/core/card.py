@@ -49,11 +49,11 @@ def verdict(run: RunRecord) -> str:
         return f"{matches} The {quality.metric} tells nothing on this data."
     cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
-    if quality.drop < 0.05:
+    if quality.drop < 0.05 * quality.point:
         return f"{matches} {cause} loses no {quality.metric} on this data."
     if quality.unit == "%":
         return f"{matches} {cause} raises {quality.metric} by {quality.drop:.1f}%."
-    return f"{matches} {cause} costs {quality.drop:.1f} points of {quality.metric}."
+    return f"{matches} {cause} costs {quality.loss}."
 
 
 def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
@@ -72,8 +72,9 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
     if quality := run.quality:
         ends = sorted(quality.interval, key=quality.after)
         change = f"{quality.change(quality.drop)} (95% interval {' to '.join(map(quality.change, ends))})"
-        value = f"{quality.figure:.1f}" + " %" * (not quality.metric.startswith(("perplexity", "Spearman")))
-        before = "" if quality.baseline is None else f"; the original has {quality.baseline:.1f}"
+        is_share = not (quality.own or quality.metric.startswith(("perplexity", "Spearman", "nDCG")))
+        value = quality.shown(quality.figure) + " %" * is_share
+        before = "" if quality.baseline is None else f"; the original has {quality.shown(quality.baseline)}"
         figures.append((value, change, quality.metric + before))
     return figures
 
@@ -83,12 +84,15 @@ def small_print(run: RunRecord) -> list[str]:
     lines, rows = [], run.job.data
     if quality := run.quality:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
-        lines.append(f"Scored on {quality.rows:,} rows of {where}.")
-        if rows.name == SAMPLE:
+        scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
+        lines.append(f"Scored on {scored} of {where}.")
+        if rows.name == SAMPLE and quality.value is not None:
             lines.append("It is model-labelled and hard, so models score lower than on public sets.")
         others = [f"{name} {before:.1f} \u2192 {after:.1f}" for name, (after, before) in quality.others.items()]
         if quality.value is not None:
             lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
+        elif others:
+            lines.append(f"Also measured: {'; '.join(others)}.")
     if (check := run.verification) and run.ok:
         pruned = " against the pruned model" * run.recipe.removes_weights
         compared = f"Checked{pruned} at {len(check.shapes)} shapes, up to length {check.longest:,}"

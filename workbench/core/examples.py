@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from workbench.core.record import Record
 
@@ -17,11 +17,33 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+Text = Annotated[str, AfterValidator(well_formed)]
+
+
+class Query(Record):
+    """A search in a collection of documents."""
+
+    text: Text
+    judged: dict[str, int] = {}
+    """The grade of each relevant document, by its id. It is empty where nobody has judged."""
+    candidates: list[str] = []
+    """The documents that a reranker is to put in order."""
+    source: str | None = None
+    """The document that the query was cut from, which does not count as a result."""
+
+
 class Examples(Record):
-    texts: list[Annotated[str, AfterValidator(well_formed)]]
-    pairs: list[Annotated[str, AfterValidator(well_formed)]] | None = None
+    texts: list[Text]
+    pairs: list[Text] | None = None
     labels: list[Any] | None = None
     """Class ids, scores, or for each example its right answers or its words' tags."""
+    ids: list[str] | None = Field(default=None, exclude_if=lambda ids: ids is None)
+    """Set where the texts are the documents of a collection."""
+    queries: list[Query] = Field(default=[], exclude_if=lambda queries: not queries)
+
+    @property
+    def labelled(self) -> bool:
+        return self.labels is not None or any(query.judged for query in self.queries)
 
     @classmethod
     def load(cls, path: Path) -> "Examples":
@@ -31,7 +53,8 @@ class Examples(Record):
         return " | ".join(column[index][:1000] for column in (self.texts, self.pairs) if column)
 
     def take(self, indices: Sequence[int]) -> "Examples":
-        return Examples(**{name: column and [column[i] for i in indices] for name, column in self})
+        columns = {name: x and [x[i] for i in indices] for name, x in self if name != "queries"}
+        return self.model_copy(update=columns)
 
     def shuffled(self, limit: int) -> "Examples":
         """Return at most `limit` rows in a seeded random order, since files often come sorted by label."""

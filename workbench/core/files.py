@@ -1,8 +1,11 @@
-"""Tells a file's content by a checksum, so that damage shows and a change of name, place or permissions does not."""
+"""A run's files: their names, and a checksum that shows damage but no change of place or permissions."""
 
+import re
 import zlib
 from functools import lru_cache
 from pathlib import Path
+
+NESTED = re.compile(r"(\d+_\w+)--(config\.json|model\.safetensors)")
 
 
 def checksum(path: Path) -> str:
@@ -18,3 +21,13 @@ def _checksum(path: Path, *state: int) -> str:
         while chunk := file.read(2**20):
             crc = zlib.crc32(chunk, crc)
         return f"{file.tell()}-{crc:08x}"
+
+
+def flat_name(folder: str, name: str) -> str:
+    """Return the name under which a run keeps a file that is saved in a subfolder."""
+    return f"{folder}--{name}"
+
+
+def nested_name(name: str) -> str:
+    """Return the path in a saved folder of one of a run's files."""
+    return "/".join(found.groups()) if (found := NESTED.fullmatch(name)) else name

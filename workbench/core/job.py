@@ -9,6 +9,7 @@ from workbench.core.record import Record
 
 SAMPLE, EXAMPLE = "bundled sample", "example inputs"
 """The names of the rows that are used when the user gives no data."""
+DERIVED = "derived"
 
 
 class Source(Record):
@@ -51,8 +52,11 @@ class Rows(Record):
     digest: str
     count: int
     labelled: bool
+    queries: int = 0
+    """How many queries search the rows, where those are documents."""
     part: str | None = None
-    """Set if no user file holds exactly these rows: the name of a search's split, or "given" for data in memory."""
+    """Set if no user file holds exactly these rows: the name of a search's split, or "given" for data in memory,
+    or "derived" for calibration rows that were taken from the data."""
     options: dict[str, Any] = {}
     """The columns, labels and max_rows that they were read with."""
 
@@ -65,9 +69,16 @@ class Rows(Record):
 
     def file(self, workspace: Path) -> str | None:
         """Return a file that gives these rows as `data=`, or None if they are the default."""
-        if self.part:
+        if self.part and self.part != DERIVED:
             return str(self.path(workspace))
-        return None if self.name in (SAMPLE, EXAMPLE) else self.name
+        return None if self.part or self.name in (SAMPLE, EXAMPLE) else self.name
+
+
+class OwnMetric(Record):
+    """Which function of the user's scored a run. The function itself is never stored."""
+
+    name: str
+    fingerprint: str
 
 
 class Job(Record):
@@ -81,3 +92,4 @@ class Job(Record):
     length: int | None
     threads: int
     notes: tuple[Finding, ...] = ()
+    metric: OwnMetric | None = None

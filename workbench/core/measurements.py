@@ -74,11 +74,27 @@ class Quality(Record):
     """Further metrics, each for the run and for the original."""
     changed: int | None = None
     """The rows whose answer is not the original's, where the task has answers."""
+    own: bool = False
+    """Whether the metric is a function of the user's. Its figures are then on that function's own scale."""
+
+    @property
+    def point(self) -> float:
+        """One hundredth of the metric's scale, which for the user's own may end at 1."""
+        return 0.01 if self.own and abs(self.baseline or 0) <= 1 else 1
+
+    def shown(self, figure: float, sign: str = "") -> str:
+        """Format a figure to a tenth of a point."""
+        return f"{figure:{sign}z.{3 if self.point < 1 else 2 if self.own else 1}f}"
+
+    @property
+    def loss(self) -> str:
+        """The drop in words, such as "1.2 points of accuracy"."""
+        return f"{self.shown(self.drop)}{'' if self.own else ' ' + self.unit} of {self.metric}".replace(" %", "%", 1)
 
     @property
     def unit(self) -> str:
         """The unit that `drop` is measured in."""
-        return "%" if self.metric == "perplexity" else "points"
+        return "%" if self.metric == "perplexity" and not self.own else "points"
 
     @property
     def figure(self) -> float:
@@ -91,7 +107,7 @@ class Quality(Record):
 
     def change(self, drop: float) -> str:
         """Format a drop as the change in the metric, so a worse accuracy has a minus and a worse perplexity a plus."""
-        return f"{drop:+z.1f}%" if self.unit == "%" else f"{-drop:+z.1f}"
+        return f"{drop:+z.1f}%" if self.unit == "%" else self.shown(-drop, "+")
 
 
 class Verification(Record):

@@ -110,6 +110,13 @@ class Recipe(BaseModel):
         """Whether the model is pruned or narrowed, so that it is no longer the original before it is exported."""
         return self.prune != "none" or self.width is not None
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the result depends on the calibration data."""
+        scales = self.quantize == "int8-static" or (self.quantize == "int8-dynamic" and self.smooth)
+        trained = self.distill_tokens > 0 and self.removes_weights
+        return scales or trained or self.prune not in ("none", "magnitude") or self.width is not None
+
     def to_json(self) -> str:
         return self.model_dump_json(indent=2)
 

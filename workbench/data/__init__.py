@@ -11,11 +11,13 @@ from pydantic import BaseModel
 
 from workbench.core import Finding, Record, WorkbenchError
 from workbench.core.card import finding_html, html_table
+from workbench.core.folders import files_in
 from workbench.core.job import SAMPLE
+from workbench.engine import digest
 from workbench.tasks import Task
 
 Data = Any
-"""A path, a list, a dict of columns, a DataFrame or a datasets.Dataset. None is the bundled sample."""
+"""A file or folder, a list, a dict of columns, a DataFrame or a Dataset. None is the bundled sample."""
 SAMPLES = Path(__file__).parents[1] / "samples"
 ROLES = ("text", "pair", "label")
 MAX_BYTES = 100_000_000
@@ -50,11 +52,11 @@ class Preview(Record):
 
     task: str
     header: list[str]
-    columns: dict[str, str | None]
+    columns: dict[str, str | None] = {}
     rows: list[list[str]]
     count: int | None
-    labels: dict[str, str | None]
-    model_labels: list[str]
+    labels: dict[str, str | None] = {}
+    model_labels: list[str] = []
     notes: list[str]
     problem: str | None
     sheets: list[str] = []
@@ -78,11 +80,16 @@ def is_path(data: Data) -> bool:
     return isinstance(data, str | PathLike)
 
 
+def is_folder(data: Data) -> bool:
+    """Return whether the data is a folder, or a zip of one."""
+    return is_path(data) and (Path(data).expanduser().is_dir() or Path(data).suffix.lower() == ".zip")
+
+
 def check(data: Data) -> None:
     if is_path(data):
-        if not (path := Path(data).expanduser()).is_file():
+        if not (path := Path(data).expanduser()).exists():
             raise WorkbenchError(f"There is no data file {data}. Check the path; the current folder is {Path.cwd()}.")
-        if path.stat().st_size > MAX_BYTES:
+        if not is_folder(path) and path.stat().st_size > MAX_BYTES:
             raise WorkbenchError(f"{path.name} is larger than {MAX_BYTES // 10**6} MB. Give a sample of it.")
     elif type(data).__name__ == "DatasetDict":
         raise WorkbenchError(f"The data has the splits {', '.join(data)}. Give one, as in data[{next(iter(data))!r}].")
@@ -100,7 +107,11 @@ def name_of(data: Data) -> str:
 
 
 def fingerprint(path: Path) -> str:
+    """Return what changes when the data does: a file's hash, or the sizes and times of a folder's files."""
     try:
+        if is_folder(path):
+            stats = [(name, (path / name).stat()) for name in files_in(path)] if path.is_dir() else [("", path.stat())]
+            return digest([(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:

@@ -6,22 +6,62 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Examples, Finding, WorkbenchError
-from workbench.data import ROLES, Data, Preview, ReadOptions, is_path, name_of
+from workbench.core.folders import opened
+from workbench.data import ROLES, Data, Preview, ReadOptions, beir, is_folder, is_path, name_of
 from workbench.data.columns import Columns, find_columns
 from workbench.data.table import BadSheet, Table, from_memory, read_table
 from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer, with_hidden
 
 SHOWN = 8
+FOLDERS = {"collection": beir.read}
+"""The reader for each kind of folder that a task can name."""
 
 
 def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
-    table = _table(data, options)
-    examples = _examples(table, find_columns(table, options), options)
-    return examples, [Finding.info("data", note) for note in table.notes]
+    if is_folder(data):
+        examples, notes = _folder(Path(data).expanduser(), options)
+    else:
+        table = _table(data, options)
+        examples, notes = _examples(table, find_columns(table, options), options), table.notes
+    if options.role == "evaluation":
+        examples, added = options.task.for_scoring(examples, options.max_rows)
+        notes += added
+    elif examples.ids:
+        examples = options.task.for_calibration(examples)
+    return examples, [Finding.info("data", note) for note in notes]
+
+
+def _folder(path: Path, options: ReadOptions) -> tuple[Examples, list[str]]:
+    if not options.task.folder:
+        raise WorkbenchError(f"{path.name} is a folder or a zip, and {options.task.name} reads one file. Give that.")
+    with opened(path) as folder:
+        return FOLDERS[options.task.folder](folder, options)
+
+
+def _preview_folder(data: Data, options: ReadOptions) -> Preview:
+    """Return the first queries and documents. A folder has no columns to choose."""
+    found, notes, problem = Examples(texts=[]), list[Finding](), None
+    try:
+        found, notes = read(data, options)
+    except WorkbenchError as error:
+        problem = str(error)
+    rows = [["query", x.text[:200], str(len(x.judged) or "")] for x in found.queries[: SHOWN // 2]]
+    rows += [["document", text[:200], ""] for text in found.texts[: SHOWN // 2]]
+    counts = [f"They are documents, searched by {len(found.queries):,} queries."]
+    return Preview(
+        task=options.task.name,
+        header=["Kind", "Text", "Relevant documents"],
+        rows=rows,
+        count=len(found.texts) or None,
+        notes=counts + [note.message for note in notes],
+        problem=problem,
+    )
 
 
 def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
+    if is_folder(data):
+        return _preview_folder(data, options)
     table, count, problem = Table("", []), None, None
     columns = Columns([], [], dict.fromkeys(ROLES), header_row=options.header_row or 0)
     try:

@@ -4,12 +4,14 @@ from pathlib import Path
 
 from workbench.core import Examples, Finding, Rows, WorkbenchError
 from workbench.core.examples import SUFFIX
-from workbench.core.job import EXAMPLE
+from workbench.core.job import DERIVED, EXAMPLE
 from workbench.data import SAMPLES, Data, Preview, ReadOptions, fingerprint, is_path, name_of
 from workbench.engine import Output, stage
+from workbench.tasks import Task
 from workbench.workspace import Session
 
 FILE = f"rows{SUFFIX}"
+MIN_DERIVED = 30
 
 
 @stage("Reading the data")
@@ -29,7 +31,7 @@ def _given_or_sample(data: Data, options: ReadOptions) -> tuple[Data, ReadOption
     note = Finding.info("data", "The sample's labels are not this model's, so quality is agreement with the original.")
     update = {"labelled": options.labelled and usable, "columns": {}, "labels": {}, "sample": True}
     update |= {"sheet": None, "header_row": None, "encoding": None}
-    file = SAMPLES / options.task.sample.format(options.role)
+    file = SAMPLES / options.task.sample_file(options.role)
     return file, options.model_copy(update=update), [note] if options.labelled and not usable else []
 
 
@@ -55,6 +57,13 @@ def rows(session: Session, data: Data, options: ReadOptions) -> tuple[Rows, list
         return session.store.keep(EXAMPLE, Examples(texts=[])), []
     found, notes = examples(session, data, options)
     return session.store.keep(name_of(data), found, None if data is None or is_path(data) else "given"), notes
+
+
+def calibration_from(session: Session, data: Rows, task: Task) -> Rows | None:
+    """Return rows to fit on that are taken from the user's data, or None if there is too little of it."""
+    if data.count < MIN_DERIVED and not data.queries:
+        return None
+    return session.store.keep(data.name, task.for_calibration(session.file_of(data).load()), DERIVED)
 
 
 def preview(session: Session, data: Data, options: ReadOptions) -> Preview:

@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from workbench.core import Finding, Histogram, Layer, Quality, Recipe, Repair, RunRecord, Weight
+from workbench.core import Finding, Histogram, Job, Layer, Quality, Recipe, Repair, RunRecord, Weight
+from workbench.core.job import DERIVED, SAMPLE
 from workbench.tasks import TASKS
 
 FASTER = 1.1
@@ -21,6 +22,21 @@ def unused_options(asked: Recipe) -> list[Finding]:
     if asked.distill_tokens and not asked.removes_weights:
         messages.append("distill_tokens did nothing, because the model is neither pruned nor narrowed.")
     return [Finding.warning("unused-option", message, "Choose a pruning.") for message in messages]
+
+
+def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
+    """Return a note where a run rests on the bundled sample, or was fitted on the very rows that it is scored on."""
+    fitted = job.calibration.name == SAMPLE and recipe.is_fitted
+    uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
+    if uses:
+        fix = f"Give your own as {'calibration' if uses == ['fitted'] else 'data'}, since other text can fare worse."
+        return [Finding.info("bundled-sample", f"This run was {' and '.join(uses)} on the bundled sample.", fix)]
+    if not (recipe.is_fitted and job.calibration.part == DERIVED):
+        return []
+    if job.data.queries:
+        return [Finding.info("data", "This run was fitted on the data's documents, and on no query or judgement.")]
+    message = "This run was fitted on rows of the data, without their labels, so its score may be a little too good."
+    return [Finding.info("data", message, "Give other rows as calibration to rule that out.")]
 
 
 def review_size(run: RunRecord, known: tuple[Finding, ...] = ()) -> list[Finding]:
@@ -71,13 +87,13 @@ def no_signal(quality: Quality, constant: bool) -> list[Finding]:
 
 
 def loses_quality(run: RunRecord) -> bool:
-    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerance
+    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerated(run.quality)
 
 
 def lost_to_length(run: RunRecord) -> Finding:
     """Return the finding for lost quality in a run whose fixed length cut some of the texts."""
     assert run.quality
-    message = f"This run loses {run.quality.drop:.1f} {run.quality.unit} of {run.quality.metric}. "
+    message = f"This run loses {run.quality.loss}. "
     message += f"It reads texts only to a length of {max(run.recipe.lengths)}, and the original reads them whole."
     return Finding.warning(
         "quality-drop", message, "Give a greater length. Any loss that remains is the compression's."
@@ -88,7 +104,7 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     """Return the finding for lost quality. `layers` are sorted by error, and empty if pruning is the likely cause."""
     assert run.quality
     recipe, quality = run.recipe, run.quality
-    message = f"This run loses {quality.drop:.1f} {quality.unit} of {quality.metric}, more than chance explains."
+    message = f"This run loses {quality.loss}, more than chance explains."
     if recipe.removes_weights:
         fix = "Remove less, distil for longer, or calibrate on text like your own."
         return Finding.info("quality-drop", message, fix)

@@ -76,7 +76,7 @@ def _choose_output(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
         if task.name == "embeddings":
             last.replace_input_with(0, _embedding(Builder(last), states, inputs[MASK], folder))
             chosen.dtype, chosen.shape = FLOAT, ir.Shape(["batch", "width"])
-            graph.outputs.remove(states)
+            states.name = HIDDEN_STATES[0]  # which Optimum and sentence-transformers read
         else:
             chosen.shape = states.shape
     else:

@@ -52,6 +52,9 @@ class Original:
         stated: Config = getattr(getattr(model, "config", None), "to_dict", dict)()
         return held | stated | {"outputs_per_position": stated.get("vocab_size", 1) if hasattr(model, "lm_head") else 1}
 
+    def weights(self, layer: str) -> dict[str, np.ndarray]:
+        return {name: x.contiguous().numpy() for name, x in self.module.model.get_submodule(layer).state_dict().items()}
+
     def bytes_by_layer(self) -> dict[str, int]:
         """Return the bytes of every module's own weights, as float32."""
         if self.source.is_graph:

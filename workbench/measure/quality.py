@@ -1,17 +1,20 @@
 """Runs a model on the data. Outputs are streamed, so that memory does not grow with the data."""
 
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from workbench.core import Fault
+from workbench.core import Examples, Fault
 from workbench.core.progress import in_lanes
 from workbench.tasks import Inputs, Runner, Task
+from workbench.tasks.base import OutputPairs, Scored
 
 OUTPUTS = "outputs.npz"
+MAX_KEPT_BYTES = 200_000_000
 
 
 def outputs(
@@ -63,3 +66,25 @@ def is_constant(folder: Path) -> bool:
     with np.load(folder / OUTPUTS) as saved:
         first = saved["0"]
         return all(x.shape == first.shape and np.allclose(x, first, rtol=1e-6, atol=1e-9) for x in saved.values())
+
+
+def keeping(pairs: OutputPairs, kept: list[tuple[np.ndarray, np.ndarray]]) -> Iterable[tuple[np.ndarray, np.ndarray]]:
+    """Pass the outputs on, and add each to `kept`."""
+    size = 0
+    for ours, theirs in pairs:
+        if (size := size + ours.nbytes + theirs.nbytes) > MAX_KEPT_BYTES:
+            message = f"Your metric needs all outputs at once, and they take over {MAX_KEPT_BYTES // 10**6} MB."
+            raise Fault("out-of-memory", message, "Score fewer rows, with max_rows=.")
+        kept.append((ours.copy(), theirs))
+        yield ours, theirs
+
+
+def by_example(scored: Scored, kept: list[tuple[np.ndarray, np.ndarray]], examples: Examples) -> dict[str, Any]:
+    """Return what the user's own metric is given. Where an example is several rows, their outputs are stacked."""
+    rows = len(kept) // len(examples.texts) if examples.texts else 1
+    sides = ([pair[side] for pair in kept] for side in (0, 1))
+    stacked = ([np.stack(x[at : at + rows]) for at in range(0, len(x), rows)] if rows > 1 else x for x in sides)
+    ours, theirs, labels = scored.answers or (*stacked, examples.labels)
+    texts = list(zip(examples.texts, examples.pairs, strict=True)) if examples.pairs else examples.texts
+    asked = [query.text for query in examples.queries] or texts or None
+    return {"outputs": ours, "original": theirs, "labels": labels if examples.labelled else None, "texts": asked}

@@ -13,13 +13,39 @@ import torch
 from workbench.tasks import MASK
 
 
+def reads_end_token(model: Any) -> bool:
+    """Return whether it classifies by its last end-of-text token, as BART and T5 do. transformers refuses a batch
+    whose rows have unequal numbers of those, and a trace of its code would mix such rows up."""
+    return type(model).__name__.endswith("ForSequenceClassification") and hasattr(model, "classification_head")
+
+
+class _States(Exception):
+    """Carries the decoder's hidden states out of a forward pass."""
+
+
+def _classify_at_end(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    def stop(_: Any, __: Any, result: Any) -> None:
+        raise _States(result[0])
+
+    try:
+        with model.base_model.register_forward_hook(stop):
+            return model(**inputs).logits
+    except _States as states:
+        ends = (inputs["input_ids"] == model.config.eos_token_id) * inputs.get(MASK, 1)
+        return model.classification_head(_at_last_token(states.args[0], ends))
+
+
 def takes_single_rows(model: Any) -> bool:
+    if reads_end_token(model):
+        return True
     classifies = type(model).__name__.endswith("ForSequenceClassification") and _head(model) is not None
     lacks_padding = getattr(getattr(model, "config", None), "pad_token_id", 0) is None
     return classifies and lacks_padding and "pad_token_id" in inspect.unwrap(type(model).forward).__code__.co_names
 
 
 def classify(model: Any, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
+    if reads_end_token(model):
+        return {"logits": _classify_at_end(model, inputs)}
     states = model.base_model(**inputs)[0]
     if MASK not in inputs:
         return {"logits": _head(model)(states[:, -1])}
@@ -28,7 +54,7 @@ def classify(model: Any, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 def allow_batches(model: Any) -> None:
     """Make the model's own forward() take padded batches, for fine-tuning. Its config stays as it is."""
-    if takes_single_rows(model):
+    if takes_single_rows(model) and not reads_end_token(model):
         model.register_forward_pre_hook(_name_no_token)
         model.base_model.register_forward_hook(_move_to_end, with_kwargs=True)
         model.register_forward_hook(_forget_token, always_call=True)

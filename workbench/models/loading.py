@@ -17,7 +17,7 @@ from workbench.engine.worker import KEPT
 from workbench.models import last_token, live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
-from workbench.tasks import Batch, Task
+from workbench.tasks import Batch, Task, read_config
 from workbench.tasks.config import sparse_from
 
 
@@ -116,7 +116,10 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
         model = _pretrained(source.folder, task, attention)
     task.adapt(model, source.folder)
     if isinstance(model, transformers.PreTrainedModel):
-        model.config.use_cache, model.config.return_dict = False, True
+        model.config.return_dict = True
+        for part in model.modules():  # T5's two halves each have a copy of the config
+            if isinstance(part, transformers.PreTrainedModel):
+                part.config.use_cache = False
     module = TaskModule(model, task, source.repairs)
     module.given, module.by_position = given, by_position
     return module
@@ -124,7 +127,9 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
 
 def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
-    model, report = getattr(transformers, task.auto_class).from_pretrained(
+    encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
+    auto_class = "AutoModelForTextEncoding" if encoder_only and task.auto_class == "AutoModel" else task.auto_class
+    model, report = getattr(transformers, auto_class).from_pretrained(
         folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})

@@ -1,5 +1,6 @@
 """Measures the finished file. Each step returns the run with its figures and findings added."""
 
+import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, S
 from workbench.core.progress import in_lanes
 from workbench.doctor import outcomes
 from workbench.engine import Output, machine, stage
-from workbench.measure import quality, size
+from workbench.measure import own_metric, quality, size
 from workbench.measure.verification import CASES, batch_dependence, load_cases, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
 from workbench.pipeline.layers import Workload, analyse_layers, profile
@@ -21,6 +22,7 @@ from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
 
 FLOAT_NOISE = 1e-5
+ANSWERS = "answers.pkl"
 MAX_SAVED_BYTES = 2_000_000
 """The most bytes of one saved answer. A language model gives a whole vocabulary for each position."""
 
@@ -35,6 +37,8 @@ class Reference:
     answers: Output
     """The original's outputs on the data."""
     cases: Output
+    keep_answers: bool
+    """Whether every answer is written down, for the user's own metric."""
 
 
 def measure_size(session: Session, model: Model, built: Written, run: Run) -> Run:
@@ -60,10 +64,16 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     whole = model.data if task.reads_data else data  # a fixed length cuts the run's texts, and not the original's
     alike = job.batch_size if job.model.is_graph else None  # a graph may be quantized, and then depends on its batch
     rows, answers = session.file_of(job.data), answer(session, job.model, task, whole, alike)
-    reference = Reference(model.original, rows, data, answers, cases_for(session, model))
+    reference = Reference(model.original, rows, data, answers, cases_for(session, model), job.metric is not None)
     score_file = score.using(torch=model.target.needs_torch)
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
+    run = run.with_findings(*outcomes.rows_used(job, model.recipe))
+    if job.metric:
+        session.listener(own_metric.STAGE, None)
+        answered = pickle.loads((scored.folder / ANSWERS).read_bytes())  # the stage above wrote it
+        by_own, notes = own_metric.score(session.metric, scored.quality, answered)
+        run = run.replace(quality=by_own).with_findings(*notes)
     return run.with_findings(*data.findings, *scored.findings, *outcomes.batch_dependent(run, scored.batch_dependence))
 
 
@@ -133,9 +143,15 @@ def score(
     independent = batch_size == 1 and change is not None and change < FLOAT_NOISE
     groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
     ours = quality.in_order(quality.outputs(run, task, inputs, groups, lanes))
-    pairs, files = quality.beside_saved(ours, reference.answers.folder), ModelFiles(reference.original.folder / "files")
-    examples = reference.rows.load()
-    scored = task.score(task.completed(pairs, files), examples, files)
+    files, examples = ModelFiles(reference.original.folder / "files"), reference.rows.load()
+    pairs, kept = (
+        task.completed(quality.beside_saved(ours, reference.answers.folder), files),
+        list[tuple[np.ndarray, np.ndarray]](),
+    )
+    keeps = reference.keep_answers and not examples.queries
+    scored = task.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
+    if reference.keep_answers:
+        (out / ANSWERS).write_bytes(pickle.dumps(quality.by_example(scored, kept, examples)))
     constant = len(set(map(examples.shown, range(len(examples.texts))))) > 1 and quality.is_constant(
         reference.answers.folder
     )

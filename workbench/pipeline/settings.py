@@ -2,16 +2,17 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workbench import data
-from workbench.core import Job, Source, StageFailed, WorkbenchError
+from workbench.core import Finding, Job, Source, StageFailed, WorkbenchError
 from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
+from workbench.measure import own_metric
 from workbench.models import hub, live
 from workbench.tasks import ANY_MODEL, TASKS, Task, find_task, read_config, saved_config, task_name
 from workbench.workspace import Session
@@ -42,6 +43,7 @@ class Settings:
     header_row: int | None = None
     """The number of the row that names the columns, 0 if there is none, or None to find it."""
     encoding: str | None = None
+    metric: Callable[..., float] | None = None
     _snapshots: set[str] = field(default_factory=set, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
@@ -74,6 +76,8 @@ class Settings:
             raise WorkbenchError("example_inputs go with a torch module. A named model is given its data as text.")
         elif not self.model.strip():
             raise WorkbenchError("No model is named. Give a Hub name such as owner/model, or a folder.")
+        if self.metric is not None:
+            own_metric.check(self.metric)
         data.check(self.data)
         data.check(self.calibration)
 
@@ -130,7 +134,10 @@ class Settings:
         """Return what a run is made from, with the model found and the data read."""
         model, task = self._model(session)
         rows, notes = sources.rows(session, self.data, options := self.read_options(model, task))
-        calibration, more = sources.rows(session, self.calibration, self.read_options(model, task, "calibration"))
+        derive = self.calibration is None and self.data is not None
+        calibration, more = sources.calibration_from(session, rows, task) if derive else None, list[Finding]()
+        if calibration is None:
+            calibration, more = sources.rows(session, self.calibration, self.read_options(model, task, "calibration"))
         chosen = {name for name in READ_OPTIONS if getattr(self, name) not in (None, {})}
         return Job(
             model=model,
@@ -141,6 +148,7 @@ class Settings:
             length=self.length,
             threads=self.threads or machine.cpu_count(),
             notes=(*notes, *more),
+            metric=own_metric.identify(self.metric),
         )
 
     def _task(self, session: Session, model: Source) -> Task:
@@ -189,6 +197,7 @@ class Settings:
 
     def job_of(self, session: Session, job: Job) -> Job:
         """Return an earlier run's job with its model found again, or raise an error if the model has changed."""
+        job = job.model_copy(update={"metric": own_metric.identify(self.metric)})  # a stored run's function is gone
         if not job.model.on_disk:  # only a pickle that was made here is ever loaded
             if job.model.fingerprint in self._snapshots and job.model.folder.exists():
                 return job

@@ -72,7 +72,8 @@ def distill(student: TaskModule, teacher: Runner, inputs: Inputs, test: list[Ans
     step, start = min(STEP_LENGTH, fitting_in), time.perf_counter()
     steps = _answered(teacher, inputs.made_up(step, table.detach()), max(1, min(16, min(total, fitting_in) // step)))
     # The word table stays as it is: most words would be seen too seldom to learn from.
-    weights = [weight for weight in student.parameters() if weight is not table]
+    # So do the steps after pooling, which sentence-transformers computes from its own copy.
+    weights = [x for name, x in student.model.named_parameters() if x is not table and not name.startswith("pooling.")]
     with flushing_denormals():
         losses = list(_train(student, weights, steps, total, max(before, 1e-12)))
     curve = [(int(x[-1, 0]), x[:, 1].mean()) for x in np.array_split(np.array(losses), min(CURVE_POINTS, len(losses)))]

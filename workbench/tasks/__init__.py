@@ -5,11 +5,12 @@ from workbench.tasks.answering import Answering
 from workbench.tasks.base import ModelFiles, Task
 from workbench.tasks.classification import Classification
 from workbench.tasks.config import Config, read_config, saved_config
+from workbench.tasks.embeddings import Embeddings, PooledRegression
 from workbench.tasks.entities import Entities
 from workbench.tasks.inputs import MASK, Axes, Batch, Encoded, FixedShape, Inputs, Runner, shape_of
 from workbench.tasks.language import FillMask, NextToken
 from workbench.tasks.outputs import AnyModel, Encoder
-from workbench.tasks.ranking import Embeddings, PooledRegression, Regression
+from workbench.tasks.ranking import Regression
 
 TASKS: dict[str, Task] = {
     task.name: task()
@@ -54,7 +55,8 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
     if possible and name:
         raise WorkbenchError(f"{model} is a {kind}, whose config does not suit the task {name}. Leave the task out.")
     raise WorkbenchError(
-        f"{model} is a {kind}, a kind that has no task here. The tasks, for text encoders and decoders, are "
+        f"{model} is a {kind}, a kind that has no task here. The tasks, "
+        "for models that answer in one forward pass, are "
         f"{', '.join(x for x in TASKS if TASKS[x].reads_data)}. "
         "Any other model can be given in Python, as a module with example_inputs."
     )

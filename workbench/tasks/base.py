@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Tensor: TypeAlias = "torch.Tensor"  # quoted, so that annotations do not import PyTorch
 MAX_CHANGES = 500
+MAX_DERIVED = 5000
 OutputPairs = Iterable[tuple[np.ndarray, np.ndarray]]
 """For each row, the run's trimmed output and the original's."""
 
@@ -26,6 +27,8 @@ class Scored(NamedTuple):
     quality: Quality
     changes: Sequence[Change] = ()
     findings: Sequence[Finding] = ()
+    answers: tuple[Sequence[Any], Sequence[Any], Sequence[Any]] | None = None
+    """The run's answers, the original's and the labels, for the user's own metric, where those are not the rows'."""
 
 
 class ModelFiles:
@@ -58,6 +61,9 @@ class Original(Protocol):
     def config(self) -> Config:
         """Return what the model says of its own sizes."""
 
+    def weights(self, layer: str) -> dict[str, np.ndarray]:
+        """Return the tensors of one part of a PyTorch model, by name."""
+
 
 class Task(ABC):
     """A kind of model: how examples become its inputs, and how its outputs become a score."""
@@ -72,6 +78,10 @@ class Task(ABC):
     """The suffixes of the transformers class names that were made for this task."""
     output = "logits"
     """The name of the export's output."""
+    also_gives: tuple[str, ...] = ()
+    """The model's own outputs that an ONNX export has as well, because other libraries read those."""
+    folder = ""
+    """The kind of data that a folder holds for this task, if any. `data.reading.FOLDERS` has a reader for each."""
     tolerance = 1.0
     """The points of quality that quantization alone may lose, beyond the confidence interval."""
     answers_per_row = 1
@@ -117,6 +127,21 @@ class Task(ABC):
 
     def label_names(self, config: Config) -> list[str]:
         return []
+
+    def sample_file(self, role: str) -> str:
+        return self.sample.format(role)
+
+    def for_scoring(self, examples: Examples, limit: int) -> tuple[Examples, list[str]]:
+        """Return the data as it is scored, in at most `limit` rows, with notes on what was added or left out."""
+        return examples, []
+
+    def for_calibration(self, examples: Examples) -> Examples:
+        """Return what may be fitted on, of data that is also scored: no label, and no query."""
+        return Examples(texts=examples.texts, pairs=examples.pairs).shuffled(MAX_DERIVED)
+
+    def tolerated(self, quality: Quality) -> float:
+        """Return the drop from which a run is said to lose quality."""
+        return self.tolerance * quality.point
 
     def read_text(self, cell: str) -> str:
         return cell

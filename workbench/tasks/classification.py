@@ -45,7 +45,10 @@ def _binary_logits(logits: np.ndarray) -> np.ndarray:
 
 
 class Classification(TextTask):
-    name, aliases = "text-classification", ("classification", "sequence-classification", "sentiment-analysis")
+    name, aliases = (
+        "text-classification",
+        ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification"),
+    )
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
     prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
     label_column = r"(gold)?(label|class|target|sentiment|category|polarity|intent)(s|id|name|text)?|y"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import WorkbenchError
+from workbench.core.files import flat_name
 
 Config = dict[str, Any]
 POOLING = "pooling_steps"
@@ -37,7 +38,7 @@ def read_config(folder: Path) -> Config:
             if (file := folder / "config_sentence_transformers.json").exists():
                 stated = _read(file)
                 prompt = (stated.get("prompts") or {}).get(stated.get("default_prompt_name"))
-                encoder_step(config).update(prompt=prompt, truncate_dim=stated.get("truncate_dim"))
+                encoder_step(config).update(prompt=prompt, truncate_dim=stated.get("truncate_dim"), stated=stated)
         return config
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
         checkpoints = sorted(path.name for path in folder.glob("checkpoint-*"))
@@ -50,6 +51,7 @@ def read_config(folder: Path) -> Config:
 def _read_pooling_step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
     kind, place = module["type"].rpartition(".")[2], folder / module["path"]
     file = place / ("sentence_bert_config.json" if kind == "Transformer" else "config.json")
+    file = flat if (flat := folder / flat_name(module["path"], file.name)).exists() else file  # as a run keeps it
     settings = _read(file) if file.exists() or kind in ("Pooling", "Dense") else {}
     return settings | {"kind": kind, "path": module["path"]}
 

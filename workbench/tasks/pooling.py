@@ -8,7 +8,6 @@ import torch
 
 from workbench.core import WorkbenchError
 
-MEAN = [{"kind": "Pooling", "pooling_mode": "mean"}]
 EMBEDDING = "sentence_embedding"
 MODES = {
     "cls": "cls_token",

@@ -1,16 +1,15 @@
-"""The tasks that put examples in order: a score for a text or a pair, and the similarity of two embeddings."""
+"""The tasks that put examples in order, and the first of them: a score for a text or a pair, as a reranker gives."""
 
+import random
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from workbench.core import Examples, Finding, Source
-from workbench.tasks import labels
-from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor
-from workbench.tasks.config import POOLING, Config, gives_scores, label_names, read_config
-from workbench.tasks.inputs import Inputs
+from workbench.core import Examples, Quality
+from workbench.tasks import collection, labels, retrieval
+from workbench.tasks.base import ModelFiles, OutputPairs, Scored
+from workbench.tasks.config import Config, gives_scores, label_names
 from workbench.tasks.scoring import RowScore, bootstrap_interval, summarise
 from workbench.tasks.text import TextTask
 
@@ -29,11 +28,15 @@ def cosine(a: np.ndarray, b: np.ndarray) -> float:
 
 
 class Ranking(TextTask):
-    prompts, shares = ("Text", "Second text"), False
+    prompts, shares, folder = ("Text", "Second text"), False, "collection"
     label_column = r"(gold|similarity|relevance|relatedness)?(score|label|rating|target|similarity|relevance)s?|y"
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         return labels.scores([mapping.get(cell, cell) for cell in cells])
+
+    def tolerated(self, quality: Quality) -> float:
+        is_overlap = quality.metric == retrieval.OVERLAP
+        return retrieval.TOLERATED_OVERLAP if is_overlap else super().tolerated(quality)
 
 
 class Regression(Ranking):
@@ -45,8 +48,39 @@ class Regression(Ranking):
     def can_score(self, config: Config) -> bool:
         return len(label_names(config)) == 1 and not gives_scores(config)
 
+    def for_scoring(self, examples: Examples, limit: int) -> tuple[Examples, list[str]]:
+        if examples.ids is None:
+            return examples, []
+        examples, notes = collection.with_queries(examples)
+        count, most = len(examples.queries), max(1, limit // collection.CANDIDATES)
+        if count > most:
+            examples = examples.model_copy(update={"queries": random.Random(0).sample(examples.queries, most)})
+            notes.append(f"Only a seeded sample of {most:,} of the {count:,} queries is used. max_rows= allows more.")
+        note = (
+            f"Each query's candidates are the {collection.CANDIDATES} "
+            "documents that a keyword search (BM25) ranks first."
+        )
+        return collection.with_candidates(examples), [*notes, note]
+
+    def for_calibration(self, examples: Examples) -> Examples:
+        """Pair each document with a query that is cut from it or, every other time, from another document."""
+        found = super().for_calibration(examples)
+        if examples.ids is None:
+            return found
+        asked = [collection.opening(found.texts[row - row % 2]) for row in range(len(found.texts))]
+        return Examples(texts=asked, pairs=found.texts)
+
+    def as_read(self, examples: Examples, config: Config) -> Examples:
+        if examples.queries:
+            texts = dict(zip(examples.ids or (), examples.texts, strict=True))
+            pairs = [(query.text, texts[name]) for query in examples.queries for name in query.candidates]
+            examples = Examples(texts=[query for query, _ in pairs], pairs=[document for _, document in pairs])
+        return super().as_read(examples, config)
+
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        """Score the outputs. Agreement is their rank correlation with the original's scores."""
+        """Score the outputs. Without queries, agreement is their rank correlation with the original's scores."""
+        if examples.queries:
+            return retrieval.score(retrieval.rerank(outputs, examples.queries), examples)
         scores = np.array([(ours[0], theirs[0]) for ours, theirs in outputs], float)
         distances = 50 * np.square(scores[:, 0] - scores[:, 1]) / max(scores[:, 1].var(), 1e-12)
         given = examples.labels or [0] * len(scores)
@@ -60,72 +94,3 @@ class Regression(Ranking):
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {"score": float(rows[0][0])}
-
-
-class Embeddings(Ranking):
-    name, aliases = "embeddings", ("embedding", "sentence-similarity", "sentence-embeddings", "sentence-transformers")
-    auto_class, output = "AutoModel", "sentence_embedding"
-    sample, example = "similarity-{}.jsonl", ("A dog chases a ball.", "A puppy is playing fetch.")
-    tolerance, pairs_apart = 2.0, True
-
-    def recognises(self, config: Config) -> bool:
-        return any(step["kind"] == "Pooling" for step in config.get(POOLING, ()))
-
-    def can_score(self, config: Config) -> bool:
-        return not gives_scores(config)
-
-    def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        """Tokenize the texts, with the two texts of a pair as two rows."""
-        texts = [text for pair in zip(*filter(None, (examples.texts, examples.pairs)), strict=True) for text in pair]
-        return super().tokenize(tokenizer, Examples(texts=texts), limit)
-
-    def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
-        tokens, notes = super().template(model, original, files)
-        if not self.recognises(read_config(model.folder)):
-            message = "The checkpoint states no pooling, so the embedding is the mean of its tokens."
-            notes.append(Finding.info("data", message))
-        return tokens, notes
-
-    def adapt(self, model: Any, folder: Path) -> None:
-        from workbench.tasks.pooling import MEAN, Pooling
-
-        if not hasattr(model, "pooling"):
-            steps = read_config(folder).get(POOLING) or MEAN
-            setattr(model.config, POOLING, steps)  # so that a pruned copy has it too
-            model.pooling = Pooling(steps, folder)
-
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
-        return model.pooling(result["last_hidden_state"], inputs["attention_mask"])
-
-    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
-        def score_row(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
-            alike, label = np.mean([cosine(*row) for row in rows]), examples.labels[index] if examples.labels else 0
-            ours, theirs = ((cosine(rows[0][side], rows[-1][side]), label) for side in (0, 1))
-            return RowScore(ours, theirs, float(alike), 1, float(100 - 100 * alike))
-
-        grouped = zip(*[iter(outputs)] * (2 if examples.pairs else 1), strict=True)
-        metrics: Any = {"Spearman": spearman} if examples.labels and examples.pairs else {}
-        scored = summarise((score_row(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
-        return Scored(scored.quality.model_copy(update={"changed": None}))
-
-    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        pair = {"similarity of the two texts": cosine(*rows)} if len(rows) == 2 else {}
-        return pair | {"cosine to the original": cosine(rows[0], original[0])}
-
-
-class PooledRegression(Regression):
-    """A sentence-transformers reranker: a bare encoder, whose pooling and last dense step give the score."""
-
-    name, aliases, auto_class = "pooled-regression", (), "AutoModel"
-
-    def recognises(self, config: Config) -> bool:
-        return gives_scores(config)
-
-    def can_score(self, config: Config) -> bool:
-        return gives_scores(config)
-
-    def adapt(self, model: Any, folder: Path) -> None:
-        Embeddings().adapt(model, folder)
-
-    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
-        return Embeddings().result(model, result, inputs)

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Examples, Finding, Source
+from workbench.tasks import sentence_files
 from workbench.tasks.base import Original, Task
-from workbench.tasks.config import Config, has_tokenizer, read_config
+from workbench.tasks.config import POOLING, Config, encoder_step, has_tokenizer, read_config
 from workbench.tasks.inputs import Inputs
 from workbench.tasks.tokens import TOKENIZED, Tokens
 
@@ -15,19 +16,27 @@ FILLER = (
     "The first hour is slow and a little dull, but the film finds its feet, and the last scene is a joy. "
     "We waited forty minutes for a cold meal. Nobody said sorry, yet the view from the table was very good."
 )
+ONE_PASS = ("ForSequenceClassification", "ForQuestionAnswering", "ForTokenClassification", "EncoderModel")
 
 
 class TextTask(Task):
     inputs = Tokens
     reads_meaning = True
     """False where any ids will do, so that the model needs no tokenizer."""
-    pairs_apart = False
-    """Whether the two texts of a pair are given to the model one by one."""
     longest = 4096
     """The most tokens of a text that are read."""
 
     def takes(self, config: Config) -> bool:
-        return "vocab_size" in config and not config.get("is_encoder_decoder") and "conv_dim" not in config
+        """An encoder with a decoder is taken only where it answers in one pass, and does not write token by token."""
+        one_pass = any(name.endswith(ONE_PASS) for name in config.get("architectures") or ())
+        return (
+            "vocab_size" in config and "conv_dim" not in config and (one_pass or not config.get("is_encoder_decoder"))
+        )
+
+    def as_read(self, examples: Examples, config: Config) -> Examples:
+        """Return one example for each row that the model reads, after the prompt that the checkpoint asks for."""
+        prompt = encoder_step(config).get("prompt") or ""
+        return examples.model_copy(update={"texts": [prompt + text for text in examples.texts]})
 
     def fits_graph(self, model: Source, inputs: Mapping[str, tuple[str, bool]], output: str) -> bool:
         tokenized = all(name in TOKENIZED and about == ("int64", True) for name, about in inputs.items())
@@ -43,16 +52,19 @@ class TextTask(Task):
         tokens, cut = tokenize(model, self, examples)
         return tokens, [Finding.info("data", f"{cut:,} texts were cut to {tokens.max_length} tokens.")] * bool(cut)
 
+    def steps(self, config: Config) -> list[Config]:
+        """Return the sentence-transformers steps that the export follows."""
+        return steps if len(steps := config.get(POOLING, [])) == 1 else []  # any further step is a pooling
+
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
-        from workbench.tasks.tokenizing import load_tokenizer
+        from workbench.tasks.tokenizing import save_tokenizer
 
         tokens, _ = self.encode(model, Examples(texts=[FILLER]))
         (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
+        if steps := self.steps(read_config(model.folder)):
+            sentence_files.write(model, original, steps, files)
         if not has_tokenizer(model.tokenizer_folder):
             message = "There is no tokenizer, so each word of the data stands for an arbitrary token."
             return tokens, [Finding.info("data", message)]
-        tokenizer = load_tokenizer(model)
-        tokenizer.model_max_length = tokens.accepted_length or tokenizer.model_max_length
-        tokenizer.padding_side = "left" if getattr(tokens, "pads_left", False) else tokenizer.padding_side
-        tokenizer.save_pretrained(files)
+        save_tokenizer(model, tokens, files)
         return tokens, []

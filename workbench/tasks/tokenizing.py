@@ -1,6 +1,8 @@
 """Turns texts into tokens with the model's own tokenizer. Importing this takes seconds, so it is done in a worker."""
 
 import inspect
+import json
+from pathlib import Path
 from typing import Any, Protocol
 from zlib import crc32
 
@@ -28,7 +30,8 @@ class Tokenizes(Protocol):
     auto_class: str
     longest: int
     reads_meaning: bool
-    pairs_apart: bool
+
+    def as_read(self, examples: Examples, config: Any) -> Examples: ...
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any: ...
 
@@ -52,6 +55,27 @@ def load_tokenizer(model: Source) -> Any:
     return tokenizer
 
 
+def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
+    """Write the tokenizer so that every library that loads it cuts and pads a text as was done here."""
+    tokenizer = load_tokenizer(model)
+    tokenizer.model_max_length = tokens.accepted_length or tokenizer.model_max_length
+    tokenizer.padding_side = "left" if tokens.pads_left else tokenizer.padding_side
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        backend.no_padding()
+        backend.no_truncation()
+        if tokens.accepted_length:
+            backend.enable_truncation(tokens.accepted_length, direction=tokenizer.truncation_side)
+    tokenizer.save_pretrained(folder)
+    # Optimum needs transformers 4, which knows these settings by their earlier names.
+    settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    if settings.get("tokenizer_class") == "TokenizersBackend":
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    settings |= {"model_input_names": tokens.names, "padding_side": tokenizer.padding_side}
+    file.write_text(json.dumps(settings, indent=2))
+
+
 def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens, int]:
     """Return the tokens, and how many texts were cut to the model's longest input."""
     if (kind := read_config(model.folder).get("model_type")) not in transformers.CONFIG_MAPPING:
@@ -71,10 +95,7 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
             raise Fault("config-mismatch", message, OWN_TOKENIZER, str(folder))
     accepted = _accepted_length(config, tokenizer)
     limit = min(accepted or MAX_LENGTH, task.longest)
-    if prompt := encoder_step(read_config(model.folder)).get("prompt"):
-        examples = examples.model_copy(update={"texts": [prompt + text for text in examples.texts]})
-        if task.pairs_apart and examples.pairs:
-            examples = examples.model_copy(update={"pairs": [prompt + text for text in examples.pairs]})
+    examples = task.as_read(examples, read_config(model.folder))
     takes, rows, cut = {KEY, *inspect.signature(classes[type(config)].forward).parameters}, [], 0
     for start in range(0, len(examples.texts), CHUNK_ROWS):
         chunk = examples.take(range(start, min(start + CHUNK_ROWS, len(examples.texts))))
@@ -103,6 +124,7 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         "vocabulary": vocabulary,
         "special_ids": tuple(tokenizer.all_special_ids) if tokenizer else (),
         "pads_left": classifies and getattr(config, "summary_type", None) == "last",
+        "end_id": config.eos_token_id if classifies and getattr(config, "is_encoder_decoder", False) else None,
         "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None,
     }
     if (sparse := sparse_from(config)) and sparse <= limit:

@@ -40,6 +40,8 @@ class Tokens(Inputs):
     """Whether the model reads its answer at the last position, so that rows must be padded on the left."""
     also_left: bool = False
     """Whether the model's own tokenizer pads on the left, so that the export will meet such batches."""
+    end_id: int | None = None
+    """The token that the model reads its answer at, as BART does. No text is without it."""
     unit = "tokens"
 
     @classmethod
@@ -85,6 +87,10 @@ class Tokens(Inputs):
             batches[0]["input_ids"][real] = rng.choice(ordinary, real.sum())
         for row, ids in zip(real, batches[1]["input_ids"], strict=True):
             ids[np.flatnonzero(row)[-1]] = self.pad_id
+        if self.end_id is not None:  # it also stands between the texts of a pair, and may be typed into one
+            for batch in batches:
+                batch["input_ids"][range(len(real)), real.sum(1) - 1] = self.end_id
+            batches[1]["input_ids"][0, 2:4] = self.end_id
         return batches + [replace(self, pads_left=True).example()] * self.also_left
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:

@@ -66,7 +66,7 @@ class DataPanel(w.VBox):
         data = escape(f"{short_name(name_of(settings.data))}, read for {self._bench.model_name}")
         self.summary.value = f"<b>{data}.</b> {found.summary_html()}"
         self.rows.value = html_table(found.header, found.rows)
-        if settings.data is None:
+        if settings.data is None or not found.columns:
             return
         sheet = w.Dropdown(options=found.sheets, description="Sheet")
         if found.sheets and (settings.sheet or found.sheets[0]).casefold() != found.sheets[0].casefold():

@@ -29,7 +29,7 @@ MODELS = {
 """The models on offer, by use, each with the megabytes of its float32 weights."""
 FileKind = tuple[int, str, str]
 """The most bytes to upload, what the file is, and what to do with a larger one."""
-DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx or text", "Give a sample of it."
+DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx, text, or a folder as a zip", "Give a sample of it, or type its path."
 
 
 class FileField(w.HBox):
@@ -89,6 +89,7 @@ class Inputs(w.VBox):
         uploads = bench.store.folder / "uploads"
         self.data = FileField("Data", settings.data, uploads, activity)
         self.calibration = FileField("Calibration", settings.calibration, uploads, activity)
+        self.calibration.path.placeholder = "from the data"
 
         def number(label: str, name: str, least: int, value: int) -> w.BoundedIntText:
             return w.BoundedIntText(value, min=least, max=LIMITS[name], description=label)
@@ -100,11 +101,11 @@ class Inputs(w.VBox):
         task = task_name(settings.task) if settings.task else ""
         self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
-        fitting = [self.calibration, hint("Pruning and INT8 are fitted on this text. It needs no labels.")]
+        fitting = [self.calibration, hint("Pruning and INT8 are fitted on this. It needs no labels.")]
         timing = [self.batch_size, self.length, self.threads]
         about_timing = hint("Latency is timed with these. Length 0 is the data's median.")
         self.advanced = [self.task, self.tokenizer, *fitting, *timing, about_timing]
-        about = hint("The rows that quality is scored on.")
+        about = hint("The file or folder that quality is scored on.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
         named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
         self.controls = (*named, *timing)

@@ -26,6 +26,10 @@ def difference(run: Run, other: Run) -> str | None:
         return "another model"
     if run.job.data.digest != other.job.data.digest and all(trial.run_id != run.id for trial in other.trials):
         return "other data"
+    if run.job.metric != other.job.metric or (
+        run.quality and other.quality and run.quality.metric != other.quality.metric
+    ):
+        return "another metric"
     if run.timed_alike != other.timed_alike:
         return "another machine"
     return "another timing setting" if shapes[0] != shapes[1] else None
@@ -56,7 +60,7 @@ def rows(runs: list[Run]) -> list[list[str]]:
         if run.ok and run.size and latency and quality:
             speedup = f"{latency.speedup:.1f}\u00d7" + " busy" * (latency.busy or latency.baseline_busy)
             cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
-            cells += [f"{quality.figure:.1f}", quality.change(quality.drop)]
+            cells += [quality.shown(quality.figure), quality.change(quality.drop)]
         groups.setdefault(heading, []).append([run.id, run.name, *cells])
     return [row for heading, members in groups.items() for row in (["", heading], *members)]
 
@@ -69,6 +73,6 @@ def trials_table(search: Run, runs: list[Run]) -> str:
         speed = f"{run.latency.speedup:.1f}\u00d7" if run and run.latency else ""
         outcome = "chosen" if search.ok and run and run.recipe == search.recipe else ""
         table.append(
-            [f"#{run.number} {trial.label}" if run else trial.label, speed, f"{trial.estimated_drop:.2f}", outcome]
+            [f"#{run.number} {trial.label}" if run else trial.label, speed, f"{trial.estimated_drop:g}", outcome]
         )
     return html_table(["The search tried", "Speed-up", "Estimated loss", ""], table) if table else ""

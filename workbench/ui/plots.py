@@ -86,7 +86,8 @@ def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Poin
         labels.append((f"#{run.number}", place))
     front = [(latency, quality.after(-gain)) for latency, gain in pareto_front(points)]
     axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front (unbeaten)")
-    axes.set(title="Quality against latency, ms", ylabel=quality.metric)
+    axes.set_title("Quality against latency, ms")
+    axes.set_ylabel(quality.metric, parse_math=False)
     axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

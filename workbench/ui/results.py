@@ -32,7 +32,9 @@ class Results(w.VBox):
         self.unplotted, self.findings = hint(), Findings(apply)
         self.table = Table(columns=COLUMNS, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
-        self.download.on_msg(lambda *_: activity.start(self._pack))
+        self.download.on_msg(lambda *_: activity.start(lambda: self._pack("flat")))
+        self.for_hub = Download(label="For the Hub", hint="The same with a model card, laid out for transformers.js")
+        self.for_hub.on_msg(lambda *_: activity.start(lambda: self._pack("hub")))
         activity.cancel.observe(lambda _: self._enable_buttons(), "disabled")
         self.copy = Copy()
         w.jslink((self.table, "current"), (self.copy, "current"))  # in the browser, so that it never lags behind
@@ -43,7 +45,8 @@ class Results(w.VBox):
         self.csv = Download(label="CSV", hint="The same runs as a table")
         for control, suffix in ((self.report, ".html"), (self.csv, ".csv")):
             control.on_msg(lambda control, *_, suffix=suffix: activity.start(lambda: self._report(control, suffix)))
-        self.actions = w.HBox([self.download, self.copy, self.again, self.report, self.csv, self.delete, self.undo])
+        actions = [self.download, self.for_hub, self.copy, self.again, self.report, self.csv, self.delete, self.undo]
+        self.actions = w.HBox(actions)
         self.table.observe(lambda _: self.draw(), ["current", "ticked"])
         self.details = styled(w.VBox([self.findings, self.notes]), "details")
         body = styled(w.VBox([self.headline, self.plot, self.unplotted, self.table, self.details]), "scroll")
@@ -104,6 +107,7 @@ class Results(w.VBox):
         busy, run = self._activity.busy, self.current
         self.report.disabled = self.csv.disabled = busy or not self.runs
         self.download.disabled = self.again.disabled = busy or not (run and run.ok)
+        self.for_hub.disabled = self.download.disabled or not (run and run.recipe.target == "onnx")
         self.delete.disabled = busy or not (run or self.ticked)
 
     def _delete(self) -> None:
@@ -131,9 +135,9 @@ class Results(w.VBox):
             self._refresh()
         return "It was timed again."
 
-    def _pack(self) -> None:
+    def _pack(self, layout: str) -> None:
         if run := self.current:
-            self.download.deliver(_zip(run, self._bench.store.downloads, self._activity.progress))
+            self.download.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
 
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
@@ -142,11 +146,11 @@ class Results(w.VBox):
         control.deliver(path.with_suffix(suffix))
 
 
-def _zip(run: Run, folder: Path, progress: Listener) -> Path:
+def _zip(run: Run, layout: str, folder: Path, progress: Listener) -> Path:
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("model-*.zip"):
         earlier.unlink()
-    path, files = folder / f"model-{run.id}.zip", saved_folder.contents(run)
+    path, files = folder / f"model-{run.id}.zip", saved_folder.contents(run, layout)
     with zipfile.ZipFile(path, "w") as archive:
         for index, (name, content) in enumerate(files.items()):
             progress("Packing the download", index / len(files))

@@ -11,9 +11,12 @@ from workbench.workspace import saved_folder
 class Run(RunRecord):
     """One recipe carried out on one model. What was not measured is None."""
 
-    def save(self, folder: str | PathLike[str]) -> Path:
-        """Write a folder that runs without this package, and return its path."""
-        written = saved_folder.write(saved_folder.contents(self), Path(folder).expanduser(), self.job.model)
+    def save(self, folder: str | PathLike[str], *, layout: str = "flat") -> Path:
+        """Write a folder that runs without this package, and return its path.
+
+        With `layout="hub"` the graph goes in `onnx/`, and the README is a model card.
+        """
+        written = saved_folder.write(saved_folder.contents(self, layout), Path(folder).expanduser(), self.job.model)
         for finding in self.findings:
             if finding.code == "version-unsupported":
                 warnings.warn(f"{finding.message} {finding.fix}", stacklevel=2)
@@ -36,6 +39,8 @@ class Run(RunRecord):
         }
         model = repr(job.model.name) if job.model.on_disk else "model, example_inputs=example_inputs"
         arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])
+        if job.metric:
+            arguments += f", metric={job.metric.name if job.metric.name.isidentifier() else 'metric'}"
         return (
             f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
             f"run = bench.run(wb.{self.recipe!r})\nrun.save('out')\n"

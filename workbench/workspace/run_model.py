@@ -38,7 +38,9 @@ def load() -> Callable[[Inputs], Any]:
         oldest = ABOUT["oldest_onnxruntime"] or "1.19"
         if release(onnxruntime.__version__) < release(oldest):
             sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
-        session = onnxruntime.InferenceSession(FOLDER / "model.onnx")
+        session = onnxruntime.InferenceSession(
+            next(x for x in (FOLDER / "model.onnx", FOLDER / "onnx/model.onnx") if x.exists())
+        )
 
         def run(inputs: Inputs) -> Any:
             outputs = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})

@@ -6,13 +6,18 @@ import json
 import re
 import shutil
 import tempfile
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from workbench.core import RunRecord, Source, WorkbenchError
+from workbench.core.files import NESTED, nested_name
+from workbench.workspace import readme
 
 SCRIPT = Path(__file__).with_name("run_model.py")
-RECIPE, ABOUT = "recipe.json", "export.json"
+RECIPE, ABOUT, README = "recipe.json", "export.json", "README.md"
+LAYOUTS = ("flat", "hub")
+SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
 EXPORT, PRUNED = ".exported.json", ".pruned.json"
 """Each kind of save lists the files that it wrote, with their hashes, under a name of its own."""
 DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
@@ -22,12 +27,24 @@ TVM_CODE = ("model.so", "tvm_model.py")
 def own_files(run: RunRecord) -> list[Path]:
     """Return the files that the run lists and that a run can have. Any other might be code that Python would import."""
     code = TVM_CODE if run.recipe.target == "tvm" else ()
-    return [run.folder / name for name in sorted(run.files) if DATA_FILE.fullmatch(name) or name in code]
+    return [
+        run.folder / name
+        for name in sorted(run.files)
+        if DATA_FILE.fullmatch(name) or NESTED.fullmatch(name) or name in code
+    ]
 
 
-def contents(run: RunRecord) -> dict[str, Path | bytes]:
-    """Return the saved folder's files by name. The run's graph for Netron stays in the workspace."""
+def check_layout(layout: str, target: str) -> None:
+    if layout not in LAYOUTS:
+        raise WorkbenchError(f"layout={layout!r} cannot work. Give {' or '.join(map(repr, LAYOUTS))}.")
+    if layout == "hub" and target != "onnx":
+        raise WorkbenchError(f"The Hub's layout is for ONNX, and the target is {target}. Leave the layout out.")
+
+
+def contents(run: RunRecord, layout: str = "flat") -> dict[str, Path | bytes]:
+    """Return the saved folder's files by their paths in it. The run's graph for Netron stays in the workspace."""
     run.require_ok("save")
+    check_layout(layout, run.recipe.target)
     shipped = [path for path in own_files(run) if path.stem != "graph" and path.name != "relax.txt"]
     about = {
         "format": 1,
@@ -38,7 +55,9 @@ def contents(run: RunRecord) -> dict[str, Path | bytes]:
         ],
     }
     written = {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
-    return {**{path.name: path for path in (*shipped, SCRIPT)}, **written}
+    graphs = "onnx/" * (layout == "hub")
+    copied = {graphs * x.name.startswith("model.onnx") + nested_name(x.name): x for x in (*shipped, SCRIPT)}
+    return {**copied, **written, README: readme.text(run, layout).encode()}
 
 
 def write(files: dict[str, Path | bytes], folder: Path, source: Source, kind: str = EXPORT) -> Path:
@@ -51,12 +70,17 @@ def write(files: dict[str, Path | bytes], folder: Path, source: Source, kind: st
         if is_source := folder.resolve() in (source.folder.resolve(), source.tokenizer_folder.resolve()):
             earlier = {} if not source.is_graph or source.file in earlier else earlier
         present = {name: _hash(folder / name) for name in {*hashes, *earlier} if (folder / name).exists()}
+        if present.get(README) not in (None, earlier.get(README), hashes.get(README)) and hashes.pop(README, ""):
+            files = {name: content for name, content in files.items() if name != README}
+            warnings.warn(f"{folder / README} is your own, so it was left as it is.", stacklevel=3)
         if clashes := [x for x in hashes if x in present and present[x] not in (hashes[x], earlier.get(x))]:
             whose = ", of the model that this run was made from" * is_source
             raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}{whose}. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
             for name, content in (files := files | {kind: json.dumps(hashes).encode()}).items():
+                for place in (Path(partial), folder):
+                    (place / name).parent.mkdir(exist_ok=True)
                 if isinstance(content, Path):
                     shutil.copyfile(content, Path(partial, name))
                 else:
@@ -64,10 +88,12 @@ def write(files: dict[str, Path | bytes], folder: Path, source: Source, kind: st
             for name in files:
                 Path(partial, name).replace(folder / name)
         for name in present.keys() - hashes.keys():
-            if present[name] == earlier[name] and name not in _read_manifest(
+            if present[name] == earlier.get(name) and name not in _read_manifest(
                 folder, PRUNED if kind == EXPORT else EXPORT
             ):
                 (folder / name).unlink()
+                if "/" in name and not any((folder / name).parent.iterdir()):
+                    (folder / name).parent.rmdir()
     except OSError as error:
         raise WorkbenchError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     return folder
@@ -78,7 +104,9 @@ def _read_manifest(folder: Path, kind: str) -> dict[str, str]:
     for manifest in (kind, EXPORT):  # the first release listed both kinds under one name
         with suppress(OSError, ValueError, AttributeError):
             listed = {
-                name: x for name, x in json.loads((folder / manifest).read_bytes()).items() if Path(name).name == name
+                name: x
+                for name, x in json.loads((folder / manifest).read_bytes()).items()
+                if SAVED_PATH.fullmatch(name)
             }
             if ("pruning.json" in listed) == (kind == PRUNED):
                 return listed

@@ -155,8 +155,8 @@ class Store:
     def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
         content = examples.model_dump_json().encode()
         digest = hashlib.sha256(content).hexdigest()[:20]
-        labelled = examples.labels is not None
-        rows = Rows(name=name, digest=digest, count=len(examples.texts), labelled=labelled, part=part)
+        count, queries = len(examples.texts), len(examples.queries)
+        rows = Rows(name=name, digest=digest, count=count, queries=queries, labelled=examples.labelled, part=part)
         if not self.path_of(rows).exists() or self.path_of(rows).read_bytes() != content:
             write_atomically(self.path_of(rows), content)
         return rows
@@ -181,6 +181,8 @@ class Session(StageRunner):
     store: Store
     on_result: Callable[[Run], object] = id
     """It is given the run in progress each time that more of it is known."""
+    metric: Callable[..., float] | None = None
+    """The user's own metric, if there is one."""
 
     def file_of(self, rows: Rows) -> ExamplesFile:
         return ExamplesFile(path=self.store.path_of(rows))

@@ -22,17 +22,24 @@ def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[fl
     if not qualities:
         return []
     # One lost answer is added, so that seeing none in few rows does not pass for losing none.
-    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 / (qualities[0].rows * answers_per_row)
+    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 * qualities[0].point / (
+        qualities[0].rows * answers_per_row
+    )
     rate = points / max(sum(quality.divergence for quality in qualities), 1e-3)
-    return [round(max(rate * quality.divergence, quality.interval[0]), 2) for quality in qualities]
+    # Nothing says that the user's own metric follows the divergence, so there the measured drop counts in full.
+    return [rounded(max(rate * x.divergence, x.drop if x.own else x.interval[0]), x) for x in qualities]
+
+
+def rounded(drop: float, quality: Quality) -> float:
+    return round(drop, 2 if quality.point == 1 else 4)
 
 
 def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
     """Return the sparsity at which the trials so far should just meet the budget, or None if no step is left."""
     low = max((sparsity for sparsity, drop in drops.items() if drop <= max_drop), default=0.0)
     high = min((sparsity for sparsity in drops if sparsity > low), default=MAX_SPARSITY + SPARSITY_STEP)
-    logs = {sparsity: math.log2(max(drop, 0.01)) for sparsity, drop in drops.items()}
-    goal = math.log2(max(max_drop, 0.01))
+    logs = {sparsity: math.log2(max(drop, 1e-4, max_drop / 100)) for sparsity, drop in drops.items()}
+    goal = math.log2(max(max_drop, 1e-4))
     if low in logs and high in logs and logs[high] > logs[low]:
         guess = low + (high - low) * (goal - logs[low]) / (logs[high] - logs[low])
     else:

@@ -9,13 +9,14 @@ from workbench import data
 from workbench.core import Examples, Finding, Job, WorkbenchError
 from workbench.data import sources
 from workbench.pipeline.settings import Settings
-from workbench.tasks import TASKS
+from workbench.tasks import TASKS, collection
 from workbench.workspace import Session
 
 MAX_TRIAL_ROWS = 2400
 """The most rows that each trial is scored on. It is enough to resolve half a point."""
 MAX_CHARACTERS = 300_000
 """The most text that each trial is scored on, or long rows would leave no time for a second trial."""
+MAX_TRIAL_DOCUMENTS, MAX_TRIAL_PAIRS = 2000, 1200
 MIN_ROWS = 12
 WHOLE_FILE = {"max_rows": 100_000}
 
@@ -55,6 +56,8 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
         message = "The model has only example inputs, so the search fits, chooses and reports on the same rows."
         note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
         return job, job.model_copy(update={"notes": (*job.notes, note)})
+    if job.data.queries:
+        return _split_queries(session, job, max_drop)
     options, notes = settings.read_options(job.model, task), list(job.notes)
     given = [each for each in (settings.data, settings.calibration) if each is not None]
     if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
@@ -97,3 +100,25 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
         notes.append(Finding.warning("too-few-rows", message, fix))
     trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
     return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})
+
+
+def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Job]:
+    """Choose on half of the queries and report on the others. Fitting sees documents alone."""
+    whole = session.file_of(job.data).load()
+    if len(whole.queries) < 2:
+        raise WorkbenchError("A search chooses on some queries and reports on others, so it needs at least two.")
+    queries = random.Random(0).sample(whole.queries, len(whole.queries))
+    count = min(len(queries) // 2, MAX_TRIAL_PAIRS // max(1, len(queries[0].candidates)))
+    most = len(whole.texts) if queries[0].candidates else MAX_TRIAL_DOCUMENTS
+    chosen = session.store.keep(job.data.name, collection.sampled(whole, queries[:count], most), "choosing")
+    reported = session.store.keep(job.data.name, whole.model_copy(update={"queries": queries[count:]}), "reporting")
+    counts = f"Chosen on {chosen.queries:,} queries and reported on {reported.queries:,} others. None was fitted on."
+    notes = [Finding.info("search", counts)]
+    if not whole.labelled:
+        message = "With no judgements, the budget is in points of top-10 overlap, and INT8 alone costs several."
+        notes.append(Finding.info("search", message, "A budget of 10 to 20 is usual."))
+    elif chosen.queries < (needed := round(200 / max(max_drop, 0.1))):
+        message = f"{chosen.queries:,} queries cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
+        notes.append(Finding.warning("too-few-rows", message, "Give more queries or a wider budget."))
+    trial = job.model_copy(update={"data": chosen, "notes": ()})
+    return trial, job.model_copy(update={"data": reported, "notes": (*job.notes, *notes)})

@@ -20,7 +20,7 @@ from workbench.pipeline.search import judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
 from workbench.targets import TARGETS, Target
-from workbench.tasks import TASKS, saved_config
+from workbench.tasks import TASKS, retrieval, saved_config
 from workbench.workspace import Run, Session
 
 DEFAULT_SECONDS = 720.0
@@ -29,7 +29,7 @@ PRUNING_TRIALS = 5
 RACE_SECONDS = 5.0
 TIE = 1.03
 """Latencies within this ratio count as equal."""
-FIT_TOKENS = (24_000, 12_000, 6_000, 3_000)
+FIT_TOKENS = (48_000, 24_000, 12_000, 6_000, 3_000)
 WEIGHT_TOKENS_PER_SECOND = 1.6e9
 """Block weights times calibration tokens, for each second of the budget. Ranking then takes about a sixth of it on
 two cores. It is not measured, so that a resumed search makes the same choice."""
@@ -83,14 +83,14 @@ class Search:
                 return self.failures[0]
             message = f"No trial met the budget of {self.goal.max_drop:g} points."
             if closest := min(trials, key=lambda trial: trial.estimated_drop, default=None):
-                message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:.2f}."
+                message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:g}."
             notes.append(Finding.error("over-budget", message, "Allow a larger drop, or more time."))
             run = new_run(self._report_job(*notes), Recipe(), trials)
             return self.session.store.add(run.replace(stage="Searching"), [])
         winner = self._winner(passing)
         message = (
             f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
-            f"On the rows that chose it, its estimated drop is {drops[winner.id]:.2f}."
+            f"On the rows that chose it, its estimated drop is {drops[winner.id]:g}."
         )
         if (excess := self.overstatement(winner)) > 1:
             message += (
@@ -101,10 +101,9 @@ class Search:
         return run_recipe(self.session, job, winner.recipe, trials)
 
     def drops(self) -> dict[str, float]:
-        estimates = judge.estimates([run.quality for run in self.trials], TASKS[self.job.task].answers_per_row)
-        return {
-            run.id: round(drop / self.overstatement(run), 2) for run, drop in zip(self.trials, estimates, strict=True)
-        }
+        answers = retrieval.TOP if self.job.data.queries else TASKS[self.job.task].answers_per_row
+        estimates = zip(self.trials, judge.estimates([run.quality for run in self.trials], answers), strict=True)
+        return {run.id: judge.rounded(drop / self.overstatement(run), run.quality) for run, drop in estimates}
 
     def overstatement(self, run: Run) -> float:
         return judge.overstatement(run.training) if self.known_by_heart else 1
@@ -147,7 +146,7 @@ class Search:
 
     def _original_knows_the_rows(self) -> bool:
         quality = self.trials[0].quality
-        if quality.metric != "accuracy":
+        if quality.metric != "accuracy" or quality.own:
             return False
         try:
             elsewhere = score_of_original(self.session, load(self.session, self.report, Recipe().resolved()))

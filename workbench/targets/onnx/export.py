@@ -2,7 +2,8 @@
 
 import io
 import re
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest import mock
 
@@ -30,11 +31,18 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     module.names = list(example)
     shape, free = module.run(example).shape, axes[module.names[0]]
     axes = axes | {module.output: module.task.output_axes(free, len(shape))}
-    names: dict[str, Any] = {"input_names": module.names, "output_names": [module.output], "dynamic_axes": axes}
+    outputs = [module.output, *module.task.also_gives]
+    names: dict[str, Any] = {"input_names": module.names, "output_names": outputs, "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
     file, inputs = io.BytesIO(), tuple(tensors(example).values())
     strides = mock.patch.object(torch.Tensor, "as_strided", _as_strided)
-    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights(), strides:
+    with (
+        torch.no_grad(),
+        _shorten_mask(module, example),
+        _without_copying_weights(),
+        strides,
+        _giving_all(module) as shapes,
+    ):
         torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
@@ -59,7 +67,22 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
                 value.shape = None  # the runtime infers these itself; stored ones go stale in a rewrite
     output = model.graph.outputs[0]
     output.shape = ir.Shape([axes[module.output].get(axis, size) for axis, size in enumerate(shape)])
+    for output, further in zip(model.graph.outputs[1:], shapes, strict=True):
+        output.shape = ir.Shape([free.get(axis, size) for axis, size in enumerate(further)])
     return model
+
+
+@contextmanager
+def _giving_all(module: TaskModule) -> Iterator[list[list[int]]]:
+    """Make the module return the task's further outputs after its first, and yield a list that gets their shapes."""
+    further, shapes = list[torch.Tensor](), list[list[int]]()
+
+    def keep(_: Any, __: Any, result: Any) -> None:
+        further[:] = [result[name] for name in module.task.also_gives]
+        shapes[:] = [list(map(int, x.shape)) for x in further]
+
+    with module.model.register_forward_hook(keep), module.register_forward_hook(lambda _, __, x: (x, *further)):
+        yield shapes
 
 
 def _shorten_mask(module: TaskModule, example: Batch) -> AbstractContextManager[Any]:

@@ -1,0 +1,148 @@
+"""Saved folders in the libraries that people serve with. Each runs from an environment of its own."""
+
+import json
+import subprocess
+import sys
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnxruntime
+import pytest
+import tiny
+import torch
+import transformers
+
+import workbench as wb
+from workbench.targets import TARGETS
+from workbench.workspace.readme import clients
+
+MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+TEXTS = ["A wing in a slipstream.", "The film was long, and it was dull. " * 60, "Tea"]
+INT8 = wb.Recipe(quantize="int8-dynamic")
+
+
+@pytest.fixture(scope="session")
+def optimum(tmp_path_factory):
+    """Give a function that runs Python beside Optimum, which needs an older transformers. PyTorch is shared."""
+    venv.create(environment := tmp_path_factory.mktemp("optimum"), symlinks=True)
+    python, here = environment / "bin" / "python", Path(torch.__file__).parents[1]
+    for part in here.glob("*torch*"):
+        (next(environment.glob("lib/*/site-packages")) / part.name).symlink_to(part)
+    packages = [f"torch=={version('torch')}", "optimum-onnx[onnxruntime]", "sentence-transformers"]
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", *packages], check=True)
+    return lambda code: subprocess.check_output([python, "-c", code], text=True).splitlines()[-1]
+
+
+@pytest.fixture(scope="session")
+def node(tmp_path_factory):
+    """Give a function that runs JavaScript beside transformers.js. Its install scripts fetch only GPU support."""
+    folder = tmp_path_factory.mktemp("node")
+    subprocess.run(
+        ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, "@huggingface/transformers"], check=True
+    )
+    return lambda code: subprocess.check_output(["node", "--input-type=module", "-e", code], cwd=folder, text=True)
+
+
+def answers(run, texts, pairs=None):
+    """What the run's own file gives, one text at a time."""
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(run.folder), TARGETS["onnx"].load(run.folder, 1)
+    rows = zip(texts, pairs or [None] * len(texts), strict=True)
+    return np.concatenate([model(dict(tokenizer(*row, truncation=True, return_tensors="np"))) for row in rows])
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_the_clients(open_bench, optimum, node, tmp_path):
+    """One test, so that each environment is made once."""
+    smaller = wb.Recipe(prune="structured", sparsity=0.2, width=320, calibration_tokens=600)
+    runs = [open_bench(MINILM, max_rows=5).run(x) for x in (wb.Recipe(), smaller)]
+    runs.append(open_bench(RERANKER, max_rows=5).run())
+    dense = tmp_path / "dense"
+    optimum(
+        f"from sentence_transformers import SentenceTransformer as S, models as m; s = S({MINILM!r})\n"
+        "s = S(modules=[s[0], m.Pooling(384, 'cls'), m.Dense(384, 32)], "
+        "prompts={'q': 'ask: '}, default_prompt_name='q')\n"
+        f"s.max_seq_length = 20; s.save({str(dense)!r}); print()"
+    )
+    runs.append(open_bench(dense, max_rows=5).run())
+    flat, hub = ([str(run.save(tmp_path / f"{x}-{run.id}", layout=x)) for run in runs] for x in ("flat", "hub"))
+    found = json.loads(
+        optimum(
+            "import json; from sentence_transformers import SentenceTransformer as S, "
+            f"CrossEncoder as C; t = {TEXTS!r}\n"
+            "def ask(i, x, **o): return (C(x, **o).predict([('tea', "
+            "y) for y in t]) if i == 2 else S(x, **o).encode(t))\n"
+            f"rows = [[ask(i, x, backend='onnx').tolist() for i, x in enumerate(each)] for each in {[flat, hub]!r}]\n"
+            f"originals = [ask(i, x).tolist() for i, x in enumerate({[MINILM, MINILM, RERANKER, str(dense)]!r})]\n"
+            "print(json.dumps([originals, *rows]))"
+        )
+    )
+    expected = [found[0][0], answers(runs[1], TEXTS), *found[0][2:]]
+    for layout in found[1:]:
+        for ours, theirs in zip(layout, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=2e-4)
+    for index, (texts, pairs) in {
+        0: (["A text"], None),
+        1: (["A text"], None),
+        2: (["A query"], ["A passage"]),
+    }.items():
+        code = next(code for name, _, code in clients(runs[index], "hub") if name == "transformers.js")
+        printed = node(
+            f"const folder = {hub[index]!r}; console.log = x => process.stdout.write(JSON.stringify(x));{code}"
+        )
+        np.testing.assert_allclose(json.loads(printed), answers(runs[index], texts, pairs), atol=2e-4)
+
+    for name, model in tiny.one_of_each_head().items():
+        runs.append(open_bench(tiny.save(model, tmp_path / name), max_rows=5).run(INT8))
+    python = ""
+    for run in runs:
+        for layout in ("flat", "hub"):
+            folder = str(run.save(tmp_path / f"{layout}-{run.id}", layout=layout))
+            for _, language, code in clients(run, layout):
+                assert code in Path(folder, "README.md").read_text(encoding="utf-8")
+                python += f"folder = {folder!r}\n{code}\n" * (language == "python")
+                assert language != "js" or node(f"const folder = {folder!r};{code}")
+    assert optimum(python + "print('All ran.')") == "All ran."
+
+
+def test_the_hubs_layout_has_a_card_runs_and_can_be_saved_over(bench, tmp_path):
+    run = bench.run(INT8)
+    folder = run.save(run.save(tmp_path / "out"), layout="hub")
+    assert [path.relative_to(folder).as_posix() for path in folder.rglob("*.onnx")] == ["onnx/model.onnx"]
+    card = huggingface_hub.ModelCard.load(folder / "README.md")
+    assert card.data.pipeline_tag == "text-classification"
+    assert f"{run.quality.value:.1f}" in card.text
+    assert str(tmp_path.parent) not in card.content
+    assert "saved answers match" in subprocess.check_output([sys.executable, folder / "run_model.py"], text=True)
+    (folder / "README.md").write_text("My own words.")
+    with pytest.warns(UserWarning, match="your own"):
+        run.save(folder)
+    assert ((folder / "README.md").read_text(), (folder / "onnx").exists()) == ("My own words.", False)
+    with pytest.raises(wb.WorkbenchError, match="'flat' or 'hub'"):
+        run.save(folder, layout="js")
+
+
+def test_every_file_of_an_embedder_gives_one_length(open_bench, tmp_path):
+    tiny.save(tiny.build("bert", transformers.AutoModel), model := tmp_path / "model")
+    (model / "1_Pooling").mkdir()
+    steps = [{"path": "", "type": "m.Transformer"}, {"path": "1_Pooling", "type": "m.Pooling"}]
+    files = {
+        "modules": steps,
+        "sentence_bert_config": {"max_seq_length": 24},
+        "1_Pooling/config": {"pooling_mode": "cls"},
+    }
+    for name, content in files.items():
+        (model / f"{name}.json").write_text(json.dumps(content))
+    folder = open_bench(model, max_rows=5).run().save(tmp_path / "out")
+    saved = {path.relative_to(folder).as_posix()[:-5]: json.loads(path.read_bytes()) for path in folder.rglob("*.json")}
+    assert saved["tokenizer"]["truncation"]["max_length"] == saved["tokenizer_config"]["model_max_length"] == 24
+    assert all(saved[name] == files[name] for name in list(files)[1:])
+    outputs = onnxruntime.InferenceSession(folder / "model.onnx").run(
+        None, {x: y.numpy() for x, y in tiny.inputs().items()}
+    )
+    expected = transformers.AutoModel.from_pretrained(model)(**tiny.inputs()).last_hidden_state.detach()
+    np.testing.assert_allclose(outputs[1], expected, atol=1e-4)
+    np.testing.assert_allclose(outputs[0], expected[:, 0], atol=1e-4)

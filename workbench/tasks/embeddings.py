@@ -1,0 +1,135 @@
+"""Embeddings: a vector for each text, judged by the documents that it finds or by the similarity of pairs."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.core import Examples, Finding, Query, Source
+from workbench.tasks import collection, retrieval
+from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor
+from workbench.tasks.config import POOLING, Config, encoder_step, gives_scores, read_config
+from workbench.tasks.inputs import Inputs
+from workbench.tasks.ranking import Ranking, Regression, cosine, spearman
+from workbench.tasks.scoring import RowScore, summarise
+
+PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+"""The prompts that sentence-transformers looks for, in `encode_query` and in `encode_document`."""
+MAX_SEARCHED_PAIRS = 1000
+
+
+class Embeddings(Ranking):
+    name, aliases = "embeddings", ("embedding", "sentence-similarity", "sentence-embeddings", "sentence-transformers")
+    auto_class, output, also_gives = "AutoModel", "sentence_embedding", ("last_hidden_state",)
+    example, sample_labels = ("A dog chases a ball.", "A puppy is playing fetch."), frozenset({"positive"})
+    tolerance = 2.0
+
+    def recognises(self, config: Config) -> bool:
+        return any(step["kind"] == "Pooling" for step in config.get(POOLING, ()))
+
+    def can_score(self, config: Config) -> bool:
+        return not gives_scores(config)
+
+    def sample_file(self, role: str) -> str:
+        """Score on another kind of text than was fitted on, so that a model that has narrowed to one kind shows."""
+        return "reviews-evaluation.tsv" if role == "evaluation" else "similarity-calibration.jsonl"
+
+    def for_scoring(self, examples: Examples, limit: int) -> tuple[Examples, list[str]]:
+        return (examples, []) if examples.pairs else collection.with_queries(examples)
+
+    def for_calibration(self, examples: Examples) -> Examples:
+        """Follow each long document with a few of its words, since the model must go on understanding queries."""
+        found = super().for_calibration(examples)
+        if examples.ids is None:
+            return found
+        both = (dict.fromkeys((text, collection.opening(text))) for text in found.texts)
+        return Examples(texts=[text for pair in both for text in pair])
+
+    def as_read(self, examples: Examples, config: Config) -> Examples:
+        """Return a row for each query and then for each text. The two texts of a pair are two rows."""
+        step = encoder_step(config)
+        pooled = all(each.get("include_prompt", True) for each in config.get(POOLING, ()))
+        named = (step.get("stated", {}).get("prompts") or {}) if examples.queries and pooled else {}
+        query, document = (
+            next((named[x] for x in names if x in named), step.get("prompt")) or "" for names in PROMPT_NAMES.values()
+        )
+        texts = [text for pair in zip(*filter(None, (examples.texts, examples.pairs)), strict=True) for text in pair]
+        return Examples(texts=[query + x.text for x in examples.queries] + [document + text for text in texts])
+
+    def steps(self, config: Config) -> list[Config]:
+        mean = {"word_embedding_dimension": config.get("hidden_size") or config.get("dim") or config.get("d_model")}
+        return config.get(POOLING) or [{"kind": "Transformer"}, {"kind": "Pooling", "pooling_mode": "mean", **mean}]
+
+    def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
+        tokens, notes = super().template(model, original, files)
+        if not self.recognises(read_config(model.folder)):
+            message = "The checkpoint states no pooling, so the embedding is the mean of its tokens."
+            notes.append(Finding.info("data", message))
+        return tokens, notes
+
+    def adapt(self, model: Any, folder: Path) -> None:
+        from workbench.tasks.pooling import Pooling
+
+        if not hasattr(model, "pooling"):
+            steps = self.steps(read_config(folder))
+            setattr(model.config, POOLING, steps)  # so that a pruned copy has it too
+            model.pooling = Pooling(steps, folder)
+
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
+        return model.pooling(result["last_hidden_state"], inputs["attention_mask"])
+
+    def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
+        if examples.queries:
+            by_cosine = encoder_step(files.config).get("stated", {}).get("similarity_fn_name") != "dot"
+            return retrieval.score(retrieval.search(outputs, examples.queries, examples.ids or (), by_cosine), examples)
+        first_pairs: list[Any] = []
+
+        def score_row(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
+            first_pairs.extend([rows] * (len(rows) == 2 and index < MAX_SEARCHED_PAIRS))
+            alike, label = np.mean([cosine(*row) for row in rows]), examples.labels[index] if examples.labels else 0
+            ours, theirs = ((cosine(rows[0][side], rows[-1][side]), label) for side in (0, 1))
+            return RowScore(ours, theirs, float(alike), 1, float(100 - 100 * alike))
+
+        grouped = zip(*[iter(outputs)] * (2 if examples.pairs else 1), strict=True)
+        metrics: Any = {"Spearman": spearman} if examples.labels and examples.pairs else {}
+        scored = summarise((score_row(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
+        others, findings = _as_a_search(first_pairs)
+        return Scored(scored.quality.model_copy(update={"changed": None, "others": others}), (), findings)
+
+    def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
+        pair = {"similarity of the two texts": cosine(*rows)} if len(rows) == 2 else {}
+        return pair | {"cosine to the original": cosine(rows[0], original[0])}
+
+
+def _as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[Finding]]:
+    """Let the first texts search the second ones. Pairs can keep their order in a model that finds other documents."""
+    if len(pairs) < collection.MIN_DOCUMENTS:
+        return {}, []
+    outputs, ids = [pair[side] for side in (0, 1) for pair in pairs], list(map(str, range(len(pairs))))
+    found = retrieval.search(outputs, [Query(text="")] * len(pairs), ids, True)
+    kept = 100 * float(np.mean([retrieval.overlap(x.ours, x.theirs) for x in found]))
+    message = f"In a search, this run keeps only {kept:.0f}% of the original's first ten results."
+    finding = Finding.info("quality-drop", message, "If it is to serve a search, score it on your own documents.")
+    return {retrieval.OVERLAP: (kept, 100)}, [finding] * (100 - kept > retrieval.TOLERATED_OVERLAP)
+
+
+class PooledRegression(Regression):
+    """A sentence-transformers reranker: a bare encoder, whose pooling and last dense step give the score."""
+
+    name, aliases, auto_class = "pooled-regression", (), "AutoModel"
+    also_gives = Embeddings.also_gives
+
+    def recognises(self, config: Config) -> bool:
+        return gives_scores(config)
+
+    def can_score(self, config: Config) -> bool:
+        return gives_scores(config)
+
+    def steps(self, config: Config) -> list[Config]:
+        return config[POOLING]
+
+    def adapt(self, model: Any, folder: Path) -> None:
+        Embeddings().adapt(model, folder)
+
+    def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
+        return Embeddings().result(model, result, inputs)
