@@ -71,6 +71,23 @@ def build(family, auto=transformers.AutoModelForSequenceClassification, **change
     return model
 
 
+def seeing(family, folder, auto=transformers.AutoModelForImageClassification):
+    """Save a model of 20 classes for pictures of 32 by 32 pixels, with its processor."""
+    torch.manual_seed(0)
+    sizes = BERT | {"image_size": 32, "patch_size": 8, "initializer_range": 0.2}
+    if family == "resnet":
+        sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]}
+    names = {index: f"class {index}, kind {index}" for index in range(20)}
+    model = auto.from_config(transformers.AutoConfig.for_model(family, id2label=names, **sizes))
+    for norm in model.modules():
+        if isinstance(norm, torch.nn.BatchNorm2d):
+            for values in (norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var):
+                values.uniform_(0.3, 1)
+    model.eval().save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return model
+
+
 def one_of_each_head():
     heads = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
     models = {head: build("bert", getattr(transformers, f"AutoModelFor{head}")) for head in heads}

@@ -169,9 +169,12 @@ class Bench:
     ) -> dict[str, dict[str, float]]:
         """Return the scores for a text by name, under "original" and under "run". A plain module takes no text.
 
+        For an image model, `text` is the path of a picture.
+
         `on_note` is told if the text had to be cut.
         """
         require_run(run).require_ok("try")
+        text = os.fspath(text) if isinstance(text, os.PathLike) else text
         if not isinstance(text, str) or not isinstance(pair, str | None):
             raise WorkbenchError('predict() takes one text, as in bench.predict(run, "A fine film.").')
         _require_trust(run)

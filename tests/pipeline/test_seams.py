@@ -17,8 +17,7 @@ from workbench.pipeline.transforms.base import Transform, with_weights
 from workbench.targets import TARGETS
 from workbench.targets.base import Target, Written
 from workbench.tasks import TASKS
-from workbench.tasks.base import Task
-from workbench.tasks.classification import Classification
+from workbench.tasks.classification import Classifier
 from workbench.tasks.inputs import Inputs
 
 
@@ -51,11 +50,9 @@ class Squares(Inputs):
         return replace(self, batch_size=shape.batch_size)
 
 
-class Shades(Task):
+class Shades(Classifier):
     name, inputs, auto_class, heads = "shades", Squares, "AutoModelForImageClassification", ("ForImageClassification",)
     prompts, example, label_column = ("Shade", ""), ("0.5", ""), "label"
-    label_names, read_labels = Classification.label_names, Classification.read_labels
-    score, describe = Classification.score, Classification.describe
 
     def encode(self, model, examples):
         return Squares(np.array(examples.texts, float)), []
@@ -71,13 +68,13 @@ def test_a_task_with_inputs_of_its_own(open_bench, tmp_path, monkeypatch):
     (file := tmp_path / "shades.csv").write_text(
         "text,label\n" + "".join(map("{},{}\n".format, shades, labels.tolist()))
     )
-    bench = open_bench(tmp_path / "vit", data=file, calibration=file)
+    bench = open_bench(tmp_path / "vit", task="shades", data=file, calibration=file)
 
     run = bench.run(wb.Recipe(quantize="int8-static", prune="magnitude", sparsity=0.05))
     assert (run.ok, run.job.task, run.quality.rows, run.quality.baseline) == (True, "shades", 40, 100)
     assert {rows for rows, _ in run.verification.shapes} == {1, 2, 3, 5}
     assert run.operators["MatMulIntegerToFloat"] == 12
-    assert "3 channels" in str(run)
+    assert "1 \u00d7 3 \u00d7 8 \u00d7 8 channels" in str(run)
     assert "token" not in str(run).replace("first token", "")
     answers = bench.predict(run, "1.5")
     assert answers["run"] == pytest.approx(answers["original"], abs=0.2)

@@ -17,10 +17,12 @@ import transformers
 
 import workbench as wb
 from workbench.targets import TARGETS
+from workbench.tasks import TASKS
 from workbench.workspace.readme import clients
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["A wing in a slipstream.", "The film was long, and it was dull. " * 60, "Tea"]
+CAT = TASKS["image-classification"].example[0]
 INT8 = wb.Recipe(quantize="int8-dynamic")
 
 
@@ -31,7 +33,7 @@ def optimum(tmp_path_factory):
     python, here = environment / "bin" / "python", Path(torch.__file__).parents[1]
     for part in here.glob("*torch*"):
         (next(environment.glob("lib/*/site-packages")) / part.name).symlink_to(part)
-    packages = [f"torch=={version('torch')}", "optimum-onnx[onnxruntime]", "sentence-transformers"]
+    packages = [f"torch=={version('torch')}", "optimum-onnx[onnxruntime]", "sentence-transformers", "pillow"]
     subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", *packages], check=True)
     return lambda code: subprocess.check_output([python, "-c", code], text=True).splitlines()[-1]
 
@@ -97,14 +99,17 @@ def test_the_clients(open_bench, optimum, node, tmp_path):
 
     for name, model in tiny.one_of_each_head().items():
         runs.append(open_bench(tiny.save(model, tmp_path / name), max_rows=5).run(INT8))
-    python = ""
+    for family, auto in (("resnet", "AutoModelForImageClassification"), ("dinov2", "AutoModel")):
+        tiny.seeing(family, tmp_path / family, getattr(transformers, auto))
+        runs.append(open_bench(tmp_path / family).run(wb.Recipe(quantize="int8-static")))
+    python = f"picture = {CAT!r}\n"
     for run in runs:
         for layout in ("flat", "hub"):
             folder = str(run.save(tmp_path / f"{layout}-{run.id}", layout=layout))
             for _, language, code in clients(run, layout):
                 assert code in Path(folder, "README.md").read_text(encoding="utf-8")
                 python += f"folder = {folder!r}\n{code}\n" * (language == "python")
-                assert language != "js" or node(f"const folder = {folder!r};{code}")
+                assert language != "js" or node(f"const folder = {folder!r}, picture = {CAT!r};{code}")
     assert optimum(python + "print('All ran.')") == "All ran."
 
 

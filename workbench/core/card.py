@@ -1,7 +1,8 @@
 """A run in a few lines, as text and as HTML."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
+from itertools import chain, repeat
 from pathlib import Path
 
 from workbench.core.errors import Finding
@@ -64,7 +65,8 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         ratio = _ratio_text(size.original / size.total, "smaller", "larger")
         figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
     if latency := run.latency:
-        setting = f"{latency.batch_size} \u00d7 {latency.length} {latency.unit}".strip() + f", {latency.threads} thread"
+        shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
+        setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} thread"
         ratio = _ratio_text(latency.speedup, "faster", "slower")
         ratio += " ({:.1f} to {:.1f})".format(*latency.speedup_range) if latency.speedup_range else ""
         value = f"{milliseconds(latency.median_ms)}{' (busy)' * (latency.busy or latency.baseline_busy)}"
@@ -95,7 +97,9 @@ def small_print(run: RunRecord) -> list[str]:
             lines.append(f"Also measured: {'; '.join(others)}.")
     if (check := run.verification) and run.ok:
         pruned = " against the pruned model" * run.recipe.removes_weights
-        compared = f"Checked{pruned} at {len(check.shapes)} shapes, up to length {check.longest:,}"
+        compared = (
+            f"Checked{pruned} at {len(check.shapes)} shapes, up to {check.largest or f'length {check.longest:,}'}"
+        )
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
 
@@ -153,10 +157,22 @@ def as_html(run: RunRecord) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings}</div>'
 
 
-def html_table(header: list[str], rows: list[list[str]]) -> str:
-    def line(tag: str, cells: list[str]) -> str:
+def picture_html(picture: str) -> str:
+    return f'<img alt="" height="64" src="data:image/jpeg;base64,{escape(picture)}"> ' if picture else ""
+
+
+def html_table(header: list[str], rows: list[list[str]], pictures: Sequence[str] = ()) -> str:
+    """Return a table of text. Each of the `pictures` goes into its row's first cell."""
+
+    def line(tag: str, cells: list[str], picture: str = "") -> str:
         if len(cells) == 1 < len(header):
             return f'<tr><td colspan="{len(header)}"><i>{escape(cells[0])}</i></td></tr>'
-        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+        before = chain([picture_html(picture)], repeat(""))
+        return (
+            "<tr>"
+            + "".join(f"<{tag}>{x}{escape(cell)}</{tag}>" for cell, x in zip(cells, before, strict=False))
+            + "</tr>"
+        )
 
-    return f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>"
+    body = map(line, repeat("td"), rows, chain(pictures, repeat("")))
+    return f"<table>{line('th', header)}{''.join(body)}</table>"

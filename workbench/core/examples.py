@@ -1,12 +1,15 @@
 """The examples that a model is scored or calibrated on."""
 
 import random
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from workbench.core.errors import WorkbenchError
+from workbench.core.folders import opened
 from workbench.core.record import Record
 
 SUFFIX = ".examples.json"
@@ -40,6 +43,10 @@ class Examples(Record):
     ids: list[str] | None = Field(default=None, exclude_if=lambda ids: ids is None)
     """Set where the texts are the documents of a collection."""
     queries: list[Query] = Field(default=[], exclude_if=lambda queries: not queries)
+    folder: Path | None = Field(default=None, exclude_if=lambda folder: folder is None)
+    """Set where the texts are the names of files in this folder or zip, such as pictures."""
+    checksums: list[int] | None = Field(default=None, exclude_if=lambda checksums: checksums is None)
+    """The CRC-32 of each of those files."""
 
     @property
     def labelled(self) -> bool:
@@ -52,8 +59,19 @@ class Examples(Record):
     def shown(self, index: int) -> str:
         return " | ".join(column[index][:1000] for column in (self.texts, self.pairs) if column)
 
+    def files(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the name and the content of each example's file."""
+        assert self.folder and self.checksums
+        with opened(self.folder) as folder:
+            for name, checksum in zip(self.texts, self.checksums, strict=True):
+                if name not in folder.files or zlib.crc32(content := folder.files[name].read_bytes()) != checksum:
+                    raise WorkbenchError(
+                        f"{name} in {self.folder} has changed since it was read. Run the recipe again."
+                    )
+                yield name, content
+
     def take(self, indices: Sequence[int]) -> "Examples":
-        columns = {name: x and [x[i] for i in indices] for name, x in self if name != "queries"}
+        columns = {name: x and [x[i] for i in indices] for name, x in self if name not in ("queries", "folder")}
         return self.model_copy(update=columns)
 
     def shuffled(self, limit: int) -> "Examples":

@@ -32,9 +32,13 @@ def files_in(folder: Path) -> list[str]:
 
 @dataclass
 class Folder:
-    name: str
+    path: Path
     files: dict[str, Any]
     """Each file, under its path below the deepest folder that holds them all."""
+
+    @property
+    def name(self) -> str:
+        return self.path.name
 
     def open(self, name: str) -> IO[bytes]:
         return self.files[name].open("rb")
@@ -64,4 +68,4 @@ def opened(path: Path) -> Iterator[Folder]:
 
 def _folder(path: Path, files: dict[str, Any]) -> Folder:
     shared = os.path.commonprefix([name.split("/")[:-1] for name in files])  # noqa: RUF071 - of lists, not of letters
-    return Folder(path.resolve().name, {name.split("/", len(shared))[-1]: file for name, file in files.items()})
+    return Folder(path.resolve(), {name.split("/", len(shared))[-1]: file for name, file in files.items()})

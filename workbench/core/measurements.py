@@ -32,6 +32,8 @@ class Latency(Record):
     threads: int
     unit: str = "tokens"
     """What `length` counts."""
+    shape: str = ""
+    """The size of every axis, where the input is not a row of tokens."""
     speedup_range: tuple[float, float] | None = None
     """The middle half of the speed-ups that single rounds gave."""
     export_ms: float | None = None
@@ -115,6 +117,8 @@ class Verification(Record):
 
     shapes: tuple[tuple[int, int], ...]
     max_error: float
+    largest: str = ""
+    """The size of every axis of the largest batch, where the input is not a row of tokens."""
 
     @property
     def longest(self) -> int:
@@ -143,6 +147,8 @@ class Change(Record):
     label: str | None
     original: str
     answer: str
+    picture: str = ""
+    """A thumbnail of the example, as a JPEG in base64."""
 
 
 class Histogram(Record):

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from workbench.core import Finding, Record, WorkbenchError
 from workbench.core.card import finding_html, html_table
@@ -42,6 +42,8 @@ class ReadOptions(BaseModel, arbitrary_types_allowed=True):
     header_row: int | None = None
     encoding: str | None = None
     max_rows: int = 20_000
+    example: Any = Field(default=None, exclude=True)
+    """A module's example inputs by name, which its data must be like."""
 
 
 class Preview(Record):
@@ -63,6 +65,8 @@ class Preview(Record):
     """A workbook's sheets or a JSON file's splits, with the one that was read first."""
     header_row: int = 0
     """The number of the row that names the columns, or 0."""
+    pictures: list[str] = []
+    """A thumbnail for each row, as a JPEG in base64."""
 
     def summary_html(self) -> str:
         """Return the problem, or else the number of rows and the notes."""
@@ -72,7 +76,7 @@ class Preview(Record):
 
     def _repr_html_(self) -> str:
         roles = {column: f" (as {role})" for role, column in self.columns.items()}
-        table = html_table([name + roles.get(name, "") for name in self.header], self.rows)
+        table = html_table([name + roles.get(name, "") for name in self.header], self.rows, self.pictures)
         return f'<div class="tex2jax_ignore mathjax_ignore">{self.summary_html()}{table}</div>'
 
 
@@ -85,8 +89,11 @@ def is_folder(data: Data) -> bool:
     return is_path(data) and (Path(data).expanduser().is_dir() or Path(data).suffix.lower() == ".zip")
 
 
-def check(data: Data) -> None:
-    if is_path(data):
+def check(data: Data, for_module: bool = False) -> None:
+    if for_module and data is not None:
+        if is_path(data) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
+            raise WorkbenchError("A module has no tokenizer or processor, so its data is tensors or a DataLoader.")
+    elif is_path(data):
         if not (path := Path(data).expanduser()).exists():
             raise WorkbenchError(f"There is no data file {data}. Check the path; the current folder is {Path.cwd()}.")
         if not is_folder(path) and path.stat().st_size > MAX_BYTES:

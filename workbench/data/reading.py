@@ -7,19 +7,22 @@ from typing import Any
 
 from workbench.core import Examples, Finding, WorkbenchError
 from workbench.core.folders import opened
-from workbench.data import ROLES, Data, Preview, ReadOptions, beir, is_folder, is_path, name_of
+from workbench.data import ROLES, Data, Preview, ReadOptions, beir, is_folder, is_path, name_of, pictures
 from workbench.data.columns import Columns, find_columns
 from workbench.data.table import BadSheet, Table, from_memory, read_table
 from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer, with_hidden
+from workbench.tasks.picture_files import thumbnail
 
 SHOWN = 8
-FOLDERS = {"collection": beir.read}
+FOLDERS = {"collection": beir.read, "pictures": pictures.read}
 """The reader for each kind of folder that a task can name."""
 
 
 def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
     if is_folder(data):
         examples, notes = _folder(Path(data).expanduser(), options)
+    elif options.task.folder == "pictures":
+        raise WorkbenchError(f"{options.task.name} reads a folder or a zip of pictures, and not {name_of(data)}.")
     else:
         table = _table(data, options)
         examples, notes = _examples(table, find_columns(table, options), options), table.notes
@@ -45,6 +48,8 @@ def _preview_folder(data: Data, options: ReadOptions) -> Preview:
         found, notes = read(data, options)
     except WorkbenchError as error:
         problem = str(error)
+    if found.folder:
+        return _preview_pictures(found, notes, options)
     rows = [["query", x.text[:200], str(len(x.judged) or "")] for x in found.queries[: SHOWN // 2]]
     rows += [["document", text[:200], ""] for text in found.texts[: SHOWN // 2]]
     counts = [f"They are documents, searched by {len(found.queries):,} queries."]
@@ -58,9 +63,23 @@ def _preview_folder(data: Data, options: ReadOptions) -> Preview:
     )
 
 
+def _preview_pictures(found: Examples, notes: list[Finding], options: ReadOptions) -> Preview:
+    first = found.shuffled(SHOWN)
+    labels = [options.names[x] if options.names else f"class {x + 1}" for x in first.labels or ()] or [""] * SHOWN
+    return Preview(
+        task=options.task.name,
+        header=["Picture", "Label"],
+        rows=[[name, label] for name, label in zip(first.texts, labels, strict=False)],
+        pictures=[thumbnail(*file) for file in first.files()],
+        count=len(found.texts),
+        notes=[note.message for note in notes],
+        problem=None,
+    )
+
+
 def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
-    if is_folder(data):
+    if is_folder(data) or options.task.folder == "pictures":
         return _preview_folder(data, options)
     table, count, problem = Table("", []), None, None
     columns = Columns([], [], dict.fromkeys(ROLES), header_row=options.header_row or 0)

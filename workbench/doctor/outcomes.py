@@ -11,8 +11,8 @@ from workbench.tasks import TASKS
 FASTER = 1.1
 STEADY_MS = 10
 """A smaller model's time is mostly overhead, which no recipe removes."""
-INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", "_int_mm", "int8_dense")
-FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm", "dense")
+INTEGER_PRODUCTS = ("MatMulInteger", "DynamicQuantizeMatMul", "linear_dynamic", "_int_mm", "int8_dense", "QLinear")
+FLOAT_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "aten::addmm", "aten::mm", "dense", "Conv", "FusedConv")
 
 
 def unused_options(asked: Recipe) -> list[Finding]:
@@ -28,6 +28,11 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     """Return a note where a run rests on the bundled sample, or was fitted on the very rows that it is scored on."""
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
     uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
+    if uses and TASKS[job.task].folder == "pictures":
+        count = job.calibration.count if uses == ["fitted"] else job.data.count
+        message = f"This run was {' and '.join(uses)} on the bundled sample. Its {count} pictures can show a broken "
+        message += "model, but they prove almost nothing about accuracy."
+        return [Finding.info("bundled-sample", message, "Give a folder of a few hundred of your own as data.")]
     if uses:
         fix = f"Give your own as {'calibration' if uses == ['fitted'] else 'data'}, since other text can fare worse."
         return [Finding.info("bundled-sample", f"This run was {' and '.join(uses)} on the bundled sample.", fix)]
@@ -39,7 +44,7 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     return [Finding.info("data", message, "Give other rows as calibration to rule that out.")]
 
 
-def review_size(run: RunRecord, known: tuple[Finding, ...] = ()) -> list[Finding]:
+def review_size(run: RunRecord, known: tuple[Finding, ...] = (), convolutional: bool = False) -> list[Finding]:
     """Return findings on how the weights are stored, and on a file that is larger than one would hope."""
     size, findings = run.size, _weights(run.weights) if run.weights else []
     if size and size.compressed_bytes:
@@ -60,7 +65,9 @@ def review_size(run: RunRecord, known: tuple[Finding, ...] = ()) -> list[Finding
             findings.append(Finding.info("not-smaller", message, fix))
         else:
             fix = "Only float linear layers and tables are quantized; these weights are of another kind."
-            findings.append(Finding.warning("not-smaller", message, fix))
+            fix = "Only static INT8, in ONNX, quantizes convolutions." if convolutional else fix
+            static = Repair(label="Use static INT8", changes={"quantize": "int8-static", "target": "onnx"})
+            findings.append(Finding.warning("not-smaller", message, fix, repairs=(static,) * convolutional))
     return findings
 
 
@@ -106,7 +113,7 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     recipe, quality = run.recipe, run.quality
     message = f"This run loses {quality.loss}, more than chance explains."
     if recipe.removes_weights:
-        fix = "Remove less, distil for longer, or calibrate on text like your own."
+        fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
         return Finding.info("quality-drop", message, fix)
     layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
     # Errors add as squares: these layers make up nine tenths of the total.
@@ -145,7 +152,14 @@ def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
 
 def is_slow(run: RunRecord) -> bool:
     compressed = run.recipe.quantize != "none" or run.recipe.removes_weights
-    return compressed and run.latency is not None and run.latency.speedup < FASTER
+    return compressed and run.latency is not None and (run.latency.speedup < FASTER or _slower_convolutions(run))
+
+
+def _slower_convolutions(run: RunRecord) -> bool:
+    """Return whether integer convolutions take longer than the float export's, as small ones often do."""
+    if not (run.latency and run.latency.export_ms and run.recipe.quantize == "int8-static"):
+        return False
+    return run.operators.get("Conv", 0) > 1 and run.latency.median_ms > FASTER * run.latency.export_ms
 
 
 def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions: bool) -> Finding:
@@ -170,6 +184,9 @@ def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions
         fix = "Try another target, or time it at the batch size and length that you serve."
     message = f"It runs at {run.latency.speedup:.2f} times the original's speed. The time goes to {top}."
     finding = Finding.warning if int8 and run.latency.baseline_ms > STEADY_MS else Finding.info
+    if _slower_convolutions(run):
+        half = Repair(label="Store the weights as float16", changes={"quantize": "fp16"})
+        return finding("not-faster", message, "These convolutions are faster in float.", repairs=(half,))
     return finding("not-faster", message, fix)
 
 

@@ -55,7 +55,7 @@ def _fuse(softmax: ir.Node, value_product: ir.Node, biases: dict[tuple[ir.Value,
 def spell_out_attention(graph: ir.Graph) -> None:
     """Replace each stand-in by the few standard operators that it needs, with every shape a constant."""
     for node in [node for node in graph if node.op_type == BLOCK]:
-        add, (*projections, bias) = Builder(node), node.inputs
+        add, projections, bias = Builder(node), node.inputs[:3], (*node.inputs, None)[3]  # a picture has no mask
         split, orders = (
             add.constant([0, 0, node.attributes.get_int("heads"), -1]),
             (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST),

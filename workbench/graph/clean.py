@@ -15,6 +15,7 @@ def clean(model: ir.Model) -> None:
     expose_fused_weights(model.graph)
     split_gemms(model.graph)
     fold_transposes(model.graph)
+    fold_batch_norms(model.graph)
     drop_empty_sublayers(model.graph)
     edit.tidy(model)
     name_products(model.graph)
@@ -82,6 +83,22 @@ def fold_transposes(graph: ir.Graph) -> None:
         replace(node.outputs[0], folded[weight, axes])
 
 
+def fold_batch_norms(graph: ir.Graph) -> None:
+    """Fold each batch norm into the convolution before it. After training it is only a gain and a shift by channel."""
+    for conv in edit.convolutions(graph):
+        norm = sole_user(conv.outputs[0], "BatchNormalization")
+        if norm and all(map(is_constant, norm.inputs[1:])) and not norm.attributes.get_int("training_mode", 0):
+            (gain, shift, mean, variance), (weight, *bias) = map(read, norm.inputs[1:]), filter(None, conv.inputs[1:])
+            gain = gain / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
+            folded = {"weight": (read(weight).T * gain).T, "bias": (sum(map(read, bias)) - mean) * gain + shift}
+            conv.resize_inputs(3)
+            for slot, (name, array) in enumerate(folded.items(), 1):
+                conv.replace_input_with(
+                    slot, Builder(conv).constant(np.ascontiguousarray(array), f"{layer_of(conv)}.{name}.folded")
+                )
+            replace(norm.outputs[0], conv.outputs[0])
+
+
 def drop_empty_sublayers(graph: ir.Graph) -> None:
     """Remove each sub-layer whose output projection is all zeros, since it adds only its bias to the stream."""
     for product in weight_products(graph):
@@ -99,7 +116,7 @@ def drop_empty_sublayers(graph: ir.Graph) -> None:
 def name_products(graph: ir.Graph) -> None:
     """Give each of a module's weight products a layer name of its own, because calibration goes by layer."""
     weights: dict[str, list[ir.Value]] = {}
-    for product in weight_products(graph):
+    for product in (*weight_products(graph), *edit.convolutions(graph)):
         known = weights.setdefault(layer := layer_of(product), [])
         if product.inputs[1] not in known:
             known.append(product.inputs[1])

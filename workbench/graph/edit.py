@@ -54,6 +54,12 @@ def weight_products(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in graph if node.op_type == "MatMul" and is_float_matrix(node.inputs[1])]
 
 
+def convolutions(graph: ir.Graph) -> list[ir.Node]:
+    """Return every convolution whose weights and bias are stored as float32."""
+    stored = [x for x in graph if x.op_type == "Conv" and all(map(is_constant, filter(None, x.inputs[1:])))]
+    return [node for node in stored if node.inputs[1].const_value.dtype == ir.DataType.FLOAT]
+
+
 def bias_of(product: ir.Node) -> tuple[ir.Node, ir.Value] | None:
     """Return the Add that follows a product and the bias vector that it adds, or None."""
     add = sole_user(product.outputs[0], "Add")

@@ -55,6 +55,14 @@ class Original:
     def weights(self, layer: str) -> dict[str, np.ndarray]:
         return {name: x.contiguous().numpy() for name, x in self.module.model.get_submodule(layer).state_dict().items()}
 
+    def bytes_in_convolutions(self) -> int:
+        if self.source.is_graph:
+            from workbench.graph import edit, foreign
+
+            found = edit.convolutions(foreign.read_model(self.source, self.task).graph)
+            return sum(node.inputs[1].const_value.nbytes for node in found)
+        return sum(x.weight.nbytes for x in self.module.modules() if isinstance(x, torch.nn.Conv1d | torch.nn.Conv2d))
+
     def bytes_by_layer(self) -> dict[str, int]:
         """Return the bytes of every module's own weights, as float32."""
         if self.source.is_graph:

@@ -10,11 +10,12 @@ from workbench.core import track
 CHUNK = 2**22
 PATTERNS = {
     "other": r"(?i)norm|\bln_",
+    "convolutions": r"conv(olution|\d*)$|(?<=\.)downsample\.0$",
     "attention": r"(?i)attention|attn",
     "embeddings": r"(?i)embeddings|embed_|\bw[tp]e\b",
     "feed-forward": r"ffn|mlp|intermediate|feed_forward|\bfc\d|\d\.output\.dense",
 }
-PARTS = ("embeddings", "attention", "feed-forward", "other")
+PARTS = ("embeddings", "attention", "feed-forward", "convolutions", "other")
 
 
 def part_of(layer: str) -> str:
@@ -28,7 +29,7 @@ def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
     for layer, size in layers.items():
         parts[part_of(layer)] += size
     parts["other"] += total - parts.total()
-    return {part: parts[part] for part in PARTS}
+    return {part: parts[part] for part in PARTS if parts[part] or part != "convolutions"}
 
 
 def zipped_bytes(files: list[Path]) -> int:

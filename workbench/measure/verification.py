@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core import Fault, Verification
-from workbench.tasks import MASK, Batch, Runner, shape_of
+from workbench.tasks import MASK, Batch, Runner, shape_of, shape_text
 
 TOLERANCE = 1e-3
 CASES = "cases.npz"
@@ -32,7 +32,11 @@ def load_cases(path: Path) -> list[Case]:
 
 
 def place_of(batch: Batch) -> str:
-    return "a batch of {} with length {}".format(*shape_of(batch))
+    return (
+        f"an input of {shape_text(batch)}"
+        if shape_text(batch)
+        else "a batch of {} with length {}".format(*shape_of(batch))
+    )
 
 
 def run_case(run: Runner, case: Case) -> np.ndarray:
@@ -73,7 +77,8 @@ def check_case(run: Runner, case: Case) -> float:
 
 def verify(run: Runner, cases: list[Case]) -> Verification:
     worst = max(check_case(run, case) for case in cases)
-    return Verification(shapes=tuple(dict.fromkeys(shape_of(batch) for batch, _ in cases)), max_error=worst)
+    shapes = {shape_of(batch): shape_text(batch) for batch, _ in cases}
+    return Verification(shapes=tuple(shapes), max_error=worst, largest=shapes[max(shapes, key=lambda x: x[::-1])])
 
 
 def batch_dependence(run: Runner, case: Case) -> float | None:

@@ -17,7 +17,7 @@ from workbench.engine.worker import KEPT
 from workbench.models import last_token, live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
-from workbench.tasks import Batch, Task, read_config
+from workbench.tasks import Batch, Task, read_config, timm
 from workbench.tasks.config import sparse_from
 
 
@@ -126,14 +126,16 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
 
 
 def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
-    options = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
     encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
     auto_class = "AutoModelForTextEncoding" if encoder_only and task.auto_class == "AutoModel" else task.auto_class
+    if timm.PROCESSOR in (config := read_config(folder)):
+        options |= {"config": transformers.ResNetConfig.from_dict(config), "key_mapping": timm.RENAMED}
     model, report = getattr(transformers, auto_class).from_pretrained(
         folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if task.auto_class == "AutoModel" and getattr(model, "pooler", None) is not None:
+    if task.auto_class == "AutoModel" and pruned.has_trained_pooler(model):
         model.pooler = None  # the hidden states do not pass through it, and many checkpoints lack it
         random = [key for key in random if not key.startswith("pooler.")]
     model.ignored_scales = sorted(filter(QUANTIZATION_STATE.search, report["unexpected_keys"]))

@@ -33,6 +33,11 @@ def is_pruned(folder: Path) -> bool:
     return (folder / LAYOUT).exists()
 
 
+def has_trained_pooler(model: Any) -> bool:
+    """Return whether the model ends in a pooler with weights, such as BERT's. A ResNet's only takes an average."""
+    return getattr(model, "pooler", None) is not None and any(True for _ in model.pooler.parameters())
+
+
 def save(model: Any, folder: Path, kept: Kept) -> None:
     """Write the config, weights and layout to `folder`. `kept` numbers the units as they were when it was loaded."""
     earlier: Kept = getattr(model, "kept_units", {})
@@ -68,7 +73,7 @@ def load(folder: Path, attention: str | None = None) -> Any:
     model.tie_weights()
     with safetensors.safe_open(folder / WEIGHTS, "pt") as file:
         stored = {name: file.get_slice(name).get_shape() for name in list(file.keys())}
-    if hasattr(model, "pooler") and not any(name.startswith("pooler.") for name in stored):
+    if has_trained_pooler(model) and not any(name.startswith("pooler.") for name in stored):
         model.pooler = None  # a bare encoder is loaded without it
     seen: set[int] = set()
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):

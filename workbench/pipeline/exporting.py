@@ -106,9 +106,10 @@ def fitted_to_shape(session: Session, model: Model, inputs: Encoded) -> Encoded:
 def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
     """Fit inputs to an export of fixed shape."""
     inputs, length = task.inputs.load(encoded.folder), max(shape.buckets, default=shape.length)
-    cut = sum(each > (length or each) for each in inputs.lengths)
+    pinned = inputs.pinned(shape)
+    cut = sum(before > after for before, after in zip(inputs.lengths, pinned.lengths, strict=False))
     notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) * bool(cut)
-    return inputs.pinned(shape).saved_in(out).model_copy(update={"findings": notes})
+    return pinned.saved_in(out).model_copy(update={"findings": notes})
 
 
 @stage("Probing other shapes", torch=True)

@@ -41,12 +41,13 @@ class Workload:
 def analyse_layers(session: Session, job: Job, recipe: Recipe, keep_in: Path | None = None) -> list[Layer]:
     """Return the layers of the recipe's ONNX export, whatever its target, the most sensitive first.
 
-    For a recipe without quantization, the error is what dynamic INT8 would bring. What Netron is to show of the
+    For a recipe without quantization, the error is what INT8 would bring. What Netron is to show of the
     measurements is written to `keep_in`.
     """
     model = prune(session, load(session, job, recipe.replace(target="onnx")))
     exported, data = export(session, model), fitted_to_shape(session, model, model.calibration)
-    tried = model.recipe.replace(quantize="int8-dynamic") if recipe.quantize == "none" else model.recipe
+    int8 = "int8-static" if model.original.convolutional else "int8-dynamic"
+    tried = model.recipe.replace(quantize=int8) if recipe.quantize == "none" else model.recipe
     tried = tried.replace(keep_float=()).resolved().without_pruning()
     ranges = calibrate(session, replace(model, recipe=tried), exported)
     found = quantize_each(session, exported, tried, ranges, model.task, data, job.threads)

@@ -18,6 +18,7 @@ from workbench.core import (
     Training,
     WorkbenchError,
 )
+from workbench.core.job import EXAMPLE
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
 from workbench.engine import WORKERS, stage
@@ -36,6 +37,10 @@ class Description(Encoded):
     modules: list[str]
     quantized: list[str] = []
     """The layers that PyTorch has already quantized."""
+    convolutional: bool = False
+    """Whether most of its weights are in convolutions."""
+    noise: bool = False
+    """Whether its example is a picture of random numbers."""
     scales: list[str] = []
     """The checkpoint's tensors that come from training with quantization."""
 
@@ -94,6 +99,13 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         finding = quantized.packed_by_pytorch(original.quantized, recipe)
         recipe, cured = recipe.replace(**finding.repairs[0].changes).resolved(), [(finding, finding.repairs[0])]
     _require_layers(recipe.keep_float, original.modules)
+    only_noise = original.noise and job.calibration.name == EXAMPLE
+    if only_noise and recipe.quantize == "int8-dynamic":
+        recipe = recipe.replace(smooth=False)
+    if only_noise and recipe.is_fitted:
+        message = "This recipe is fitted to the model's inputs, and the only one here is a picture of random numbers."
+        finding = Finding.error("no-calibration", message, "Give real inputs as calibration=, such as a DataLoader.")
+        raise StageFailed(message, finding=finding, stage=describe.title)
 
     def encoded(rows: Rows) -> Encoded:
         task = TASKS[job.task]
@@ -129,6 +141,8 @@ def describe(out: Path, source: Source, task: Task) -> Description:
         **inputs.saved_in(out).model_dump(exclude={"findings"}),
         parts=+parts,
         modules=list(layers),
+        convolutional=2 * original.bytes_in_convolutions() > parts.total(),
+        noise=inputs.is_noise(),
         quantized=[] if model is None else list(quantized_layers(model)),
         scales=getattr(model, "ignored_scales", []),
         findings=(*warnings, *notes),

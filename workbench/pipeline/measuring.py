@@ -56,7 +56,7 @@ def measure_size(session: Session, model: Model, built: Written, run: Run) -> Ru
         sources=sources,
         oldest_runtime=built.oldest_runtime,
     )
-    return run.with_findings(*built.findings, *outcomes.review_size(run, built.findings))
+    return run.with_findings(*built.findings, *outcomes.review_size(run, built.findings, model.original.convolutional))
 
 
 def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:

@@ -22,7 +22,7 @@ def predict(
         KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
     ours = [x for x, _ in task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files)]
     answers = {name: task.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))}
-    return answers, _cuts(job, task, shape, asked) if task.reads_data else []
+    return answers, _cuts(job, task, shape, asked) if task.inputs.unit == "tokens" else []
 
 
 def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]:

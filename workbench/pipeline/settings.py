@@ -14,7 +14,7 @@ from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
 from workbench.measure import own_metric
 from workbench.models import hub, live
-from workbench.tasks import ANY_MODEL, TASKS, Task, find_task, read_config, saved_config, task_name
+from workbench.tasks import ANY_MODEL, MODULE_WITH_DATA, TASKS, Task, find_task, read_config, saved_config, task_name
 from workbench.workspace import Session
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -44,6 +44,7 @@ class Settings:
     """The number of the row that names the columns, 0 if there is none, or None to find it."""
     encoding: str | None = None
     metric: Callable[..., float] | None = None
+    _loaders: dict[int, sources.Loader] = field(default_factory=dict, repr=False)
     _snapshots: set[str] = field(default_factory=set, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
@@ -78,8 +79,8 @@ class Settings:
             raise WorkbenchError("No model is named. Give a Hub name such as owner/model, or a folder.")
         if self.metric is not None:
             own_metric.check(self.metric)
-        data.check(self.data)
-        data.check(self.calibration)
+        for given in (self.data, self.calibration):
+            data.check(given, live.is_module(self.model))
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
         """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
@@ -120,24 +121,34 @@ class Settings:
             labels={str(theirs): None if ours is None else str(ours) for theirs, ours in (self.labels or {}).items()},
             max_rows=(role == "evaluation" and self.max_rows) or task.most_rows,
             encoding=self.encoding,
+            example=live.bind(self.model, self.example_inputs)[0] if task is MODULE_WITH_DATA else None,
             sheet=self.sheet if role == "evaluation" else None,
             header_row=self.header_row if role == "evaluation" else None,
         )
 
+    def replayed(self, given: Data) -> Data:
+        """Return the data. A loader that shuffles, or a generator, is made to give the same batches for every run."""
+        if not (live.is_module(self.model) and hasattr(given, "__iter__")) or hasattr(given, "__getitem__"):
+            return given
+        return self._loaders.setdefault(id(given), sources.Loader(given))
+
     def preview(self, session: Session) -> Preview:
         model, task = self._model(session, weights=False)
-        if not task.reads_data:
-            raise WorkbenchError(f"{model.name} is scored on its example inputs, so there is no data to show.")
+        if not task.auto_class:
+            raise WorkbenchError(f"{model.name} is scored on tensors, so there is no data to show.")
         return sources.preview(session, self.data, self.read_options(model, task))
 
     def job(self, session: Session) -> Job:
         """Return what a run is made from, with the model found and the data read."""
         model, task = self._model(session)
-        rows, notes = sources.rows(session, self.data, options := self.read_options(model, task))
+        scored = self.calibration if self.data is None and task is MODULE_WITH_DATA else self.data
+        rows, notes = sources.rows(session, self.replayed(scored), options := self.read_options(model, task))
         derive = self.calibration is None and self.data is not None
         calibration, more = sources.calibration_from(session, rows, task) if derive else None, list[Finding]()
         if calibration is None:
-            calibration, more = sources.rows(session, self.calibration, self.read_options(model, task, "calibration"))
+            calibration, more = sources.rows(
+                session, self.replayed(self.calibration), self.read_options(model, task, "calibration")
+            )
         chosen = {name for name in READ_OPTIONS if getattr(self, name) not in (None, {})}
         return Job(
             model=model,
@@ -154,6 +165,8 @@ class Settings:
     def _task(self, session: Session, model: Source) -> Task:
         if model.kind == "checkpoint":
             return find_task(read_config(model.folder), model.name, self.task)
+        if live.is_module(self.model) and (self.data is not None or self.calibration is not None):
+            return MODULE_WITH_DATA
         return self._task_of_graph(session, model) if model.is_graph else ANY_MODEL
 
     def _task_of_graph(self, session: Session, model: Source) -> Task:

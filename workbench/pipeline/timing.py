@@ -20,7 +20,7 @@ from workbench.pipeline.exporting import export
 from workbench.pipeline.layers import Workload
 from workbench.pipeline.loading import Model, load
 from workbench.targets import Written
-from workbench.tasks import Runner, Task, shape_of
+from workbench.tasks import Runner, Task, shape_of, shape_text
 from workbench.workspace import Run, Session
 
 RUN_SECONDS, BASELINE_SECONDS = 0.9, 1.3
@@ -122,5 +122,6 @@ def _latency(duel: timing.Duel, workload: Workload, scale: Latency | None, rival
         batch_size=rows,
         length=length,
         threads=workload.threads,
+        shape=shape_text(workload.batch()),
         unit=workload.task.inputs.unit,
     )

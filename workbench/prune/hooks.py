@@ -106,9 +106,11 @@ def fast_floats() -> AbstractContextManager[Any]:
 
 
 def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    return batch.get(MASK, torch.ones(next(iter(batch.values())).shape[:2]))
+    """Return the attention mask. A batch without one, such as of pictures, has no padding, and gets a 1 for
+    each row."""
+    return batch.get(MASK, torch.ones(len(next(iter(batch.values())))))
 
 
 def unpadded(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Return one row for each token that is not padding. BigBird adds padding of its own at the end."""
-    return values[:, : mask.shape[1]][mask.bool()]
+    return values.flatten(0, -2) if mask.ndim == 1 else values[:, : mask.shape[1]][mask.bool()]

@@ -9,12 +9,16 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.core.progress import in_lanes
-from workbench.graph.edit import layer_of, weight_products
+from workbench.graph.edit import convolutions, layer_of, sole_user, weight_products
 from workbench.graph.runtime import open_session
 from workbench.tasks import Batch, Inputs
 
 FILE = "ranges.npz"
 PERCENTILE = 95
+RESULT = "result of "
+"""The start of the key for a tensor between convolutions. The other keys are the layers that read a tensor."""
+WORTH_QUANTIZING = 0.1
+"""The share of the weights from which convolutions are quantized. A vision transformer's single one stays in float."""
 
 
 @dataclass
@@ -47,15 +51,39 @@ def summary(x: np.ndarray) -> np.ndarray:
     return np.stack([x.min(-2), x.max(-2), x.mean(-2), np.square(x).mean(-2)])
 
 
-def tap(model: ir.Model) -> dict[str, list[str]]:
-    """Make the input of every linear layer an output of the graph, and return those outputs' names by layer."""
-    taps: dict[str, list[str]] = {}
-    for product in weight_products(model.graph):
-        value = product.inputs[0]
+def heavy_convolutions(graph: ir.Graph) -> list[ir.Node]:
+    """Return the graph's convolutions, if they hold enough of its weights to be worth quantizing."""
+    found, total = convolutions(graph), sum(value.const_value.nbytes for value in graph.initializers.values())
+    return found if sum(node.inputs[1].const_value.nbytes for node in found) > WORTH_QUANTIZING * total else []
+
+
+def integer_results(convs: list[ir.Node]) -> dict[ir.Node, ir.Value]:
+    """Return each node that can work in integers once these convolutions do, with its result after any ReLU."""
+    found: dict[ir.Node, ir.Value] = {}
+    for node in convs[0].graph:
+        follows = node.op_type in ("Add", "MaxPool", "GlobalAveragePool") and set(node.inputs) <= set(found.values())
+        if node in convs or follows:
+            relu = node.op_type in ("Conv", "Add") and sole_user(node.outputs[0], "Relu", "Clip")
+            found[node] = (relu or node).outputs[0]
+    return found
+
+
+def tap(model: ir.Model, results: bool = False) -> dict[str, list[str]]:
+    """Make the input of every layer an output of the graph, channels last, and return those outputs' names by layer."""
+    taps, convs = dict[str, list[str]](), heavy_convolutions(model.graph)
+    wanted = [(layer_of(node), node.inputs[0], node in convs) for node in (*weight_products(model.graph), *convs)]
+    wanted += [(RESULT + x.name, x, True) for x in integer_results(convs).values()] if convs and results else []
+    for key, value, channels_first in wanted:
+        if channels_first:
+            flat = ir.node("Constant", [], {"value_ints": [0, 0, -1]})
+            joined = ir.node("Reshape", [value, flat.outputs[0]])
+            turned = ir.node("Transpose", joined.outputs, {"perm": [0, 2, 1]})
+            model.graph.extend([flat, joined, turned])
+            value = turned.outputs[0]
         if not value.is_graph_output():
             value.dtype = ir.DataType.FLOAT
             model.graph.outputs.append(value)
-        taps.setdefault(layer_of(product), []).append(value.name)
+        taps.setdefault(key, []).append(value.name)
     return taps
 
 
@@ -74,7 +102,7 @@ def activations(session: Any, taps: dict[str, list[str]], batch: Batch) -> dict[
 
 def record(model: ir.Model, weights: Path, inputs: Inputs, threads: int, out: Path) -> None:
     """Write each layer's activation statistics to `out`. A batch has examples of one length, so none is padded."""
-    taps, together = tap(model), len(inputs.in_order(1)[0])
+    taps, together = tap(model, results=True), len(inputs.in_order(1)[0])
     session = open_session(model, 1, weights)
 
     def summaries(group: list[int]) -> dict[str, np.ndarray]:

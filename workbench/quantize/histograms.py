@@ -9,7 +9,7 @@ from workbench.core import Histogram, Recipe, track
 from workbench.graph.edit import layer_of, read
 from workbench.graph.runtime import open_session
 from workbench.quantize import asymmetric_grid, four_bits, int4, int8, symmetric
-from workbench.quantize.calibrate import Ranges, activations, tap
+from workbench.quantize.calibrate import Ranges, activations, heavy_convolutions, tap
 from workbench.quantize.recipes import candidates
 from workbench.tasks import Batch
 
@@ -27,16 +27,17 @@ def histograms(
     model: ir.Model, folder: Path, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int
 ) -> dict[str, dict[str, Histogram]]:
     """Return each layer's two histograms. Weights are in steps of their scale, which differs by channel or group."""
-    taps = tap(model)
+    convs, taps = heavy_convolutions(model.graph), tap(model)
     session = open_session(model, threads, folder)
-    passes = [activations(session, taps, batch) for batch in batches]
+    passes = [activations(session, taps, batch) for batch in batches[: 1 if convs else None]]
     del session
-    found = {}
-    for group in track(int8.sharing_inputs(candidates(model.graph)), "histograms"):
+    found, groups = {}, int8.sharing_inputs(candidates(model.graph)) + [[x] for x in convs]
+    for group in track(groups, "histograms"):
         seen = ranges.get(layer_of(group[0]))
-        factors = int8.factors_for(group, recipe, seen)
+        factors = None if group[0].op_type == "Conv" else int8.factors_for(group, recipe, seen)
         for layer, product in {layer_of(product): product for product in group}.items():
             weight, x = read(product.inputs[1]), np.concatenate([each[layer] for each in passes])
+            weight = weight.reshape(len(weight), -1).T if product.op_type == "Conv" else weight
             if factors is not None:
                 weight, x = weight / factors[:, None], x * factors
             bounds = float(x.min()), float(x.max())

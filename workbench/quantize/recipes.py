@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from workbench.core import Finding, Recipe
+from workbench.core import Finding, Recipe, Repair
 from workbench.core.recipe import AUTO_EMBEDDINGS
 from workbench.graph.edit import layer_of, tidy, weight_products
-from workbench.quantize import embeddings, fp16, int4, int8, tied
-from workbench.quantize.calibrate import Ranges
+from workbench.quantize import convolutions, embeddings, fp16, int4, int8, tied
+from workbench.quantize.calibrate import Ranges, heavy_convolutions
 
 SCHEMES = {
     "int8-dynamic": int8.quantize,
@@ -53,7 +53,10 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> list
         if recipe.quantize == "none" or head not in products or (table in tables and recipe.embeddings not in wider)
     }
     given = set(_weights(model))
-    apply(products, [], recipe, ranges)
+    convs = chosen(heavy_convolutions(model.graph))
+    if recipe.quantize == "int8-static":
+        convolutions.quantize(convs, recipe, ranges)
+    apply(products + convs * (recipe.quantize == "fp16"), [], recipe, ranges)
     served = tied.read_from_head(shared)
     apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)
@@ -85,10 +88,16 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
     order = sorted(sizes, key=sizes.__getitem__, reverse=True)
     parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)
     message = f"Weights that stayed in float take {share:.0%} of the file's {total:,} bytes of weights: {parts}."
-    fix = "Only float32 linear layers and embedding tables outside branches and loops are quantized."
+    fix, repairs = "Only float32 layers and embedding tables outside branches and loops are quantized.", []
+    if order[0] == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
+        fix = (
+            "Only static INT8 quantizes convolutions. "
+            "With ranges found on each call they would be slower than in float."
+        )
+        repairs.append(Repair(label="Use static INT8", changes={"quantize": "int8-static"}))
     # A table that is sliced holds relative positions, as in DeBERTa, and is in float in every healthy model.
     make = Finding.warning if share - sizes.get("Slice", 0) / total >= WORTH_A_WARNING else Finding.info
-    return [make("not-smaller", message, fix, f"{order[0]} node {max(left[order[0]])[1]}")]
+    return [make("not-smaller", message, fix, f"{order[0]} node {max(left[order[0]])[1]}", repairs=repairs)]
 
 
 def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:

@@ -13,7 +13,8 @@ from workbench.core import Recipe, track
 from workbench.graph import files
 from workbench.graph.edit import Builder, bias_of, layer_of, replace, tidy
 from workbench.graph.runtime import open_session, runner
-from workbench.quantize.calibrate import Ranges
+from workbench.quantize import convolutions
+from workbench.quantize.calibrate import Ranges, heavy_convolutions
 from workbench.quantize.embeddings import lookups
 from workbench.quantize.recipes import apply, candidates
 from workbench.tasks import Batch
@@ -28,11 +29,15 @@ def sensitivity(
 ) -> dict[str, float]:
     """Return, for each layer, the root mean square change of the output, in percent of the output's own."""
     products, tables = candidates(model.graph), lookups(model.graph)
-    layers = list(dict.fromkeys(map(layer_of, tables + products)))
+    convs = heavy_convolutions(model.graph) if recipe.quantize in ("int8-static", "fp16") else []
+    layers = list(dict.fromkeys(map(layer_of, tables + convs + products)))
     switch = ir.val(SWITCH, ir.DataType.INT64, [])
     model.graph.inputs.append(switch)
-    twins = [[_twin(node, switch, layers.index(layer_of(node))) for node in nodes] for nodes in (products, tables)]
-    apply(twins[0], twins[1], recipe, ranges)
+    twins = [
+        [_twin(node, switch, layers.index(layer_of(node))) for node in nodes] for nodes in (products, tables, convs)
+    ]
+    apply(twins[0] + twins[2] * (recipe.quantize == "fp16"), twins[1], recipe, ranges)
+    convolutions.quantize(twins[2] * (recipe.quantize != "fp16"), recipe, ranges, results=False)
     tidy(model)
 
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as folder:
@@ -56,7 +61,7 @@ def _centred(output: np.ndarray) -> np.ndarray:
 def _twin(node: ir.Node, switch: ir.Value, index: int) -> ir.Node:
     found = bias_of(node) if node.op_type == "MatMul" else None
     add, end = Builder(node), (found[0] if found else node).outputs[0]
-    copy = add(node.op_type, *node.inputs)
+    copy = add(node.op_type, *node.inputs, **node.attributes)
     twin = add("Add", copy, found[1]) if found else copy
     chosen = add("Where", add("Equal", switch, np.int64(index)), twin, twin)
     replace(end, chosen)

@@ -7,9 +7,11 @@ from workbench.tasks.classification import Classification
 from workbench.tasks.config import Config, read_config, saved_config
 from workbench.tasks.embeddings import Embeddings, PooledRegression
 from workbench.tasks.entities import Entities
-from workbench.tasks.inputs import MASK, Axes, Batch, Encoded, FixedShape, Inputs, Runner, shape_of
+from workbench.tasks.inputs import MASK, Axes, Batch, Encoded, FixedShape, Inputs, Runner, shape_of, shape_text
 from workbench.tasks.language import FillMask, NextToken
+from workbench.tasks.module_data import ModuleWithData
 from workbench.tasks.outputs import AnyModel, Encoder
+from workbench.tasks.pictures import ImageClassification, ImageEmbeddings
 from workbench.tasks.ranking import Regression
 
 TASKS: dict[str, Task] = {
@@ -24,11 +26,17 @@ TASKS: dict[str, Task] = {
         FillMask,
         NextToken,
         Encoder,
+        ImageClassification,
+        ImageEmbeddings,
         AnyModel,
+        ModuleWithData,
     )
 }
 ANY_MODEL = TASKS[AnyModel.name]
 """The task of a model that no other task knows."""
+
+
+MODULE_WITH_DATA = TASKS[ModuleWithData.name]
 
 
 def task_name(name: object) -> str:
@@ -57,6 +65,6 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
     raise WorkbenchError(
         f"{model} is a {kind}, a kind that has no task here. The tasks, "
         "for models that answer in one forward pass, are "
-        f"{', '.join(x for x in TASKS if TASKS[x].reads_data)}. "
+        f"{', '.join(x for x in TASKS if TASKS[x].auto_class)}. "
         "Any other model can be given in Python, as a module with example_inputs."
     )

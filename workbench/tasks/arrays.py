@@ -70,6 +70,13 @@ class Arrays(Inputs):
         arrays[PROBES] = [self.accepted_length or 0, *self.probe_lengths]
         np.savez(folder / FILE, **arrays)
 
+    def is_noise(self) -> bool:
+        """In a real picture, a pixel is far more like its neighbour than like any other."""
+        first = next(iter(self.given.values()))
+        if first.ndim != 4 or first.dtype.kind != "f" or first.shape[2] < 8:
+            return False
+        return bool(np.square(np.diff(first, axis=2)).mean() >= 1.5 * first.var())
+
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
         return shape_of(self.given)[0], length or self.lengths[0]
 

@@ -89,6 +89,8 @@ class Task(ABC):
     reads_data = True
     """False where the model's own example is all that it is scored on."""
     most_rows = 20_000
+    trial_rows = 2400
+    """The most rows that a search scores each trial on. It is enough to resolve half a point."""
     sample = "reviews-{}.tsv"
     """The bundled data, with a place for "evaluation" or "calibration"."""
     sample_labels: Set[str] = frozenset()
@@ -137,7 +139,9 @@ class Task(ABC):
 
     def for_calibration(self, examples: Examples) -> Examples:
         """Return what may be fitted on, of data that is also scored: no label, and no query."""
-        return Examples(texts=examples.texts, pairs=examples.pairs).shuffled(MAX_DERIVED)
+        return examples.model_copy(update={"labels": None, "ids": None, "queries": []}).shuffled(
+            min(MAX_DERIVED, self.most_rows)
+        )
 
     def tolerated(self, quality: Quality) -> float:
         """Return the drop from which a run is said to lose quality."""

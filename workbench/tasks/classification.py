@@ -1,4 +1,4 @@
-"""Text classification: a label for a text or a pair of texts, or several labels at once."""
+"""Classification: one label for an example, or several at once. Here the example is a text or a pair of texts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.core import Change, Examples, Finding, Quality
 from workbench.tasks import labels as reading
-from workbench.tasks.base import MAX_CHANGES, ModelFiles, OutputPairs, Scored, Tensor
+from workbench.tasks.base import MAX_CHANGES, ModelFiles, OutputPairs, Scored, Task, Tensor
 from workbench.tasks.config import Config, label_names
 from workbench.tasks.scoring import RowScore, hellinger, paired_interval, share_interval, softmax, summarise
 from workbench.tasks.text import TextTask
@@ -44,13 +44,9 @@ def _binary_logits(logits: np.ndarray) -> np.ndarray:
     return np.stack([logits, np.zeros_like(logits)], -1)
 
 
-class Classification(TextTask):
-    name, aliases = (
-        "text-classification",
-        ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification"),
-    )
-    auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
-    prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
+class Classifier(Task):
+    """Gives a logit for each label, whatever it reads."""
+
     label_column = r"(gold)?(label|class|target|sentiment|category|polarity|intent)(s|id|name|text)?|y"
 
     def can_score(self, config: Config) -> bool:
@@ -83,7 +79,7 @@ class Classification(TextTask):
         for i in changed[:MAX_CHANGES]:
             label, original, answer = names[labels[i]] if labels else None, names[originals[i]], names[answers[i]]
             changes.append(Change(text=examples.shown(i), label=label, original=original, answer=answer))
-        findings = swapped(originals, np.array(labels), names) if labels else []
+        findings = swapped(originals, np.array(labels), names) if labels and rows >= 3 * len(set(labels)) else []
         return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
@@ -94,6 +90,13 @@ class Classification(TextTask):
         """Return the margin between the two best labels: the answer changes when it crosses zero."""
         best, second = output.topk(2).values.unbind(-1)
         return best - second
+
+
+class Classification(Classifier, TextTask):
+    name = "text-classification"
+    aliases = ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification")
+    auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
+    prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
 
 
 def _score_label_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:

@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench.core import WorkbenchError
 from workbench.core.files import flat_name
+from workbench.tasks import timm
 
 Config = dict[str, Any]
 POOLING = "pooling_steps"
@@ -33,6 +34,8 @@ def read_config(folder: Path) -> Config:
             base, kind = adapter.get("base_model_name_or_path") or "its base model", adapter.get("task_type")
             raise WorkbenchError(MERGE.format(base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
         config = dict(_read(folder / "config.json"))
+        if {"architecture", "pretrained_cfg"} <= config.keys():
+            return timm.as_transformers(config)
         if (folder / "modules.json").exists():
             config[POOLING] = [_read_pooling_step(folder, module) for module in _read(folder / "modules.json")]
             if (file := folder / "config_sentence_transformers.json").exists():

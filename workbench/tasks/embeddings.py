@@ -93,7 +93,7 @@ class Embeddings(Ranking):
         grouped = zip(*[iter(outputs)] * (2 if examples.pairs else 1), strict=True)
         metrics: Any = {"Spearman": spearman} if examples.labels and examples.pairs else {}
         scored = summarise((score_row(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
-        others, findings = _as_a_search(first_pairs)
+        others, findings = as_a_search(first_pairs)
         return Scored(scored.quality.model_copy(update={"changed": None, "others": others}), (), findings)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
@@ -101,7 +101,7 @@ class Embeddings(Ranking):
         return pair | {"cosine to the original": cosine(rows[0], original[0])}
 
 
-def _as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[Finding]]:
+def as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[Finding]]:
     """Let the first texts search the second ones. Pairs can keep their order in a model that finds other documents."""
     if len(pairs) < collection.MIN_DOCUMENTS:
         return {}, []

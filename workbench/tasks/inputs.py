@@ -135,6 +135,10 @@ class Inputs(ABC):
         """Return the examples that pruning is fitted on."""
         return self.head(amount)
 
+    def is_noise(self) -> bool:
+        """Return whether these are pictures of random numbers, on which nothing may be fitted."""
+        return False
+
     def split(self, amount: int) -> tuple[Self, Self]:
         """Return the examples to train on, and others of at most about this total length to test the result on."""
         raise NotImplementedError
@@ -188,3 +192,9 @@ def shape_of(batch: Batch) -> tuple[int, int]:
     """Return the batch size and the length, going by the first input."""
     rows, length, *_ = (*next(iter(batch.values())).shape, 1, 1)
     return rows, length
+
+
+def shape_text(batch: Batch) -> str:
+    """Return the size of every axis of the first input, or "" if that is a row of token ids for each text."""
+    first = next(iter(batch.values()))
+    return "" if first.ndim == 2 and first.dtype.kind in "iu" else " \u00d7 ".join(map(str, first.shape))

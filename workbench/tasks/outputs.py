@@ -52,7 +52,8 @@ class Encoder(OutputMatch, TextTask):
 class AnyModel(OutputMatch):
     """Any module with example inputs, or an ONNX graph with no tokenizer beside it. Its example is all its data."""
 
-    name, inputs, auto_class, output = "module", Arrays, "", "output"
+    name, auto_class, output = "module", "", "output"
+    inputs: type[Inputs] = Arrays
     reads_data, prompts, example = False, ("", ""), ("", "")
 
     def takes(self, config: Config) -> bool:

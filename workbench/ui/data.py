@@ -65,7 +65,7 @@ class DataPanel(w.VBox):
         task, settings = TASKS[found.task], self._bench.settings
         data = escape(f"{short_name(name_of(settings.data))}, read for {self._bench.model_name}")
         self.summary.value = f"<b>{data}.</b> {found.summary_html()}"
-        self.rows.value = html_table(found.header, found.rows)
+        self.rows.value = html_table(found.header, found.rows, found.pictures)
         if settings.data is None or not found.columns:
             return
         sheet = w.Dropdown(options=found.sheets, description="Sheet")

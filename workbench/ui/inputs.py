@@ -25,6 +25,8 @@ MODELS = {
     "Entities": ("dslim/bert-base-NER", 431),
     "Fill-mask": ("distilbert/distilbert-base-uncased", 268),
     "Next word": ("distilbert/distilgpt2", 328),
+    "Pictures": ("microsoft/resnet-50", 102),
+    "Picture embeddings": ("facebook/dinov2-small", 88),
 }
 """The models on offer, by use, each with the megabytes of its float32 weights."""
 FileKind = tuple[int, str, str]
@@ -97,7 +99,7 @@ class Inputs(w.VBox):
         self.batch_size = number("Batch size", "batch_size", 1, settings.batch_size)
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
-        tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].reads_data)]
+        tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].auto_class)]
         task = task_name(settings.task) if settings.task else ""
         self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")

@@ -55,9 +55,9 @@ def _names(runs: list[Any]) -> list[str]:
 def _sizes(axes: Any, runs: list[Any], current: Any) -> None:
     sizes = [current.size.original_parts, *(run.size.parts for run in runs)]
     left = [0.0] * len(sizes)
-    for part, colour in zip(PARTS, (BLUE, ORANGE, GREEN, YELLOW), strict=True):
+    for part, colour in zip(PARTS, (BLUE, ORANGE, GREEN, INK, YELLOW), strict=True):
         widths = [size.get(part, 0) / 1e6 for size in sizes]
-        label = "other parts" if part == "other" else part
+        label = ("other parts" if part == "other" else part) if max(widths) > sum(sizes[0].values()) / 1e9 else None
         axes.barh(range(len(sizes)), widths, left=left, color=colour, label=label, height=0.7, tick_label=_names(runs))
         left = [start + width for start, width in zip(left, widths, strict=True)]
     axes.set(title="Size, MB", ylim=(len(sizes) - 0.4, -0.6))

@@ -1,17 +1,20 @@
-"""The Try it tab: one typed text through both models, and the examples whose answer changed."""
+"""The Try it tab: one text or picture through both models, and the examples whose answer changed."""
 
 from html import escape
+from pathlib import Path
 
 import ipywidgets as w
 
 from workbench.bench import Bench
-from workbench.core.card import html_table
+from workbench.core.card import html_table, picture_html
 from workbench.tasks import ANY_MODEL, TASKS
 from workbench.ui.activity import Activity
+from workbench.ui.inputs import FileField
 from workbench.ui.widgets import button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
 
 MAX_ANSWERS = 6
+PICTURE = 50_000_000, "A JPEG, PNG or WebP picture", "Scale it down."
 
 
 class TryIt(w.VBox):
@@ -19,12 +22,14 @@ class TryIt(w.VBox):
         self._bench, self._activity = bench, activity
         self._run: Run | None = None
         self._filling = False
-        self.text, self.pair = (w.Text(continuous_update=False) for _ in range(2))
+        self.file = FileField("", None, bench.store.folder / "uploads", activity, PICTURE)
+        self.text, self.pair = self.file.path, w.Text(continuous_update=False)
+        self.text.continuous_update, self.file.layout.flex = False, "1"
         on_change(self._ask, self.text, self.pair)
-        self.ask = button("Ask both", "Give the sentence to the original and to this run", self._ask)
+        self.ask = button("Ask both", "Give this to the original and to this run", self._ask)
         self.about, self.answers, self.title, self.changes = hint(), w.HTML(), heading(""), w.HTML()
         changes = styled(w.VBox([self.changes]), "scroll")
-        super().__init__([w.HBox([self.text, self.ask]), self.pair, self.about, self.answers, self.title, changes])
+        super().__init__([w.HBox([self.file, self.ask]), self.pair, self.about, self.answers, self.title, changes])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
         earlier, self._run = self._run, (run := current if current and current.ok else None)
@@ -38,12 +43,13 @@ class TryIt(w.VBox):
         self.text.placeholder, self.pair.placeholder = task.prompts
         show(self.text, task.prompts[0])
         show(self.pair, task.prompts[1])
+        show(self.file.upload, task.folder == "pictures")
         show(self.ask, run)
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
             return
-        given = "what you type" if task.reads_data else "the example inputs"
+        given = {"": "the example inputs", "Picture": "the picture at this path"}.get(task.prompts[0], "what you type")
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
         )
@@ -52,7 +58,8 @@ class TryIt(w.VBox):
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""
         self.title.value = f"{count:,} of {run.quality.rows:,} rows got another answer{listed}"
         rows = [[change.text, change.label or "", change.original, change.answer] for change in run.changes]
-        self.changes.value = html_table(["Text", "Label", "Original", "This run"], rows) if rows else ""
+        header, pictures = ["Example", "Label", "Original", "This run"], [change.picture for change in run.changes]
+        self.changes.value = html_table(header, rows, pictures) if rows else ""
 
     def _ask(self) -> None:
         def question() -> tuple[Run | None, str, str]:
@@ -63,17 +70,24 @@ class TryIt(w.VBox):
             while asked != question():  # the first answer takes seconds, in which the question may change
                 run, text, pair = asked = question()
                 self.answers.value = ""
-                if run and (text.strip() or not TASKS[run.job.task].reads_data):
+                if run and (text.strip() or not TASKS[run.job.task].prompts[0]):
                     notes: list[str] = []
                     answers = self._bench.predict(
                         run, text, pair, progress=self._activity.progress, on_note=notes.append
                     )
                     cut = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
+                    cut += _picture(text) if TASKS[run.job.task].folder == "pictures" else ""
                     self.answers.value = cut + _side_by_side(answers, TASKS[run.job.task].shares)
 
         if not self._filling:
             self.answers.value = ""
             self._activity.start(work)
+
+
+def _picture(path: str) -> str:
+    from workbench.tasks.picture_files import thumbnail
+
+    return picture_html(thumbnail(path, Path(path.strip(' "')).expanduser().read_bytes()))
 
 
 def _side_by_side(answers: dict[str, dict[str, float]], shares: bool) -> str:

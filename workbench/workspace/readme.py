@@ -14,6 +14,8 @@ OPTIMUM = {
     "feature-extraction": ("FeatureExtraction", "feature-extraction", '"A text"'),
     "fill-mask": ("MaskedLM", "fill-mask", 'f"The soup needs {ask.tokenizer.mask_token}."'),
     "text-generation": ("CausalLM", "text-generation", '"Once upon a time", max_new_tokens=20'),
+    "image-classification": ("ImageClassification", "image-classification", "picture"),
+    "image-embeddings": ("FeatureExtraction", "image-feature-extraction", "picture"),
 }  # fmt: skip
 """For each task: Optimum's class, the pipeline's name, and what to ask it."""
 SENTENCE_TRANSFORMERS = {
@@ -26,6 +28,7 @@ JAVASCRIPT = {
     "question-answering": '"Who wrote it?", "Ada wrote it."',
     "token-classification": '"Ada lives in London."',
     "feature-extraction": '"A text"',
+    "image-classification": "picture",
     "fill-mask": "`The soup needs ${ask.tokenizer.mask_token}.`",
 }
 WITH_TENSORS = """import {{ AutoModel, AutoTokenizer }} from "@huggingface/transformers";
@@ -39,6 +42,7 @@ TENSORS = {
     "regression": {"output": "logits", "texts": '["A query"], { text_pair: ["A passage"], '},
 }
 HUB_TASKS = {"embeddings": "sentence-similarity", "regression": "text-ranking", "pooled-regression": "text-ranking"}
+HUB_TASKS["image-embeddings"] = "image-feature-extraction"
 
 
 def text(run: RunRecord, layout: str) -> str:
@@ -56,7 +60,8 @@ def text(run: RunRecord, layout: str) -> str:
         f"| Measured | Against the original | Setting |\n|---|---|---|\n{figures}".strip(),
         _plain(" ".join([*card.small_print(run), f"Timed on {run.environment.get('cpu', 'one CPU')}."])),
         "\n".join(f"- {_plain(finding.message)}" for finding in cautions),
-        "## Use it\n\nBelow, `folder` is the path of this folder, or its name on the Hub.",
+        "## Use it\n\nBelow, `folder` is the path of this folder, or its name on the Hub."
+        + " `picture` is the path of a picture." * run.job.task.startswith("image"),
         *(f"### {client}\n\n```{language}\n{code}\n```" for client, language, code in clients(run, layout)),
         "## The recipe\n\nIt was made with Transformer Workbench.",
         f"```json\n{run.recipe.model_dump_json(exclude_defaults=True)}\n```",
@@ -93,10 +98,11 @@ def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
 def _optimum(run: RunRecord, layout: str) -> str:
     kind, pipeline, question = OPTIMUM[run.job.task]
     options = ', subfolder="onnx"' * (layout == "hub") + ", use_cache=False" * (kind == "CausalLM")
+    reader = "image_processor" if question == "picture" else "tokenizer"
     return (
         f"from optimum.onnxruntime import ORTModelFor{kind}\nfrom transformers import pipeline\n\n"
         f"model = ORTModelFor{kind}.from_pretrained(folder{options})\n"
-        f'ask = pipeline("{pipeline}", model=model, tokenizer=folder)\nprint(ask({question}))'
+        f'ask = pipeline("{pipeline}", model=model, {reader}=folder)\nprint(ask({question}))'
     )
 
 

@@ -3,6 +3,7 @@
 pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and model.pt2, or apache-tvm for model.so
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
+python run_model.py picture.jpg  (for this, pip install transformers pillow)
 """
 
 import argparse
@@ -102,6 +103,19 @@ def tokenize(config: dict[str, Any], *texts: str) -> Inputs:
     return {name: np.array([row] * (RECIPE["fixed_batch"] or 1), dtype=np.int64) for name, row in padded.items()}
 
 
+def process(path: Path) -> Inputs:
+    """Return a picture as the model takes it: upright, in RGB, on white, and through the model's own processor."""
+    from PIL import Image, ImageOps
+    from transformers import AutoImageProcessor
+
+    picture = ImageOps.exif_transpose(Image.open(path))
+    if picture.mode.startswith("I"):
+        picture = picture.convert("I").point(lambda value: value / 257)
+    picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+    pixels = AutoImageProcessor.from_pretrained(FOLDER, backend="pil")(picture, return_tensors="np")["pixel_values"]
+    return {"pixel_values": pixels.astype(np.float32).repeat(RECIPE["fixed_batch"] or 1, 0)}
+
+
 def main() -> None:
     texts, run, cases = read_texts(), load(), dict[str, Inputs]()
     with np.load(FOLDER / "cases.npz") as arrays:
@@ -119,14 +133,18 @@ def main() -> None:
             )
             sys.exit(f"This machine is {error:.3g} away from the saved answers. {fix}")
     print("The saved answers match.")
-    print(f"The export was checked against its original up to a length of {ABOUT['checked_length']}.")
+    extent = ABOUT.get("checked_shape") or f"a length of {ABOUT['checked_length']}"
+    print(f"The export was checked against its original up to {extent}.")
     for warning in ABOUT["warnings"]:
         print("warning:", warning)
 
     inputs = cases["0"]
-    if (FOLDER / "tokenizer.json").exists():
+    has_picture = (FOLDER / "preprocessor_config.json").exists() and bool(sys.argv[1:])
+    if has_picture and not Path(texts[0]).is_file():
+        sys.exit(f"There is no picture {texts[0]}. Give the path of one.")
+    if has_picture or (FOLDER / "tokenizer.json").exists():
         config = json.loads((FOLDER / "config.json").read_bytes())
-        tokens = tokenize(config, *texts)
+        tokens = process(Path(texts[0])) if has_picture else tokenize(config, *texts)
         inputs = {name: tokens[name] for name in inputs}
         output = run(inputs)[0]
         print("output:", output)

@@ -50,6 +50,7 @@ def contents(run: RunRecord, layout: str = "flat") -> dict[str, Path | bytes]:
         "format": 1,
         "oldest_onnxruntime": run.oldest_runtime,
         "checked_length": run.verification and run.verification.longest,
+        "checked_shape": run.verification and run.verification.largest,
         "warnings": [
             f"{x.message} {x.fix}" for x in run.findings if x.severity == "warning" or x.code == "partly-checked"
         ],

@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from workbench import data
 from workbench.core import Examples, Finding, Job, WorkbenchError
@@ -12,13 +13,10 @@ from workbench.pipeline.settings import Settings
 from workbench.tasks import TASKS, collection
 from workbench.workspace import Session
 
-MAX_TRIAL_ROWS = 2400
-"""The most rows that each trial is scored on. It is enough to resolve half a point."""
 MAX_CHARACTERS = 300_000
 """The most text that each trial is scored on, or long rows would leave no time for a second trial."""
 MAX_TRIAL_DOCUMENTS, MAX_TRIAL_PAIRS = 2000, 1200
 MIN_ROWS = 12
-WHOLE_FILE = {"max_rows": 100_000}
 
 
 def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
@@ -41,7 +39,9 @@ def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
 def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
     """Return each text once, leaving out those in `avoid`, so that no row is in two sets."""
 
-    def keys(rows: Examples) -> list[tuple[str, str]]:
+    def keys(rows: Examples) -> list[Any]:
+        if rows.checksums:
+            return rows.checksums
         pairs = rows.pairs or [""] * len(rows.texts)
         return [(text.casefold(), pair.casefold()) for text, pair in zip(rows.texts, pairs, strict=True)]
 
@@ -60,10 +60,11 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
         return _split_queries(session, job, max_drop)
     options, notes = settings.read_options(job.model, task), list(job.notes)
     given = [each for each in (settings.data, settings.calibration) if each is not None]
+    whole = {"max_rows": 100_000 if task.trial_rows > 1000 else options.max_rows + task.most_rows}
     if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
         name, pool = (
             data.name_of(given[0]),
-            sources.examples(session, given[0], options.model_copy(update=WHOLE_FILE))[0],
+            sources.examples(session, settings.replayed(given[0]), options.model_copy(update=whole))[0],
         )
         pool = distinct(pool)
         report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
@@ -71,9 +72,11 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
     else:
         name, reported, options = job.calibration.name, job.data, settings.read_options(job.model, task, "calibration")
         try:
-            pool = sources.examples(session, settings.calibration, options.model_copy(update={"labelled": True}))[0]
+            pool = sources.examples(
+                session, settings.replayed(settings.calibration), options.model_copy(update={"labelled": True})
+            )[0]
         except WorkbenchError as error:  # the file itself was read above, so its labels are at fault
-            pool = sources.examples(session, settings.calibration, options)[0]
+            pool = sources.examples(session, settings.replayed(settings.calibration), options)[0]
             notes.append(Finding.warning("data", f"Labels were ignored. {error}"))
         pool = distinct(pool, avoid=Examples.load(session.store.path_of(job.data)))
         if task.needs_pair and not pool.pairs:
@@ -84,7 +87,7 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
             f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
         )
     characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
-    most = min(MAX_TRIAL_ROWS, settings.max_rows or MAX_TRIAL_ROWS, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
+    most = min(task.trial_rows, settings.max_rows or task.trial_rows, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
     choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
     fitted, chosen = session.store.keep(name, fit, "fitting"), session.store.keep(name, choose, "choosing")
 
@@ -94,7 +97,7 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
     notes.append(Finding.info("search", counts))
     # About two answers change for each one lost, and the standard error should be within half the budget.
     needed = round(800 / max(max_drop, 0.1) / task.answers_per_row)
-    if chosen.count < min(needed, MAX_TRIAL_ROWS) or needed > 2 * MAX_TRIAL_ROWS:
+    if chosen.count < min(needed, task.trial_rows) or needed > 2 * task.trial_rows:
         message = f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
         fix = "Give more calibration rows or a wider budget, and heed the interval."
         notes.append(Finding.warning("too-few-rows", message, fix))

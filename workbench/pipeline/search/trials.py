@@ -58,7 +58,7 @@ class Search:
         self.job, self.report = rows.split(session, settings, goal.max_drop)
         self.trials: list[Any] = []
         self.failures: list[Run] = []
-        self.known_by_heart = False
+        self.known_by_heart = self.convolutional = False
         self.config = saved_config(self.job.model.folder)
         narrows = self.job.model.kind == "checkpoint" and not obstacle(self.config, TASKS[self.job.task])
         self.whole_width = hidden_width(self.config) if narrows and hidden_width(self.config) >= widths.MIN_WIDTH else 0
@@ -72,6 +72,9 @@ class Search:
         if self.job.model.is_graph:
             message = "An ONNX file cannot be pruned, so this search covers quantization alone."
             notes.append(Finding.info("search", message, "Give its PyTorch model to try pruning too."))
+        elif self.convolutional:
+            message = "Convolutions have no heads or neurons to prune, so this search covers quantization alone."
+            notes.append(Finding.info("search", message))
         if not finished:
             fix = "Search again: finished trials and stages are kept."
             notes.append(Finding.info("search", "The time ran out before every trial was made.", fix))
@@ -130,14 +133,15 @@ class Search:
 
     def _explore(self) -> None:
         try:
-            length = load(self.session, self.report, Recipe().resolved()).timed_length
+            model = load(self.session, self.report, Recipe().resolved())
         except StageFailed:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
+        length, self.convolutional = model.timed_length, model.original.convolutional
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
         if (base := self._quantization()) is None:
             return
-        best = base if self.job.model.is_graph else self._pruning(base) or base
+        best = base if self.job.model.is_graph or self.convolutional else self._pruning(base) or base
         if self.whole_width and self.seconds_left() > 0.3 * self.goal.seconds:
             self.known_by_heart = self._original_knows_the_rows()
             best = widths.narrowest(self, best) or best
@@ -156,10 +160,13 @@ class Search:
 
     def _quantization(self) -> Recipe | None:
         """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""
-        int8 = Recipe(quantize="int8-dynamic")
-        tied = TASKS[self.job.task].has_tied_head(self.config)
-        candidates = [int8] if tied else [int8.replace(embeddings="int4"), int8]
-        if self.goal.objective == "size":
+        int8 = Recipe(quantize="int8-static" if self.convolutional else "int8-dynamic")
+        task = TASKS[self.job.task]
+        no_table = task.has_tied_head(self.config) or task.folder == "pictures" or self.convolutional
+        candidates = [int8] if no_table else [int8.replace(embeddings="int4"), int8]
+        if self.convolutional:
+            candidates.append(int8.replace(calibration_method="percentile"))
+        elif self.goal.objective == "size":
             candidates.insert(0, Recipe(quantize="int4-weights"))
         for recipe in candidates:
             run = self.attempt(recipe)
@@ -172,7 +179,7 @@ class Search:
         except StageFailed:
             worst = []
         candidates = [int8.replace(keep_float=worst[:count]) for count in (1, 3, 9) if count < len(worst)]
-        if self.goal.objective == "latency":
+        if self.goal.objective == "latency" and not self.convolutional:
             candidates.append(Recipe(quantize="int4-weights", embeddings="int8"))
         for recipe in [*candidates, Recipe(quantize="fp16")]:
             if self.passes(self.attempt(recipe)):

@@ -22,7 +22,7 @@ class Distillation(Transform):
         return recipe.distill_tokens > 0 and recipe.removes_weights
 
     def check(self, model: Model) -> None:
-        if not model.task.reads_data:
+        if model.task.inputs.unit != "tokens":
             raise WorkbenchError("Distillation makes up text, so it needs a checkpoint with a tokenizer. Leave it out.")
         if model.job.calibration.count < 2:
             raise WorkbenchError("Distillation needs two or more calibration rows, as it keeps some back for a test.")
