@@ -34,8 +34,10 @@ def openvino_int8(folder):
     model.save(str(folder))
     rows = datasets.Dataset.from_dict(dict(model.tokenizer(list(documents.values())[:300], truncation=True)))
     config = OVConfig(quantization_config=OVQuantizationConfig())
-    OVQuantizer.from_pretrained(model[0].auto_model).quantize(rows, folder / "openvino", ov_config=config)
-    return st.SentenceTransformer(str(folder), backend="openvino"), folder / "openvino" / "openvino_model.bin"
+    OVQuantizer.from_pretrained(model[0].auto_model).quantize(rows, folder / "int8", ov_config=config)
+    file = next((folder / "int8").rglob("openvino_model.xml"))
+    options = {"file_name": file.relative_to(folder).as_posix()}
+    return st.SentenceTransformer(str(folder), backend="openvino", model_kwargs=options), file.with_suffix(".bin")
 
 
 def onnx_int8(folder):

@@ -1,6 +1,18 @@
 """Quantize, prune, export and check Hugging Face models for CPU inference."""
 
-from workbench.core import Cancelled, Finding, Latency, Layer, Point, Quality, Recipe, Repair, Weight, WorkbenchError
+from workbench.core import (
+    Cancelled,
+    Finding,
+    Generation,
+    Latency,
+    Layer,
+    Point,
+    Quality,
+    Recipe,
+    Repair,
+    Weight,
+    WorkbenchError,
+)
 from workbench.core.differences import compare
 from workbench.data import Preview
 from workbench.models import load_pruned, save_pruned
@@ -9,6 +21,6 @@ from workbench.ui.display import Workbench
 from workbench.workspace import Run
 
 __all__ = [
-    "Cancelled", "Finding", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe", "Repair", "Run", "Weight",
-    "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned", "save_pruned",
+    "Cancelled", "Finding", "Generation", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe", "Repair",
+    "Run", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned", "save_pruned",
 ]  # fmt: skip

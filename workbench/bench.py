@@ -1,5 +1,6 @@
 """The workbench: a model, its data and its runs, free of widgets."""
 
+import json
 import os
 import threading
 import warnings
@@ -10,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
+from workbench.core.examples import well_formed
 from workbench.core.files import nested_name
 from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
-from workbench.pipeline import predicting, run_recipe, warm_up, zeros
+from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
@@ -108,12 +110,14 @@ class Bench:
         time_budget: float = DEFAULT_SECONDS,
         progress: Listener | None = None,
         on_run: OnRun | None = None,
+        kv_cache: bool = False,
     ) -> Run:
         """Return the run of least "latency" or "size" that loses at most `max_drop` points, in `time_budget` seconds.
 
         `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
+        With `kv_cache`, a language model is searched for as one that writes.
         """
-        goal = Goal(max_drop, objective, time_budget)
+        goal = Goal(max_drop, objective, time_budget, kv_cache)
         with self.working(progress) as session:
             warm_up(torch=self._is_new_model())
             return Search(session, self.settings, goal, on_run).run()
@@ -190,6 +194,38 @@ class Bench:
         for note in notes:
             on_note(note)
         return answers
+
+    def generate(
+        self,
+        run: Run,
+        prompt: str,
+        max_new_tokens: int = 48,
+        *,
+        chat: bool = True,
+        on_token: Callable[[generating.Texts], Any] = id,
+    ) -> generating.Texts:
+        """Let both models write, and return the text of each new token under "original" and under "run".
+
+        Each takes its likeliest token. With `chat`, a model that has a chat template gets the prompt as a message.
+        `on_token` is given all the text so far, as it grows.
+        """
+        require_run(run).require_ok("try")
+        if not run.recipe.kv_cache:
+            raise WorkbenchError("Only a run with kv_cache=True can write. Run its recipe again with that.")
+        if not (isinstance(prompt, str) and prompt.strip() and max_new_tokens in range(1, 1025)):
+            raise WorkbenchError(
+                'generate() takes a prompt and up to 1,024 tokens, as in bench.generate(run, "Hi", 48).'
+            )
+
+        def listen(stage: str, _: float | None) -> None:
+            if stage.startswith("Writing: {"):
+                on_token(json.loads(stage.removeprefix("Writing: ")))
+
+        with self.working(listen) as session:
+            job, task = self.settings.job_of(session, run.job), TASKS[run.job.task]
+            work = partial(generating.write, job, task, run.folder, well_formed(prompt), max_new_tokens, chat)
+            on_token(texts := session.call("Writing", work, torch=True))
+        return texts
 
     def delete(self, run: Run) -> None:
         """Remove a run from the workspace. `restore` brings it back, until the cache is cleared."""

@@ -26,6 +26,7 @@ from workbench.workspace.saved_folder import check_layout
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+KV_CACHE = "Export a language model so that it can write, with a key-value cache."
 Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
 Workspace = Annotated[Path, Option(help="Where runs and the cache are kept.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -83,13 +84,15 @@ def run(
     sparsity: Annotated[float | None, Option(help="The share of the blocks' weights to remove.")] = None,
     width: Annotated[int | None, Option(help="The hidden width to keep, such as 384 of 768.")] = None,
     distill_tokens: Annotated[int | None, Option(help="Then train on so many made-up tokens, such as 200000.")] = None,
+    rounding: Annotated[str | None, Option(help="For int4-weights: nearest or compensated.")] = None,
+    kv_cache: Annotated[bool | None, Option("--kv-cache", help=KV_CACHE)] = None,
     target: Annotated[str | None, Option(help="onnx, torchscript, torch-export or tvm.")] = None,
     lengths: Annotated[str | None, Option(help="Fixed lengths to export for, such as 32,128.")] = None,
     **options: Any,
 ) -> None:
     """Carry out one recipe, verify it and measure it."""
     flags: dict[str, Any] = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity}
-    flags |= {"width": width, "distill_tokens": distill_tokens}
+    flags |= {"width": width, "distill_tokens": distill_tokens, "rounding": rounding, "kv_cache": kv_cache}
     flags |= {"target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
     with _exit_on_error(options["as_json"]):
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
@@ -104,13 +107,16 @@ def search(
     max_drop: Annotated[float, Option(help="The points of quality that may be lost.")],
     objective: Annotated[str, Option(help="What to make least: latency or size.")] = "latency",
     time_budget: Annotated[float, Option(help="Seconds. Run the command again to resume.")] = DEFAULT_SECONDS,
+    kv_cache: Annotated[bool, Option("--kv-cache", help=KV_CACHE)] = False,
     **options: Any,
 ) -> None:
     """Find the fastest model within a budget of quality."""
     with _exit_on_error(options["as_json"]):
         check_layout(options["layout"], "onnx")
         bench, progress, log = _bench(model, options), _stage_printer(), partial(print, file=sys.stderr)
-        result = bench.search(max_drop, objective=objective, time_budget=time_budget, progress=progress, on_run=log)
+        result = bench.search(
+            max_drop, objective=objective, time_budget=time_budget, progress=progress, on_run=log, kv_cache=kv_cache
+        )
         _save_and_report(result, options)
 
 
@@ -191,7 +197,7 @@ def _save_and_report(result: Run, options: dict[str, Any]) -> None:
         result.save(options["out"], layout=options["layout"])
     latency_ms = result.latency and result.latency.median_ms
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes, "latency_ms": latency_ms}
-    fields = {"id", "recipe", "quality", "latency", "findings", "stage", "trials"}
+    fields = {"id", "recipe", "quality", "latency", "generation", "findings", "stage", "trials"}
     summary |= result.model_dump(mode="json", include=fields)
     print(json.dumps(summary) if options["as_json"] else result)
     raise typer.Exit(0 if result.ok else 1)

@@ -99,6 +99,22 @@ def test_the_clients(open_bench, optimum, node, tmp_path):
 
     for name, model in tiny.one_of_each_head().items():
         runs.append(open_bench(tiny.save(model, tmp_path / name), max_rows=5).run(INT8))
+    writer = tiny.save(
+        tiny.build("qwen3", transformers.AutoModelForCausalLM, num_key_value_heads=2, head_dim=32), tmp_path / "qwen"
+    )
+    for model in (writer, tmp_path / "CausalLM"):
+        runs.append(open_bench(model, max_rows=5).run(wb.Recipe(kv_cache=True)))
+        ids, mask = [[0, 0, 7, 8], [9, 10, 11, 12]], [[0, 0, 1, 1], [1, 1, 1, 1]]
+        call = f"generate(torch.tensor({ids}), attention_mask=torch.tensor({mask}), max_new_tokens=20).tolist()"
+        folder = str(runs[-1].save(tmp_path / "writer"))
+        code = (
+            f"import torch, optimum.onnxruntime as o; print(o.ORTModelForCausalLM.from_pretrained({folder!r}).{call})"
+        )
+        original = transformers.AutoModelForCausalLM.from_pretrained(model)
+        assert (
+            json.loads(optimum(code))
+            == original.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), max_new_tokens=20).tolist()
+        )
     for family, auto in (("resnet", "AutoModelForImageClassification"), ("dinov2", "AutoModel")):
         tiny.seeing(family, tmp_path / family, getattr(transformers, auto))
         runs.append(open_bench(tmp_path / family).run(wb.Recipe(quantize="int8-static")))

@@ -6,6 +6,7 @@ import venv
 
 import pytest
 import tiny
+import transformers
 
 import workbench as wb
 
@@ -20,6 +21,12 @@ def test_saved_folders_give_their_answers_on_every_runtime(open_bench, family, t
     runs += [open_bench(x).run(RECIPES[1]) for x in (family("gpt2"), family("distilbert"), qwen)]
     runs.append(open_bench(family("bert")).run(wb.Recipe(quantize="int8-dynamic", prune="structured")))
     runs += [open_bench(family("mpnet")).run(recipe.replace(width=32)) for recipe in RECIPES[1:3]]
+    llama = tiny.save(
+        tiny.build("llama", transformers.AutoModelForCausalLM, tie_word_embeddings=True), tmp_path / "llama"
+    )
+    runs.append(open_bench(llama, max_rows=5).run(RECIPES[3].replace(kv_cache=True, fuse=False)))
+    tiny.seeing("resnet", tmp_path / "resnet")
+    runs.append(open_bench(tmp_path / "resnet").run(RECIPES[2]))
     assert {run.oldest_runtime for run in runs} == {"1.19"}
     folders = [run.save(tmp_path / run.id) for run in runs]
     assert "pip install tokenizers, and onnxruntime" in (folders[0] / "run_model.py").read_text()
@@ -28,6 +35,7 @@ def test_saved_folders_give_their_answers_on_every_runtime(open_bench, family, t
         python = environment / "bin" / "python"
         subprocess.check_call([sys.executable, "-m", "pip", "--python", python, "install", "-q", "tokenizers", runtime])
         for folder in folders:
-            output = subprocess.check_output([python, folder / "run_model.py", "a", "good", "film"], text=True)
+            words = ["a", "good", "film"] * (folder / "tokenizer.json").exists()
+            output = subprocess.check_output([python, folder / "run_model.py", *words], text=True)
             assert "The saved answers match" in output
-            assert "answer:" in output
+            assert "answer:" in output or "text:" in output or not words

@@ -5,6 +5,7 @@ from workbench.core.examples import Examples, ExamplesFile, Query
 from workbench.core.job import Job, OwnMetric, Rows, Source
 from workbench.core.measurements import (
     Change,
+    Generation,
     Histogram,
     Latency,
     Layer,

@@ -64,7 +64,11 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         zipped = f"; {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
         ratio = _ratio_text(size.original / size.total, "smaller", "larger")
         figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
-    if latency := run.latency:
+    if (speed := run.generation) and run.latency:
+        value = f"{speed.tokens_per_second:.0f} tokens/s{' (busy)' * run.latency.busy}"
+        first = f"first token after {milliseconds(speed.first_token_ms)}"
+        figures.append((value, _ratio_text(speed.speedup, "faster", "slower"), first))
+    elif latency := run.latency:
         shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
         setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} thread"
         ratio = _ratio_text(latency.speedup, "faster", "slower")
@@ -88,18 +92,25 @@ def small_print(run: RunRecord) -> list[str]:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
         lines.append(f"Scored on {scored} of {where}.")
-        if rows.name == SAMPLE and quality.value is not None:
+        if rows.name == SAMPLE and rows.labelled:
             lines.append("It is model-labelled and hard, so models score lower than on public sets.")
-        others = [f"{name} {before:.1f} \u2192 {after:.1f}" for name, (after, before) in quality.others.items()]
+        others = [
+            "{} {:.{digits}f} \u2192 {:.{digits}f}".format(name, *both[::-1], digits=3 if 0 < max(both) < 2 else 1)
+            for name, both in quality.others.items()
+        ]
         if quality.value is not None:
             lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
         elif others:
             lines.append(f"Also measured: {'; '.join(others)}.")
+    if (speed := run.generation) and run.latency:
+        timed = f"{speed.new_tokens} tokens after a prompt of {speed.prompt_tokens}, on {run.latency.threads} threads"
+        lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
     if (check := run.verification) and run.ok:
         pruned = " against the pruned model" * run.recipe.removes_weights
         compared = (
             f"Checked{pruned} at {len(check.shapes)} shapes, up to {check.largest or f'length {check.longest:,}'}"
         )
+        compared += f", and over {check.steps} steps with the cache" * bool(check.steps)
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
 

@@ -57,6 +57,22 @@ class Latency(Record):
         return self.model_copy(update=baseline | times | {"speedup": speedup, "speedup_range": bounds})
 
 
+class Generation(Record):
+    """How fast a language model writes, one row at a time. The baselines are the original's in PyTorch."""
+
+    prompt_tokens: int
+    new_tokens: int
+    first_token_ms: float
+    tokens_per_second: float
+    baseline_first_token_ms: float
+    baseline_tokens_per_second: float
+    cache_bytes_per_token: int
+
+    @property
+    def speedup(self) -> float:
+        return self.tokens_per_second / self.baseline_tokens_per_second
+
+
 class Quality(Record):
     """`drop` is positive when worse, and `interval` is its 95% confidence interval.
 
@@ -117,6 +133,8 @@ class Verification(Record):
 
     shapes: tuple[tuple[int, int], ...]
     max_error: float
+    steps: int = 0
+    """Over how many single tokens a key-value cache was checked."""
     largest: str = ""
     """The size of every axis of the largest batch, where the input is not a row of tokens."""
 

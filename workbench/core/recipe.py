@@ -41,6 +41,8 @@ class Recipe(BaseModel):
     smooth: bool = True
     fuse: bool = True
     keep_float: tuple[str, ...] = ()
+    rounding: Literal["nearest", "compensated"] = "nearest"
+    keep_8bit: tuple[str, ...] | None = None
 
     heads: Counts | None = None
     neurons: Counts | None = None
@@ -51,6 +53,7 @@ class Recipe(BaseModel):
 
     lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     fixed_batch: int | None = Field(default=None, ge=1, le=512)
+    kv_cache: bool = False
     repairs: tuple[RepairName, ...] = ()
 
     def __init__(self, *positional: Any, **fields: Any) -> None:
@@ -69,6 +72,12 @@ class Recipe(BaseModel):
             raise WorkbenchError('heads and neurons need prune="structured". Set it, or leave them out.')
         if (self.heads is None) != (self.neurons is None):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
+        if self.quantize != "int4-weights" and (self.rounding != "nearest" or self.keep_8bit):
+            raise WorkbenchError('rounding and keep_8bit need quantize="int4-weights". Set it, or leave them out.')
+        if self.kv_cache and (self.target != "onnx" or self.lengths or self.fixed_batch):
+            raise WorkbenchError(
+                "kv_cache needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
+            )
         for rule in RULES:
             if reason := rule(self):
                 raise WorkbenchError(reason)
@@ -84,6 +93,8 @@ class Recipe(BaseModel):
             fields["sparsity"] = None
         if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
             fields["embeddings"] = "auto"
+        if changed & {"quantize", "rounding"}:
+            fields |= {"rounding": "nearest", "keep_8bit": None}
         if "target" in changed and self.target == "tvm":
             fields["lengths"] = ()
         return Recipe(**fields | changes)
@@ -115,6 +126,7 @@ class Recipe(BaseModel):
         """Whether the result depends on the calibration data."""
         scales = self.quantize == "int8-static" or (self.quantize == "int8-dynamic" and self.smooth)
         trained = self.distill_tokens > 0 and self.removes_weights
+        scales |= self.rounding == "compensated"
         return scales or trained or self.prune not in ("none", "magnitude") or self.width is not None
 
     def to_json(self) -> str:
@@ -145,6 +157,9 @@ class Recipe(BaseModel):
             parts += [name for name, on in options.items() if not on]
         if self.quantize == "int8-static" and self.calibration_method != "minmax":
             parts.append(self.calibration_method)
+        parts += [self.rounding] * (self.rounding != "nearest")
+        if self.keep_8bit:
+            parts.append(f"{len(self.keep_8bit)} in 8 bits")
         if not self.fuse:
             parts.append("unfused")
         if self.embeddings not in ("auto", AUTO_EMBEDDINGS[self.quantize]):
@@ -154,6 +169,8 @@ class Recipe(BaseModel):
         if self.lengths:
             parts.append(f"{'/'.join(map(str, self.lengths))} tokens")
         parts += [repair for repair in self.repairs if repair in CHANGE_OUTPUTS]
+        if self.kv_cache:
+            parts = [*(parts or ["fp32"]), "KV cache"]
         if self.target != "onnx":
             parts.append(self.target)
         return " + ".join(parts) or "fp32"

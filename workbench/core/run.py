@@ -9,7 +9,17 @@ from pydantic import Field
 from workbench.core.errors import Finding, WorkbenchError
 from workbench.core.files import checksum
 from workbench.core.job import Job
-from workbench.core.measurements import Change, Latency, Quality, Size, Training, Trial, Verification, Weight
+from workbench.core.measurements import (
+    Change,
+    Generation,
+    Latency,
+    Quality,
+    Size,
+    Training,
+    Trial,
+    Verification,
+    Weight,
+)
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record
 
@@ -24,6 +34,7 @@ class RunRecord(Record):
     findings: tuple[Finding, ...] = ()
     size: Size | None = None
     latency: Latency | None = None
+    generation: Generation | None = None
     quality: Quality | None = None
     verification: Verification | None = None
     changes: tuple[Change, ...] = ()

@@ -115,6 +115,12 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     if recipe.removes_weights:
         fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
         return Finding.info("quality-drop", message, fix)
+    if recipe.rounding == "compensated":  # 4 bits are expected to cost something
+        return Finding.info("quality-drop", message, "A search finds how many layers need 8 bits to keep a budget.")
+    if recipe.quantize == "int4-weights" and not run.job.model.is_graph:
+        compensate = [Repair(label="Round with compensation", changes={"rounding": "compensated"})]
+    else:
+        compensate = []
     layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
     # Errors add as squares: these layers make up nine tenths of the total.
     shares = np.cumsum([layer.error**2 for layer in layers])
@@ -127,8 +133,14 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     off = {name: True for name in ("per_channel", "reduce_range", "smooth") if not getattr(recipe, name)}
     if off and recipe.quantize.startswith("int8"):
         repairs.append(Repair(label=f"Turn on {', '.join(off)}", changes=off))
-    fix = "Keep the most sensitive layers in float."
-    return Finding.warning("quality-drop", message, fix, worst[0].name if worst else None, repairs=tuple(repairs))
+    fix = (
+        "Keep the most sensitive layers in float."
+        if worst
+        else "The Layers tab, or bench.layers(run), finds the layers at fault."
+    )
+    return Finding.warning(
+        "quality-drop", message, fix, worst[0].name if worst else None, repairs=(*repairs, *compensate)
+    )
 
 
 def _outliers(inputs: Histogram | None) -> str:
@@ -152,6 +164,8 @@ def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
 
 def is_slow(run: RunRecord) -> bool:
     compressed = run.recipe.quantize != "none" or run.recipe.removes_weights
+    if run.generation and run.generation.speedup >= FASTER:
+        return False
     return compressed and run.latency is not None and (run.latency.speedup < FASTER or _slower_convolutions(run))
 
 

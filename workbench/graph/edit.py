@@ -16,6 +16,10 @@ def layer_of(node: ir.Node) -> str:
     return node.metadata_props.get(LAYER, "")
 
 
+def within(layer: str, paths: tuple[str, ...]) -> bool:
+    return any(layer == path or layer.startswith(f"{path}.") for path in paths)
+
+
 def source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
     """Return the node that produces a value, if it is of one of these types."""
     node = value.producer() if value is not None else None

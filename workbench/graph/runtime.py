@@ -14,6 +14,7 @@ import onnxruntime as ort
 from workbench.graph import SPAN_PARTS, files
 from workbench.graph.edit import layer_of
 from workbench.tasks import Batch, Runner
+from workbench.workspace.generate import PAST, first_feed
 
 PROFILED_CALLS = 15
 
@@ -39,6 +40,8 @@ def runner(session: ort.InferenceSession) -> Runner:
     names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
     if first == SPAN_PARTS[0]:
         return lambda batch: np.stack(session.run(SPAN_PARTS, {name: batch[name] for name in names}), -1)
+    if any(name.startswith(PAST) for name in names):
+        return lambda batch: session.run([first], first_feed(session, batch))[0]
     return lambda batch: session.run([first], {name: batch[name] for name in names})[0]
 
 
@@ -48,7 +51,7 @@ def intermediates(path: Path, batch: Batch) -> Iterator[tuple[ir.Node, np.ndarra
     values = [value for node in model.graph for value in node.outputs if value.name]
     model.graph.outputs.extend([value for value in values if not value.is_graph_output()])
     session = open_session(model, 1, path.parent)
-    results = session.run([value.name for value in values], {x.name: batch[x.name] for x in session.get_inputs()})
+    results = session.run([value.name for value in values], first_feed(session, batch))
     return ((value.producer(), x) for value, x in zip(values, results, strict=True) if isinstance(x, np.ndarray))
 
 

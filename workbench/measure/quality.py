@@ -18,14 +18,21 @@ MAX_KEPT_BYTES = 200_000_000
 
 
 def outputs(
-    run: Runner, task: Task, inputs: Inputs, groups: Sequence[Sequence[int]], lanes: int = 1
+    run: Runner, task: Task, inputs: Inputs, groups: Sequence[Sequence[int]], lanes: int = 1, theirs: Any = None
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield each example's number and trimmed output. Each group is one batch, and `lanes` batches run at once."""
+    """Yield each example's number and trimmed output. Each group is one batch, and `lanes` batches run at once.
+
+    `theirs` has the original's saved outputs, when the model is a run.
+    """
     lengths = inputs.lengths
+
+    def trim(index: int, output: np.ndarray) -> np.ndarray:
+        row = output, lengths[index], inputs.key(index)
+        return task.trim(*row) if theirs is None else task.trim_beside(*row, lambda: theirs[str(index)])
 
     def answer(group: Sequence[int]) -> list[tuple[int, np.ndarray]]:
         rows = zip(group, np.atleast_1d(run(inputs.batch(group))), strict=False)
-        trimmed = [(index, task.trim(output, lengths[index], inputs.key(index))) for index, output in rows]
+        trimmed = [(index, trim(index, output)) for index, output in rows]
         for index, output in trimmed:
             if not np.isfinite(output).all():
                 fix = "A value probably overflows, as float16 does at 65,504. Keep more of the model in fp32."
@@ -55,9 +62,12 @@ def save_outputs(run: Runner, task: Task, inputs: Inputs, batch_size: int | None
                 np.save(file, output)
 
 
-def beside_saved(ours: Iterator[tuple[int, np.ndarray]], folder: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each output together with the one that `save_outputs` wrote for the same example."""
+def beside_saved(
+    run: Runner, task: Task, inputs: Inputs, groups: Sequence[Sequence[int]], lanes: int, folder: Path
+) -> OutputPairs:
+    """Yield each output in order, together with the one that `save_outputs` wrote for the same example."""
     with np.load(folder / OUTPUTS) as expected:
+        ours = in_order(outputs(run, task, inputs, groups, lanes, expected))
         yield from ((output, expected[str(index)]) for index, output in ours)
 
 

@@ -10,6 +10,7 @@ from workbench.core import Job, Recipe, StageFailed, Trial
 from workbench.doctor import messages, outcomes
 from workbench.engine import WORKERS, digest, machine
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
+from workbench.pipeline.generating import verify_cache
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
 from workbench.pipeline.timing import measure_latency
@@ -30,6 +31,7 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
         except StageFailed as failure:
             model = after_repair(model, failure)  # which raises the failure again if no repair cures it
     yield (run := verified.noted_on(model.noted_on(run, verified=True)))
+    run = verify_cache(session, model, exported, run)
 
     built = quantize(session, model, exported)
     yield (run := measure_size(session, model, built, run))

@@ -81,6 +81,8 @@ def quantize(session: Session, model: Model, exported: Written) -> Written:
 
 def calibrate(session: Session, model: Model, exported: Written) -> Output | None:
     """Return what the target needs to know of the calibration data for this recipe, if anything."""
+    if model.recipe.rounding == "compensated":
+        return model.rounded
     if not (amount := model.target.calibration_length(model.recipe)):
         return None
     data = fitted_to_shape(session, model, model.calibration)
@@ -89,7 +91,8 @@ def calibrate(session: Session, model: Model, exported: Written) -> Output | Non
 
 def request_for(session: Session, model: Model) -> ExportRequest:
     weights = model.weights.model_copy(update={"repairs": model.recipe.repairs})
-    return ExportRequest(weights, model.task, fitted_to_shape(session, model, model.original), model.recipe.lengths)
+    recipe, example = model.recipe, fitted_to_shape(session, model, model.original)
+    return ExportRequest(weights, model.task, example, recipe.lengths, recipe.kv_cache, recipe.kv_cache and recipe.fuse)
 
 
 def cases_for(session: Session, model: Model) -> Output:

@@ -48,7 +48,7 @@ def analyse_layers(session: Session, job: Job, recipe: Recipe, keep_in: Path | N
     exported, data = export(session, model), fitted_to_shape(session, model, model.calibration)
     int8 = "int8-static" if model.original.convolutional else "int8-dynamic"
     tried = model.recipe.replace(quantize=int8) if recipe.quantize == "none" else model.recipe
-    tried = tried.replace(keep_float=()).resolved().without_pruning()
+    tried = tried.replace(keep_float=(), rounding="nearest", keep_8bit=None).resolved().without_pruning()
     ranges = calibrate(session, replace(model, recipe=tried), exported)
     found = quantize_each(session, exported, tried, ranges, model.task, data, job.threads)
     built = quantize(session, model, exported)

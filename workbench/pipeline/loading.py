@@ -21,11 +21,12 @@ from workbench.core import (
 from workbench.core.job import EXAMPLE
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
-from workbench.engine import WORKERS, stage
+from workbench.engine import WORKERS, Output, stage
 from workbench.measure.size import part_of
 from workbench.models.hub import local_source
 from workbench.targets import TARGETS, Target
-from workbench.tasks import TASKS, Encoded, Task
+from workbench.targets.onnx import cache_obstacle
+from workbench.tasks import TASKS, Encoded, Task, saved_config
 from workbench.workspace import Run, Session
 
 
@@ -63,6 +64,8 @@ class Model:
     unpruned: dict[str, tuple[int, ...]] | None = None
     widths: tuple[int, ...] = ()
     training: Training | None = None
+    rounded: Output | None = None
+    """The integers that compensated rounding chose."""
 
     @property
     def task(self) -> Task:
@@ -87,10 +90,13 @@ class Model:
 def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
     target, cured = TARGETS[recipe.target], list[tuple[Finding, Repair]]()
-    if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs):
+    from_pytorch = recipe.kv_cache or recipe.rounding != "nearest"
+    if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     if reason := target.unavailable():
         raise WorkbenchError(reason)
+    if recipe.kv_cache and (reason := cache_obstacle(saved_config(job.model.folder), job.task)):
+        raise WorkbenchError(f"{reason} Leave kv_cache out.")
     session.guard = partial(_require_unchanged, job.model)
     original = _describe(session, job)
     if original.scales and "float-weights" not in recipe.repairs:
@@ -98,7 +104,8 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
     if original.quantized and "unpack-quantized" not in recipe.repairs:
         finding = quantized.packed_by_pytorch(original.quantized, recipe)
         recipe, cured = recipe.replace(**finding.repairs[0].changes).resolved(), [(finding, finding.repairs[0])]
-    _require_layers(recipe.keep_float, original.modules)
+    for field in ("keep_float", "keep_8bit"):
+        _require_layers(field, getattr(recipe, field) or (), original.modules)
     only_noise = original.noise and job.calibration.name == EXAMPLE
     if only_noise and recipe.quantize == "int8-dynamic":
         recipe = recipe.replace(smooth=False)
@@ -191,12 +198,12 @@ def _require_unchanged(model: Source) -> None:
                 raise StageFailed(finding.message, finding=finding)
 
 
-def _require_layers(paths: tuple[str, ...], modules: list[str]) -> None:
+def _require_layers(field: str, paths: tuple[str, ...], modules: list[str]) -> None:
     added = tuple(f"{module}.{name}" for module in modules for name in ("product", "gain"))  # by export and narrowing
     for path in paths:
         if not path.startswith(added) and not any(f"{module}.".startswith(f"{path}.") for module in modules):
             nearest = ", ".join(get_close_matches(path, modules, cutoff=0))
-            raise WorkbenchError(f"keep_float names {path!r}, which is no layer of this model. Nearest: {nearest}.")
+            raise WorkbenchError(f"{field} names {path!r}, which is no layer of this model. Nearest: {nearest}.")
 
 
 def _repaired(finding: Finding, repair: Repair) -> Finding:

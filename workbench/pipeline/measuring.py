@@ -22,6 +22,8 @@ from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
 
 FLOAT_NOISE = 1e-5
+MANY_LAYERS = 200
+"""Past this, sensitivity takes minutes, and is measured only when it is asked for."""
 ANSWERS = "answers.pkl"
 MAX_SAVED_BYTES = 2_000_000
 """The most bytes of one saved answer. A language model gives a whole vocabulary for each position."""
@@ -84,8 +86,11 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         run = run.with_findings(outcomes.lost_to_length(run))
     elif outcomes.loses_quality(run):
         layers: list[Layer] = []
+        too_slow = model.rounded or len(built.layers) > MANY_LAYERS
         with suppress(StageFailed):  # the loss is reported all the same
-            layers = [] if model.recipe.removes_weights else analyse_layers(session, model.job, model.recipe)
+            layers = (
+                [] if model.recipe.removes_weights or too_slow else analyse_layers(session, model.job, model.recipe)
+            )
         run = run.with_findings(outcomes.quality_drop(run, layers))
     if outcomes.is_slow(run):
         times = profile.using(torch=model.target.needs_torch)(session, model.target, built, Workload.of(session, model))
@@ -142,12 +147,9 @@ def score(
     del cases
     independent = batch_size == 1 and change is not None and change < FLOAT_NOISE
     groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
-    ours = quality.in_order(quality.outputs(run, task, inputs, groups, lanes))
+    both = quality.beside_saved(run, task, inputs, groups, lanes, reference.answers.folder)
     files, examples = ModelFiles(reference.original.folder / "files"), reference.rows.load()
-    pairs, kept = (
-        task.completed(quality.beside_saved(ours, reference.answers.folder), files),
-        list[tuple[np.ndarray, np.ndarray]](),
-    )
+    pairs, kept = (task.completed(both, files), list[tuple[np.ndarray, np.ndarray]]())
     keeps = reference.keep_answers and not examples.queries
     scored = task.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
     if reference.keep_answers:

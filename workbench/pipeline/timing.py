@@ -17,6 +17,7 @@ from workbench.doctor import outcomes
 from workbench.engine import machine
 from workbench.measure import timing
 from workbench.pipeline.exporting import export
+from workbench.pipeline.generating import measure_generation
 from workbench.pipeline.layers import Workload
 from workbench.pipeline.loading import Model, load
 from workbench.targets import Written
@@ -50,7 +51,7 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
         latency = latency.model_copy(update={"against_export": True})
     else:
         latency = _latency(duel("Timing", ours, pytorch, torch=True), workload, earlier, pytorch_ms)
-    return _with_latency(run, latency)
+    return measure_generation(session, model, built, _with_latency(run, latency))
 
 
 def measure_again(session: Session, job: Job, run: Run) -> Run:
@@ -82,6 +83,7 @@ def _with_latency(run: Run, latency: Latency) -> Run:
 def _float_export(session: Session, model: Model) -> Written | None:
     """Return the original's float export, if this run can take turns with it in the light worker."""
     plain = not (model.target.needs_torch or model.recipe.repairs or any(model.target.fixed_shape(model.recipe)))
+    plain &= not model.recipe.kv_cache  # PyTorch is loaded for the writing anyway, and a float export is as large
     with suppress(StageFailed):
         return export(session, replace(model, weights=model.job.model)) if plain else None
     return None

@@ -12,6 +12,7 @@ from workbench.core.progress import in_lanes
 from workbench.graph.edit import convolutions, layer_of, sole_user, weight_products
 from workbench.graph.runtime import open_session
 from workbench.tasks import Batch, Inputs
+from workbench.workspace.generate import first_feed
 
 FILE = "ranges.npz"
 PERCENTILE = 95
@@ -90,7 +91,7 @@ def tap(model: ir.Model, results: bool = False) -> dict[str, list[str]]:
 def _run(session: Any, batch: Batch) -> dict[str, np.ndarray]:
     """Return every output of the graph by name, as a matrix whose columns are its last axis."""
     names = [value.name for value in session.get_outputs()]
-    values = session.run(None, {x.name: batch[x.name] for x in session.get_inputs()})
+    values = session.run(None, first_feed(session, batch))
     return {name: x.reshape(-1, x.shape[-1]) for name, x in zip(names, values, strict=True) if np.ndim(x)}
 
 

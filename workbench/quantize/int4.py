@@ -1,42 +1,61 @@
-"""4-bit weights in groups, in the layout of the runtime's MatMulNBits."""
+"""4-bit weights in groups, in the layout of the runtime's MatMulNBits. The layers that need them get 8 bits."""
+
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from workbench.core import Recipe
 from workbench.core.progress import in_lanes
-from workbench.graph.edit import CONTRIB, Builder, layer_of, read, replace
-from workbench.quantize import four_bits, pack
+from workbench.graph.edit import CONTRIB, Builder, layer_of, read, replace, within
+from workbench.quantize import four_bits, pack, symmetric
 from workbench.quantize.calibrate import Ranges
+from workbench.quantize.compensation import GROUP
+from workbench.quantize.fp16 import to_fp16
 
-GROUP = 32
+WIDE_GROUP = 64
+"""The group of 8-bit weights, which need fewer scales."""
 INT8_ARITHMETIC = 4
 """Lets the kernel round activations to 8 bits, with a scale for each group, which outliers hardly hurt."""
 
 
-def grouped(weight: np.ndarray) -> np.ndarray:
-    """Return an inputs-by-outputs weight as outputs by groups by GROUP, padded with zeros. Nothing is transposed in
+def grouped(weight: np.ndarray, size: int = GROUP) -> np.ndarray:
+    """Return an inputs-by-outputs weight as outputs by groups by `size`, padded with zeros. Nothing is transposed in
     memory, since NumPy is several times quicker across groups than along such short ones."""
-    return np.pad(weight, ((0, -len(weight) % GROUP), (0, 0))).reshape(-1, GROUP, weight.shape[1]).transpose(2, 0, 1)
+    return np.pad(weight, ((0, -len(weight) % size), (0, 0))).reshape(-1, size, weight.shape[1]).transpose(2, 0, 1)
 
 
-def _packed(weight: ir.Value) -> tuple[np.ndarray, np.ndarray]:
-    levels, scales = four_bits(grouped(read(weight)))
-    return np.ascontiguousarray(pack(levels[..., 0::2], levels[..., 1::2])), np.ascontiguousarray(scales[..., 0])
+def _stored(product: ir.Node, recipe: Recipe, rounded: Path | None) -> tuple[int, np.ndarray, np.ndarray]:
+    """Return the bits of a layer's integers, their bytes, and their scales."""
+    layer, weight = layer_of(product), product.inputs[1]
+    if within(layer, recipe.keep_8bit or ()):
+        levels, scales = symmetric(grouped(read(weight), WIDE_GROUP), 127, -1)
+        return 8, levels.view(np.uint8) ^ 128, to_fp16(scales[..., 0], layer)
+    if rounded and (file := rounded / f"{layer}.npz").exists():
+        with np.load(file) as found:
+            levels, scales = grouped(found["levels"].T), found["scales"]
+        levels = (levels + 8).view(np.uint8)
+    else:
+        levels, scales = four_bits(grouped(read(weight)))
+    return 4, pack(levels[..., 0::2], levels[..., 1::2]), scales.reshape(len(scales), -1)
 
 
-def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
-    stored: dict[ir.Value, list[ir.Value]] = {}
-    weights = list(dict.fromkeys(product.inputs[1] for product in products))
-    packed = dict(zip(weights, in_lanes(_packed, weights), strict=True))
+def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges], rounded: Path | None = None) -> None:
+    """Quantize these layers. `rounded` is the folder with the integers of those that were rounded with compensation."""
+    firsts, stored = list({x.inputs[1]: x for x in reversed(products)}.values()), {}
+    for product, (bits, levels, scales) in zip(
+        firsts, list(in_lanes(lambda x: _stored(x, recipe, rounded), firsts)), strict=True
+    ):
+        add, layer = Builder(product), layer_of(product)
+        scale = add.constant(np.ascontiguousarray(scales), f"{layer}.weight.scale")
+        scale = add("Cast", scale, to=ir.DataType.FLOAT) if scales.dtype == np.float16 else scale
+        stored[product.inputs[1]] = (
+            bits,
+            add.constant(np.ascontiguousarray(levels), f"{layer}.weight.groups{bits}"),
+            scale,
+        )
     for product in products:
-        add, (x, weight), layer = Builder(product), product.inputs, layer_of(product)
-        if weight not in stored:
-            levels, scales = packed[weight]
-            stored[weight] = [
-                add.constant(levels, f"{layer}.weight.int4"),
-                add.constant(scales, f"{layer}.weight.scale"),
-            ]
-        inputs, outputs = weight.const_value.shape
-        options = {"K": inputs, "N": outputs, "bits": 4, "block_size": GROUP, "accuracy_level": INT8_ARITHMETIC}
-        replace(product.outputs[0], add("MatMulNBits", x, *stored[weight], domain=CONTRIB, **options))
+        (x, weight), (bits, *operands) = product.inputs, stored[product.inputs[1]]
+        options = dict(zip("KN", weight.const_value.shape, strict=True))
+        options |= {"bits": bits, "block_size": GROUP if bits == 4 else WIDE_GROUP, "accuracy_level": INT8_ARITHMETIC}
+        replace(product.outputs[0], Builder(product)("MatMulNBits", x, *operands, domain=CONTRIB, **options))

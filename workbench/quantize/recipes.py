@@ -1,12 +1,13 @@
 """Applies a recipe's quantization to a float graph."""
 
 from collections import defaultdict
+from pathlib import Path
 
 import onnx_ir as ir
 
 from workbench.core import Finding, Recipe, Repair
 from workbench.core.recipe import AUTO_EMBEDDINGS
-from workbench.graph.edit import layer_of, tidy, weight_products
+from workbench.graph.edit import layer_of, tidy, weight_products, within
 from workbench.quantize import convolutions, embeddings, fp16, int4, int8, tied
 from workbench.quantize.calibrate import Ranges, heavy_convolutions
 
@@ -32,15 +33,11 @@ def already_quantized(model: ir.Model) -> list[Finding]:
     return [Finding.info("already-quantized", message)] if count else []
 
 
-def within(layer: str, paths: tuple[str, ...]) -> bool:
-    return any(layer == path or layer.startswith(f"{path}.") for path in paths)
-
-
 def candidates(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in weight_products(graph) if node.inputs[1].const_value.shape[1] >= MIN_OUTPUTS]
 
 
-def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> list[Finding]:
+def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], rounded: Path | None = None) -> list[Finding]:
     def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
 
@@ -56,7 +53,10 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges]) -> list
     convs = chosen(heavy_convolutions(model.graph))
     if recipe.quantize == "int8-static":
         convolutions.quantize(convs, recipe, ranges)
-    apply(products + convs * (recipe.quantize == "fp16"), [], recipe, ranges)
+    if rounded:
+        int4.quantize(products, recipe, ranges, rounded)
+    else:
+        apply(products + convs * (recipe.quantize == "fp16"), [], recipe, ranges)
     served = tied.read_from_head(shared)
     apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)

@@ -22,13 +22,14 @@ def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
 
 
 def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
-    """Make tied lookups read their quantized head, and return those changed. A 4-bit head's layout cannot be read."""
-    served, tables = [], dict[ir.Value, ir.Value]()
+    """Make tied lookups read their quantized head, and return those changed."""
+    tables = dict[ir.Value, ir.Value]()
     for node, head in tied.items():
         add, ids, stored = Builder(node), node.inputs[1], node.graph.initializers
-        names = ("weight.int4", "weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
-        int4, int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
-        if int4:
+        names = ("weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
+        int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
+        if groups := stored.get(f"{layer_of(head)}.weight.groups4") or stored.get(f"{layer_of(head)}.weight.groups8"):
+            replace(node.outputs[0], _from_groups(add, groups, scale, ids, node.inputs[0].const_value.shape[1]))
             continue
         weight = int8 or fp16 or head.inputs[1]
         if weight not in tables:
@@ -40,5 +41,15 @@ def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
             rows = add("Mul", rows, add("Gather", add("Reshape", scale, [-1, 1]), ids) if read(scale).ndim else scale)
             rows = add("Mul", rows, smoothing) if smoothing else rows
         replace(node.outputs[0], rows)
-        served.append(node)
-    return served
+    return list(tied)
+
+
+def _from_groups(add: Builder, groups: ir.Value, scales: ir.Value, ids: ir.Value, width: int) -> ir.Value:
+    """Return the words' rows of a head that is stored for MatMulNBits, which holds each word's weights together."""
+    levels, steps = (add("Cast", add("Gather", x, ids), to=ir.DataType.FLOAT) for x in (groups, scales))
+    flat = add("Concat", add("Shape", ids), [-1], axis=0)
+    levels, steps, zero = add("Unsqueeze", levels, [-1]), add("Unsqueeze", steps, [-2, -1]), np.float32(128)
+    if groups.name.endswith("4"):  # each byte holds two neighbours, with the first in its low half
+        high = add("Floor", add("Mul", levels, np.float32(1 / 16)))
+        levels, zero = add("Concat", add("Sub", levels, add("Mul", high, np.float32(16))), high, axis=-1), np.float32(8)
+    return add("Slice", add("Reshape", add("Mul", add("Sub", levels, zero), steps), flat), [0], [width], [-1])

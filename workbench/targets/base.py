@@ -20,6 +20,9 @@ class ExportRequest:
     task: Task
     example: Encoded
     lengths: tuple[int, ...]
+    kv_cache: bool = False
+    fuse: bool = False
+    """Set only with a cache. Any other export is fused afterwards, so that one serves both choices."""
 
     def inputs(self) -> Inputs:
         return self.task.inputs.load(self.example.folder)

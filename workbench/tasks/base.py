@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -177,6 +177,10 @@ class Task(ABC):
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         """Return as much of one row's output as `score` needs."""
         return output
+
+    def trim_beside(self, output: np.ndarray, length: int, key: Any, theirs: Callable[[], np.ndarray]) -> np.ndarray:
+        """Trim a run's output. `theirs` gives what was kept of the original's, should that decide what to keep."""
+        return self.trim(output, length, key)
 
     def trim_for_display(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         """Return as much of one row's output as `describe` needs."""

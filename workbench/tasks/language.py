@@ -1,24 +1,38 @@
-"""Language models: the words behind masks, and each next token. The text is its own label, and nothing is generated."""
+"""Language models: the words behind masks, and each next token. The text is its own label."""
 
 import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
-from workbench.core import Change, Examples
-from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor, kl_divergence
+from workbench.core import Change, Examples, Finding, Source
+from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor, kl_divergence
 from workbench.tasks.config import Config
+from workbench.tasks.inputs import Inputs
 from workbench.tasks.scoring import RowScore, share, softmax, summarise
 from workbench.tasks.text import TextTask
 from workbench.tasks.tokens import KEY
 
 MASKED = 0.15
 SHOWN = 20
+DRAWS = 64
+DRAWN_IDS, DRAWN_LOGS = slice(3, 3 + DRAWS), slice(3 + DRAWS, None)
 
 
 def perplexity(rows: np.ndarray) -> float:
     return float(np.exp(min(700, rows[:, 2].sum() / max(rows[:, 1].sum(), 1))))
+
+
+def _kl(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """Return the sum over the tokens of the KL divergence, in nats: the mean log ratio at the original's draws."""
+    return float((theirs[:, DRAWN_LOGS] - ours[:, DRAWN_LOGS]).mean(-1).sum())
+
+
+KL = {"KL divergence": lambda rows: max(0.0, float(rows[:, 3].sum() / max(rows[:, 1].sum(), 1)))}
 
 
 class Language(TextTask):
@@ -31,23 +45,43 @@ class Language(TextTask):
         return bool(config.get("tie_word_embeddings", True))
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
-        """Return each token's predicted id, right id and loss. Keeping all its logits would fill the disk."""
+        return self._summary(output, key, None)
+
+    def trim_beside(self, output: np.ndarray, length: int, key: Any, theirs: Callable[[], np.ndarray]) -> np.ndarray:
+        return self._summary(output, key, theirs()[:, DRAWN_IDS].astype(int))
+
+    def _summary(self, output: np.ndarray, key: np.ndarray, drawn: np.ndarray | None) -> np.ndarray:
+        """Return each token's predicted id, right id and loss, and then some ids with their log-probabilities.
+
+        Keeping all its logits would fill the disk. The ids are drawn from the original's prediction, so that they
+        stand for it in the KL divergence.
+        """
         asked = np.flatnonzero(key >= 0)
         logits = output[asked]
         logits -= logits.max(-1, keepdims=True)
-        best, right = logits.argmax(-1), logits[np.arange(len(asked)), key[asked]]
-        return np.stack([best, key[asked], np.log(np.exp(logits, out=logits).sum(-1)) - right], -1)
+        odds = np.exp(logits)
+        total, places = odds.sum(-1, keepdims=True), np.arange(len(asked))
+        if drawn is None:  # evenly spaced along the cumulative probability, from a seeded start
+            spots = (np.arange(DRAWS) + np.random.default_rng(key[asked]).random((len(asked), 1))) / DRAWS
+            rows = ((row.cumsum(dtype=float), x) for row, x in zip(odds, spots, strict=True))
+            drawn = np.array([sums.searchsorted(x * sums[-1]) for sums, x in rows], int).reshape(-1, DRAWS)
+        drawn, logs = drawn[: len(asked)], np.log(total)
+        first = [logits.argmax(-1), key[asked], logs[:, 0] - logits[places, key[asked]]]
+        return np.column_stack([*first, drawn, logits[places[:, None], drawn] - logs]).astype(np.float32)
 
     def distance(self, ours: Tensor, theirs: Tensor, mask: Tensor) -> Tensor:
         return kl_divergence(ours, theirs)[mask].mean()
 
     def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
         """Return a wrong token, with the loss of an even guess."""
-        return theirs * (0, 1, 0) + (-1, 0, np.log(files.config["vocab_size"]))
+        guess, even = theirs.copy(), np.log(files.config["vocab_size"])
+        guess[:, 0], guess[:, 2], guess[:, DRAWN_LOGS] = -1, even, -even
+        return guess
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
-            figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum()) for x in (ours, theirs)]
+            ours, theirs = ours.astype(float), theirs.astype(float)
+            figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum(), _kl(x, theirs)) for x in (ours, theirs)]
             differ, change = np.flatnonzero(ours[:, 0] != theirs[:, 0]), None
             if len(differ):
                 columns = ours[:, 1], theirs[:, 0], ours[:, 0]
@@ -57,7 +91,7 @@ class Language(TextTask):
             divergence = 50 * np.square(ours[:, 2] - theirs[:, 2]).sum() / max(len(ours), 1)
             return RowScore(figures[0], figures[1], len(ours) - len(differ), len(ours), divergence, change)
 
-        return summarise((score_row(index, *pair) for index, pair in enumerate(outputs)), self.metrics)
+        return summarise((score_row(index, *pair) for index, pair in enumerate(outputs)), self.metrics | KL)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         shares, ids = softmax(rows[0]), np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
@@ -107,8 +141,14 @@ class NextToken(Language):
         """An encoder would see the token that it is to predict."""
         return bool(config.get("is_decoder")) or not FillMask().recognises(config)
 
+    def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
+        if (settings := model.folder / "generation_config.json").exists():
+            shutil.copyfile(settings, files / settings.name)
+        return super().template(model, original, files)
+
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         encoded = super().tokenize(tokenizer, Examples(texts=examples.texts), limit)
+        encoded.pop("token_type_ids", None)  # GPT-2 would add a word's vector for them, and is never given any
         encoded[KEY] = [[*ids[1:], -1] for ids in encoded["input_ids"]]
         return encoded
 

@@ -139,7 +139,11 @@ class App(w.HBox):
     def _search(self) -> None:
         def work() -> str:
             goal, progress = self.goal, self.activity.progress
-            options = {"objective": goal.objective.value, "time_budget": 60 * goal.minutes.value}
+            options = {
+                "objective": goal.objective.value,
+                "time_budget": 60 * goal.minutes.value,
+                "kv_cache": self.controls.kv_cache,
+            }
             return self._show(self.bench.search(goal.max_drop.value, **options, progress=progress, on_run=self.refresh))
 
         self.tabs.selected_index = 0

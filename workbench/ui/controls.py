@@ -12,13 +12,14 @@ from workbench.pipeline.transforms import TRANSFORMS
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
 from workbench.targets import TARGETS
+from workbench.targets.onnx import cache_obstacle
 from workbench.tasks import ANY_MODEL, Config, find_task
 from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
     "int8-dynamic": ("INT8 dynamic", "8-bit weights; input ranges found on each call."),
     "int8-static": ("INT8 static", "8-bit weights; input ranges fixed in advance."),
-    "int4-weights": ("INT4 weights", "The smallest file, but not the fastest."),
+    "int4-weights": ("INT4 weights", "The smallest file, and the fastest to write text."),
     "fp16": ("FP16", "Half the size, at the same speed."),
 }
 EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
@@ -92,7 +93,7 @@ class Controls(w.VBox):
 
     def __init__(self) -> None:
         self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
-        transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS}
+        transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS if each.name}
         self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
         self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
         width = w.BoundedIntText(384, min=8, max=16_384, step=32, description="to width")
@@ -100,6 +101,11 @@ class Controls(w.VBox):
         self.width = Amount("Narrow", width, Narrowing.about)
         self.distill = Amount("Distil", tokens, Distillation.about)
         self._cannot_narrow: str | None = None
+        self.compensate = Option(
+            w.Checkbox(description="Compensate the rounding", indent=False), "Slower to make, and loses far less."
+        )
+        self.cache = Option(_checkbox("Key-value cache"), "Lets it write text.", "It needs ONNX, with no fixed length.")
+        self._writes = False
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
@@ -124,19 +130,22 @@ class Controls(w.VBox):
         only_block = "The block shape applies to block pruning only."
         self.block = self.options["block"] = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
-        quantizing = [self.quantize, self.embeddings, self.tables, self.floats]
-        super().__init__([heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill])
+        quantizing = [self.quantize, self.compensate, self.embeddings, self.tables, self.floats]
+        super().__init__(
+            [heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill, self.cache]
+        )
         on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
-        on_change(self.update, self.width.on, self.distill.on)
+        on_change(self.update, self.width.on, self.distill.on, self.lengths)
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
     def follow_model(self, config: Config | None, task: str | None) -> None:
         """Offer narrowing only where it works. `config` is None for a model that has not been downloaded yet."""
-        self._cannot_narrow, whole = None, hidden_width(config or {})
+        self._writes, self._cannot_narrow, whole = False, None, hidden_width(config or {})
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
             if config is not None:
-                self._cannot_narrow = obstacle(config, find_task(config, "", task) if config else ANY_MODEL)
+                found = find_task(config, "", task) if config else ANY_MODEL
+                self._cannot_narrow, self._writes = obstacle(config, found), not cache_obstacle(config, found.name)
         if (whole or 16_384) != self.width.number.max:
             self.width.number.max = max(8, whole or 16_384)
             self.width.number.value = whole // 2 or self.width.number.value
@@ -160,6 +169,10 @@ class Controls(w.VBox):
         self.sparsity.disabled = self.prune.value == "none"
         show(self.sparsity, not self.sparsity.disabled)
         self.width.update(self._cannot_narrow)
+        show(self.width, not self._writes)  # no such model can be narrowed, and the cache takes the room
+        show(self.cache, self._writes)
+        self.cache.enable(self._writes and target == "onnx" and not self.lengths.value.strip())
+        show(self.compensate, self.quantize.value == "int4-weights")
         smaller = self.prune.on.value or self.width.value
         self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
         for name in ("per_channel", "reduce_range", "smooth"):
@@ -167,6 +180,10 @@ class Controls(w.VBox):
         self.options["calibration_method"].enable(self.quantize.value == "int8-static")
         self.floats.value = f"{len(self.keep_float)} layers stay in float, as ticked under Layers."
         show(self.floats, self.keep_float)
+
+    @property
+    def kv_cache(self) -> bool:
+        return self.cache.control.value and not self.cache.control.disabled
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -179,5 +196,9 @@ class Controls(w.VBox):
             width=self.width.value,
             distill_tokens=self.distill.value or 0,
             keep_float=self.keep_float,
+            rounding="compensated"
+            if self.compensate.control.value and self.quantize.value == "int4-weights"
+            else "nearest",
+            kv_cache=self.kv_cache,
             **{name: option.control.value for name, option in self.options.items() if not option.control.disabled},
         )

@@ -25,6 +25,7 @@ MODELS = {
     "Entities": ("dslim/bert-base-NER", 431),
     "Fill-mask": ("distilbert/distilbert-base-uncased", 268),
     "Next word": ("distilbert/distilgpt2", 328),
+    "Chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", 538),
     "Pictures": ("microsoft/resnet-50", 102),
     "Picture embeddings": ("facebook/dinov2-small", 88),
 }

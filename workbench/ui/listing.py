@@ -30,6 +30,8 @@ def difference(run: Run, other: Run) -> str | None:
         run.quality and other.quality and run.quality.metric != other.quality.metric
     ):
         return "another metric"
+    if run.recipe.kv_cache != other.recipe.kv_cache:
+        return "timed as it writes" if run.recipe.kv_cache else "no cache, so not timed as it writes"
     if run.timed_alike != other.timed_alike:
         return "another machine"
     return "another timing setting" if shapes[0] != shapes[1] else None
@@ -60,6 +62,11 @@ def rows(runs: list[Run]) -> list[list[str]]:
         if run.ok and run.size and latency and quality:
             speedup = f"{latency.speedup:.1f}\u00d7" + " busy" * (latency.busy or latency.baseline_busy)
             cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
+            if speed := run.generation:
+                cells[1:] = [
+                    f"{speed.tokens_per_second:.0f} tokens/s",
+                    f"{speed.speedup:.1f}\u00d7" + " busy" * latency.busy,
+                ]
             cells += [quality.shown(quality.figure), quality.change(quality.drop)]
         groups.setdefault(heading, []).append([run.id, run.name, *cells])
     return [row for heading, members in groups.items() for row in (["", heading], *members)]

@@ -63,30 +63,43 @@ def _sizes(axes: Any, runs: list[Any], current: Any) -> None:
     axes.set(title="Size, MB", ylim=(len(sizes) - 0.4, -0.6))
 
 
+def _speeds(run: Any) -> tuple[float, float]:
+    """Return the run's latency and the original's or, for a run that writes, their tokens a second."""
+    if speed := run.generation:
+        return speed.tokens_per_second, speed.baseline_tokens_per_second
+    return run.latency.median_ms, run.latency.baseline_ms
+
+
 def _latencies(axes: Any, runs: list[Any], current: Any) -> None:
-    medians = [current.latency.baseline_ms, *(run.latency.median_ms for run in runs)]
+    medians = [_speeds(current)[1], *(_speeds(run)[0] for run in runs)]
     spreads = [current.latency.baseline_spread_ms, *(run.latency.spread_ms for run in runs)]
     colours = [GREY, *(PURPLE if run.id == current.id else GREY for run in runs)]
-    errors = [spread / 2 for spread in spreads]
+    errors = None if current.generation else [spread / 2 for spread in spreads]
     axes.barh(range(len(medians)), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
-    axes.set(title="Latency, ms", xlim=0, ylim=(len(medians) - 0.4, -0.6), yticks=[])
+    axes.set(
+        title="Tokens a second" if current.generation else "Latency, ms",
+        xlim=0,
+        ylim=(len(medians) - 0.4, -0.6),
+        yticks=[],
+    )
 
 
 def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Point]]:
     """Draw quality against latency, and return each point's label and place, the most important first."""
-    quality, points = current.quality, [(current.latency.baseline_ms, 0.0)]
+    quality, points = current.quality, [(_speeds(current)[1], 0.0)]
     labels = [("original", (points[0][0], quality.after(0)))]
     axes.plot(*labels[0][1], "s", color=GREY, markersize=5)
     for index, run in enumerate(sorted(runs, key=lambda run: run.id != current.id)):
-        points.append((run.latency.median_ms, -run.quality.drop))
+        points.append((_speeds(run)[0], -run.quality.drop))
         place, colour = (points[-1][0], quality.after(run.quality.drop)), GREY if index else PURPLE
         axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
         legend = dict(enumerate(["this run", "the others"])).get(index)
         axes.plot(*place, "o", color=colour, markersize=5, label=legend, zorder=2 if index else 3)
         labels.append((f"#{run.number}", place))
-    front = [(latency, quality.after(-gain)) for latency, gain in pareto_front(points)]
+    sign = -1 if current.generation else 1  # more tokens a second are better
+    front = [(sign * x, quality.after(-gain)) for x, gain in pareto_front([(sign * x, y) for x, y in points])]
     axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front (unbeaten)")
-    axes.set_title("Quality against latency, ms")
+    axes.set_title("Quality against tokens a second" if current.generation else "Quality against latency, ms")
     axes.set_ylabel(quality.metric, parse_math=False)
     axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner

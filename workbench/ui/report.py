@@ -28,6 +28,7 @@ FIELDS = (
     *("run", "model", "task", "data", "recipe", "ok", "size_bytes", "original_bytes"),
     *("median_ms", "spread_ms", "speedup", "batch_size", "length", "threads"),
     *("metric", "value", "baseline", "agreement", "drop", "drop_low", "drop_high", "rows", "findings", "cpu"),
+    *("tokens_per_second", "first_token_ms", "cache_bytes_per_token"),
 )
 
 
@@ -58,7 +59,7 @@ def as_csv(runs: list[Run]) -> str:
         row = {"run": run.number, "model": run.job.model.name, "task": run.job.task, "data": run.job.data.name}
         row |= {"recipe": repr(run.recipe), "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}
         row |= {"size_bytes": run.size_bytes, "original_bytes": run.size and run.size.original}
-        row |= dict(run.latency or ()) | dict(run.quality or ()) | run.environment
+        row |= dict(run.latency or ()) | dict(run.generation or ()) | dict(run.quality or ()) | run.environment
         row |= dict(zip(("drop_low", "drop_high"), run.quality.interval if run.quality else (), strict=False))
         table.writerow({name: _escape_formula(value) for name, value in row.items()})
     return file.getvalue()

@@ -1,6 +1,7 @@
 """The Try it tab: one text or picture through both models, and the examples whose answer changed."""
 
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 
 import ipywidgets as w
@@ -61,6 +62,9 @@ class TryIt(w.VBox):
         header, pictures = ["Example", "Label", "Original", "This run"], [change.picture for change in run.changes]
         self.changes.value = html_table(header, rows, pictures) if rows else ""
 
+    def _show_texts(self, texts: dict[str, list[str]]) -> None:
+        self.answers.value = _written(texts["original"], texts["run"])
+
     def _ask(self) -> None:
         def question() -> tuple[Run | None, str, str]:
             return self._run, self.text.value, self.pair.value
@@ -70,7 +74,9 @@ class TryIt(w.VBox):
             while asked != question():  # the first answer takes seconds, in which the question may change
                 run, text, pair = asked = question()
                 self.answers.value = ""
-                if run and (text.strip() or not TASKS[run.job.task].prompts[0]):
+                if run and run.recipe.kv_cache and text.strip():
+                    self._bench.generate(run, text, on_token=self._show_texts)
+                elif run and (text.strip() or not TASKS[run.job.task].prompts[0]):
                     notes: list[str] = []
                     answers = self._bench.predict(
                         run, text, pair, progress=self._activity.progress, on_note=notes.append
@@ -82,6 +88,19 @@ class TryIt(w.VBox):
         if not self._filling:
             self.answers.value = ""
             self._activity.start(work)
+
+
+def _written(*sides: list[str]) -> str:
+    """Return the two texts side by side, with the first token at which they part marked."""
+    apart = next((at for at, (a, b) in enumerate(zip_longest(*sides)) if a != b), None)
+    cells = (
+        "".join(f"<mark>{escape(x)}</mark>" if at == apart else escape(x) for at, x in enumerate(side))
+        for side in sides
+    )
+    row = "".join(f'<td style="width:50%;white-space:pre-wrap;vertical-align:top">{cell}</td>' for cell in cells)
+    note = "They agree on every token." if apart is None else f"They part at token {apart + 1}, which is marked."
+    table = f'<table style="width:100%"><tr><th>Original</th><th>This run</th></tr><tr>{row}</tr></table>'
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}{note}</div>'
 
 
 def _picture(path: str) -> str:

@@ -97,7 +97,9 @@ def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
 
 def _optimum(run: RunRecord, layout: str) -> str:
     kind, pipeline, question = OPTIMUM[run.job.task]
-    options = ', subfolder="onnx"' * (layout == "hub") + ", use_cache=False" * (kind == "CausalLM")
+    options = ', subfolder="onnx"' * (layout == "hub") + ", use_cache=False" * (
+        kind == "CausalLM" and not run.recipe.kv_cache
+    )
     reader = "image_processor" if question == "picture" else "tokenizer"
     return (
         f"from optimum.onnxruntime import ORTModelFor{kind}\nfrom transformers import pipeline\n\n"

@@ -4,9 +4,12 @@ pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and m
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
 python run_model.py picture.jpg  (for this, pip install transformers pillow)
+python run_model.py "A prompt" --new-tokens 100 [--chat]  (with a key-value cache; for --chat, pip install transformers)
 """
 
 import argparse
+import functools
+import itertools
 import json
 import os
 import runpy
@@ -22,6 +25,7 @@ import numpy as np
 FOLDER = Path(__file__).parent
 RECIPE = json.loads((FOLDER / "recipe.json").read_bytes())
 ABOUT = json.loads((FOLDER / "export.json").read_bytes())
+GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if RECIPE.get("kv_cache") else {}
 TOLERANCE = 0.05
 """Of the largest output. Integer kernels round a little differently from one processor to the next."""
 Inputs = dict[str, np.ndarray]
@@ -31,19 +35,25 @@ def release(version: str) -> list[int]:
     return [int(part) for part in version.split(".")[:2]]
 
 
+@functools.cache
+def open_session() -> Any:
+    import onnxruntime
+
+    oldest = ABOUT["oldest_onnxruntime"] or "1.19"
+    if release(onnxruntime.__version__) < release(oldest):
+        sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
+    return onnxruntime.InferenceSession(
+        next(x for x in (FOLDER / "model.onnx", FOLDER / "onnx/model.onnx") if x.exists())
+    )
+
+
 def load() -> Callable[[Inputs], Any]:
     """Every format takes its inputs by name."""
     if RECIPE["target"] == "onnx":
-        import onnxruntime
-
-        oldest = ABOUT["oldest_onnxruntime"] or "1.19"
-        if release(onnxruntime.__version__) < release(oldest):
-            sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
-        session = onnxruntime.InferenceSession(
-            next(x for x in (FOLDER / "model.onnx", FOLDER / "onnx/model.onnx") if x.exists())
-        )
+        session = open_session()
 
         def run(inputs: Inputs) -> Any:
+            inputs = GENERATE["first_feed"](session, inputs) if GENERATE else inputs
             outputs = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})
             return np.stack(outputs[:2], -1) if session.get_outputs()[0].name == "start_logits" else outputs[0]
 
@@ -63,12 +73,17 @@ def load() -> Callable[[Inputs], Any]:
     return lambda inputs: model(**{name: torch.tensor(array) for name, array in inputs.items()}).numpy()
 
 
-def read_texts() -> list[str]:
-    """Return one text or a pair. Words without quotes are one text, and two quoted texts are a pair."""
+def read_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", default=["A small model that gives the same answers."])
     parser.add_argument("--pair", nargs="+")
-    given = parser.parse_args()
+    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--chat", action="store_true", help="give the prompt as a message, by the chat template")
+    return parser.parse_args()
+
+
+def read_texts(given: argparse.Namespace) -> list[str]:
+    """Return one text or a pair. Words without quotes are one text, and two quoted texts are a pair."""
     if len(given.words) == 2 and not given.pair and any(" " in text for text in given.words):
         return given.words
     return [" ".join(words) for words in (given.words, given.pair) if words]
@@ -116,8 +131,35 @@ def process(path: Path) -> Inputs:
     return {"pixel_values": pixels.astype(np.float32).repeat(RECIPE["fixed_batch"] or 1, 0)}
 
 
+def write(prompt: str, count: int, chat: bool) -> None:
+    """Continue the prompt with the likeliest token each time, and say how fast that went."""
+    import tokenizers
+
+    configs = [
+        json.loads(x.read_bytes()) for x in (FOLDER / "generation_config.json", FOLDER / "config.json") if x.exists()
+    ]
+    limit = configs[-1].get("max_position_embeddings") or configs[-1]["n_positions"]
+    ids, ends = list(encode([prompt], limit - 1).ids), GENERATE["end_ids"](*configs)
+    if chat:
+        from transformers import AutoTokenizer
+
+        message = [{"role": "user", "content": prompt}]
+        ids = AutoTokenizer.from_pretrained(FOLDER).apply_chat_template(
+            message, add_generation_prompt=True, return_dict=False
+        )
+    stream, start = GENERATE["greedy"](GENERATE["Writer"](open_session()), ids), timeit.default_timer()
+    new = list(
+        itertools.takewhile(lambda token: token not in ends, itertools.islice(stream, min(count, limit - len(ids))))
+    )
+    seconds = timeit.default_timer() - start
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
+    print("text:", (tokenizer.compile() if release(tokenizers.__version__) >= [1, 0] else tokenizer).decode(new))
+    print(f"{len(new)} tokens in {seconds:.2f} s, with the prompt")
+
+
 def main() -> None:
-    texts, run, cases = read_texts(), load(), dict[str, Inputs]()
+    given = read_arguments()
+    texts, run, cases = read_texts(given), load(), dict[str, Inputs]()
     with np.load(FOLDER / "cases.npz") as arrays:
         for key, array in arrays.items():
             cases.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array
@@ -138,6 +180,8 @@ def main() -> None:
     for warning in ABOUT["warnings"]:
         print("warning:", warning)
 
+    if GENERATE:
+        return write(" ".join(texts), given.new_tokens, given.chat)
     inputs = cases["0"]
     has_picture = (FOLDER / "preprocessor_config.json").exists() and bool(sys.argv[1:])
     if has_picture and not Path(texts[0]).is_file():

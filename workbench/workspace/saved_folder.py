@@ -14,7 +14,7 @@ from workbench.core import RunRecord, Source, WorkbenchError
 from workbench.core.files import NESTED, nested_name
 from workbench.workspace import readme
 
-SCRIPT = Path(__file__).with_name("run_model.py")
+SCRIPT, GENERATE = (Path(__file__).with_name(name) for name in ("run_model.py", "generate.py"))
 RECIPE, ABOUT, README = "recipe.json", "export.json", "README.md"
 LAYOUTS = ("flat", "hub")
 SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
@@ -57,7 +57,10 @@ def contents(run: RunRecord, layout: str = "flat") -> dict[str, Path | bytes]:
     }
     written = {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
     graphs = "onnx/" * (layout == "hub")
-    copied = {graphs * x.name.startswith("model.onnx") + nested_name(x.name): x for x in (*shipped, SCRIPT)}
+    copied = {
+        graphs * x.name.startswith("model.onnx") + nested_name(x.name): x
+        for x in (*shipped, SCRIPT, *[GENERATE] * run.recipe.kv_cache)
+    }
     return {**copied, **written, README: readme.text(run, layout).encode()}
 
 

@@ -16,6 +16,8 @@ DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
 MOST_OVERSTATED = 1.35
 """docs/search.md gives the measurements behind this."""
+QUERY_MARGIN = 1.25
+"""A drop that rests on judged queries counts so many times, since a hundred of them leave it uncertain by a point."""
 
 
 def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:

@@ -16,6 +16,8 @@ from workbench.workspace import Session
 MAX_CHARACTERS = 300_000
 """The most text that each trial is scored on, or long rows would leave no time for a second trial."""
 MAX_TRIAL_DOCUMENTS, MAX_TRIAL_PAIRS = 2000, 1200
+PREDICTED_PER_SECOND = 40
+"""The characters that a language model is scored on, for each second of the budget. It predicts every token."""
 MIN_ROWS = 12
 
 
@@ -49,7 +51,7 @@ def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
     return examples.take(sorted(first[key] for key in first.keys() - set(keys(avoid) if avoid else ())))
 
 
-def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, Job]:
+def split(session: Session, settings: Settings, max_drop: float, seconds: float) -> tuple[Job, Job]:
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     if not (task := TASKS[job.task]).reads_data:
@@ -87,7 +89,13 @@ def split(session: Session, settings: Settings, max_drop: float) -> tuple[Job, J
             f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
         )
     characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
-    most = min(task.trial_rows, settings.max_rows or task.trial_rows, max(MIN_ROWS, int(MAX_CHARACTERS / characters)))
+    affordable = seconds * PREDICTED_PER_SECOND if task.name == "text-generation" else MAX_CHARACTERS
+    if task.name == "text-generation":
+        whole_report = session.file_of(reported).load()
+        count = max(MIN_ROWS, int(affordable * reported.count / sum(map(len, whole_report.texts))))
+        if count < reported.count:
+            reported = session.store.keep(reported.name, whole_report.shuffled(count), "reporting")
+    most = min(task.trial_rows, settings.max_rows or task.trial_rows, max(MIN_ROWS, int(affordable / characters)))
     choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
     fitted, chosen = session.store.keep(name, fit, "fitting"), session.store.keep(name, choose, "choosing")
 

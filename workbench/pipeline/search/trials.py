@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import score_of_original
-from workbench.pipeline.search import judge, rows, widths
+from workbench.pipeline.search import bits, judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
 from workbench.targets import TARGETS, Target
@@ -40,6 +41,7 @@ class Goal:
     max_drop: float
     objective: str
     seconds: float
+    kv_cache: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_drop, int | float) or not math.isfinite(self.max_drop):
@@ -55,9 +57,13 @@ class Search:
     def __init__(self, session: Session, settings: Settings, goal: Goal, on_run: Callable[[Run], Any] | None) -> None:
         self.session, self.goal, self.on_run = session, goal, on_run
         self.deadline = time.monotonic() + 0.95 * goal.seconds  # the rest is for reporting on the winner
-        self.job, self.report = rows.split(session, settings, goal.max_drop)
+        self.job, self.report = rows.split(session, settings, goal.max_drop, goal.seconds)
+        self.deadline -= 0.05 * goal.seconds * (self.job.task == "text-generation")
         self.trials: list[Any] = []
         self.failures: list[Run] = []
+        self.settled: dict[str, float] = {}
+        """The drops as they stood when pruning ended. Later trials must not undo a choice that there is no
+        time to redo."""
         self.known_by_heart = self.convolutional = False
         self.config = saved_config(self.job.model.folder)
         narrows = self.job.model.kind == "checkpoint" and not obstacle(self.config, TASKS[self.job.task])
@@ -106,9 +112,13 @@ class Search:
     def drops(self) -> dict[str, float]:
         answers = retrieval.TOP if self.job.data.queries else TASKS[self.job.task].answers_per_row
         estimates = zip(self.trials, judge.estimates([run.quality for run in self.trials], answers), strict=True)
-        return {run.id: judge.rounded(drop / self.overstatement(run), run.quality) for run, drop in estimates}
+        return {
+            run.id: judge.rounded(drop / self.overstatement(run), run.quality) for run, drop in estimates
+        } | self.settled
 
     def overstatement(self, run: Run) -> float:
+        if self.job.data.queries and self.job.data.labelled:
+            return 1 / judge.QUERY_MARGIN
         return judge.overstatement(run.training) if self.known_by_heart else 1
 
     def seconds_left(self) -> float:
@@ -133,30 +143,28 @@ class Search:
 
     def _explore(self) -> None:
         try:
-            model = load(self.session, self.report, Recipe().resolved())
+            model = load(self.session, self.report, Recipe(kv_cache=self.goal.kv_cache).resolved())
         except StageFailed:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
         length, self.convolutional = model.timed_length, model.original.convolutional
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
+        elsewhere = None
+        with suppress(StageFailed):  # done now, so that little is left to do when the time has run out
+            elsewhere = score_of_original(self.session, model)
+        if self.job.task == "text-generation" and not self.job.model.is_graph:
+            return bits.fewest_bits(self, tuple(name for name in model.original.modules if name and "." not in name))
         if (base := self._quantization()) is None:
             return
         best = base if self.job.model.is_graph or self.convolutional else self._pruning(base) or base
+        self.settled = self.drops()
         if self.whole_width and self.seconds_left() > 0.3 * self.goal.seconds:
-            self.known_by_heart = self._original_knows_the_rows()
+            first = self.trials[0].quality
+            if first.metric == "accuracy" and not first.own:
+                self.known_by_heart = judge.known_by_heart(first.baseline, elsewhere)
             best = widths.narrowest(self, best) or best
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))
-
-    def _original_knows_the_rows(self) -> bool:
-        quality = self.trials[0].quality
-        if quality.metric != "accuracy" or quality.own:
-            return False
-        try:
-            elsewhere = score_of_original(self.session, load(self.session, self.report, Recipe().resolved()))
-        except StageFailed:
-            return False
-        return judge.known_by_heart(quality.baseline, elsewhere)
 
     def _quantization(self) -> Recipe | None:
         """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""
@@ -210,7 +218,7 @@ class Search:
         return (parts.get("attention", 0) + parts.get("feed-forward", 0)) // 4
 
     def _winner(self, passing: list[Any]) -> Run:
-        if self.goal.objective == "size":
+        if self.goal.objective == "size" or self.goal.kv_cache:  # writing is as fast as the weights can be read
             return min(passing, key=lambda run: run.size_bytes)
         # Timings taken minutes apart cannot tell 3%, so the likely winners race each other.
         finalists = sorted(passing, key=lambda run: -run.latency.speedup)[:4]

@@ -7,9 +7,18 @@ from workbench.pipeline.transforms.base import Transform
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, Rotation
 from workbench.pipeline.transforms.pruning import Blocks, Magnitude, Structured
+from workbench.pipeline.transforms.rounding import Compensation
 from workbench.workspace import Session
 
-TRANSFORMS: list[Transform] = [Structured(), Narrowing(), Magnitude(), Blocks(), Distillation(), Rotation()]
+TRANSFORMS: list[Transform] = [
+    Structured(),
+    Narrowing(),
+    Magnitude(),
+    Blocks(),
+    Distillation(),
+    Rotation(),
+    Compensation(),
+]
 
 
 def prune(session: Session, model: Model) -> Model:

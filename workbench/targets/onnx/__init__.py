@@ -1,5 +1,6 @@
 """ONNX, for ONNX Runtime. The graph is exported in float, tuned, verified, and then quantized."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,10 +8,22 @@ import numpy as np
 
 from workbench.core import Finding, Recipe
 from workbench.targets.base import ExportRequest, Profile, Target, Written
-from workbench.tasks import Batch, Inputs, Runner
+from workbench.tasks import Batch, Config, Inputs, Runner
 
 CALIBRATION_LENGTH = {"int8-dynamic": 1000, "int8-static": 4000}
 """How much calibration data each mode needs. Outliers show in every example, but a fixed range needs more."""
+DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+
+
+def cache_obstacle(config: Config, task: str) -> str | None:
+    """Return why a model with this config cannot be exported with a key-value cache, or None if it can."""
+    if task != "text-generation":
+        return "Only a language model that writes text has a key-value cache."
+    if config.get("model_type") not in DECODERS:
+        return f"The cache is built for {', '.join(DECODERS)}, and this is a {config.get('model_type')} model."
+    if re.search("'(dynamic|longrope)'", str((config.get("rope_parameters"), config.get("rope_scaling")))):
+        return "This model's rotary positions change with the length of the text, so cached keys would go stale."
+    return None
 
 
 class Onnx(Target):
@@ -29,6 +42,11 @@ class Onnx(Target):
 
         if request.weights.is_graph:
             save_apart(adopt(request.weights, request.task), out)
+        elif request.kv_cache:
+            from workbench.models.loading import shared
+            from workbench.targets.onnx.decoder import Decoder
+
+            save_apart(Decoder(shared(request.weights, request.task).model, request.fuse).model, out)
         else:
             from workbench.models.loading import shared
             from workbench.targets.onnx.export import to_graph

@@ -10,15 +10,26 @@ from workbench.core import Fault, Finding, Recipe, Source
 from workbench.graph import files, foreign
 from workbench.graph.adapt import ADAPTED
 from workbench.graph.clean import clean
+from workbench.graph.edit import tidy
 from workbench.graph.tune import tune
 from workbench.quantize.calibrate import load_ranges
+from workbench.quantize.merging import merge_products
 from workbench.quantize.recipes import already_quantized, quantize
 from workbench.targets.base import Written
 from workbench.tasks import Task
+from workbench.workspace.generate import PAST
 
 OLDEST_OPSET = 11
 OLDEST_RUNTIME, ITS_OPSET, ITS_IR_VERSION = "1.19", 21, 10
-ITS_OPERATORS = {"MatMulNBits", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "BiasGelu", "FastGelu", "Gelu"}
+ITS_OPERATORS = {
+    "MatMulNBits",
+    "MatMulIntegerToFloat",
+    "DynamicQuantizeMatMul",
+    "BiasGelu",
+    "FastGelu",
+    "Gelu",
+    "RotaryEmbedding",
+}
 """The operators beyond the standard that are known to give the same answers from that ONNX Runtime on."""
 
 
@@ -35,7 +46,8 @@ def adopt(model: Source, task: Task) -> ir.Model:
 def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]:
     """Return the float graph, tuned if `fuse`, with findings. Tuning is quick, so it is repeated and not stored."""
     model = ir.load(exported.folder / files.MODEL)
-    return model, tune(model) if fuse else []
+    written_out = any(value.name.startswith(PAST) for value in model.graph.inputs)  # and so tuned already
+    return model, tune(model) if fuse and not written_out else []
 
 
 def _as_it_came(model: ir.Model) -> list[Finding]:
@@ -52,6 +64,7 @@ def _as_it_came(model: ir.Model) -> list[Finding]:
 def oldest_runtime(model: ir.Model) -> str:
     """Return the first ONNX Runtime known to give the file's answers. For what is untried, that is the one in use."""
     unknown = any(node.domain and node.op_type not in ITS_OPERATORS for node in model.graph.all_nodes())
+    unknown |= any(x.op_type == "MatMulNBits" and x.attributes.get_int("bits") != 4 for x in model.graph)
     newer = model.opset_imports.get("", 0) > ITS_OPSET or model.ir_version > ITS_IR_VERSION
     return ".".join(version("onnxruntime").split(".")[:2]) if unknown or newer else OLDEST_RUNTIME
 
@@ -60,7 +73,13 @@ def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None
     """Quantize the float graph as the recipe says, and write the file to ship."""
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
-    findings = (*_as_it_came(model), *quantize(model, recipe, load_ranges(calibration) if calibration else {}))
-    operators, layers = Counter(node.op_type for node in model.graph), files.bytes_by_layer(model.graph)
+    rounded = calibration if recipe.rounding == "compensated" else None
+    ranges = load_ranges(calibration) if calibration and not rounded else {}
+    findings = (*_as_it_came(model), *quantize(model, recipe, ranges, rounded))
+    layers = files.bytes_by_layer(model.graph)
+    if recipe.kv_cache and recipe.fuse:
+        merge_products(model.graph)
+        tidy(model)
+    operators = Counter(node.op_type for node in model.graph)
     names, oldest = tuple(files.save(model, out)), oldest_runtime(model)
     return Written(operators=operators, layers=layers, files=names, findings=findings, oldest_runtime=oldest)

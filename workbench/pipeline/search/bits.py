@@ -1,0 +1,50 @@
+"""The search for a language model that writes: which of its layers can do with 4 bits, and which need 8."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.core import Recipe, StageFailed
+from workbench.pipeline.loading import load
+from workbench.pipeline.transforms.rounding import Rounded, rounded_weights
+from workbench.workspace import Run
+
+if TYPE_CHECKING:
+    from workbench.pipeline.search.trials import Search
+
+SHARES = np.linspace(0, 1, 21).round(2).tolist()
+"""The shares of the weights that may be given 8 bits."""
+TRIALS, AIM = 4, 0.9
+
+
+def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
+    """Try 8 bits for all `layers` first, so that there is an answer however soon the time ends. Then close in on the
+    least share of them that must keep 8 bits. The weights are rounded once, and that serves every trial."""
+    base = Recipe(quantize="int4-weights", kv_cache=search.goal.kv_cache)
+    if not search.passes(safe := search.attempt(base.replace(keep_8bit=layers, embeddings="int8"))):
+        search.attempt(base.replace(quantize="fp16"))
+        return
+    assert safe
+    if not search.goal.kv_cache and search.goal.objective == "latency":  # it reads long texts fastest
+        search.attempt(Recipe(quantize="int8-dynamic"))
+    try:
+        base = base.replace(rounding="compensated")
+        rounded = rounded_weights(search.session, load(search.session, search.job, base.resolved()))
+    except StageFailed:
+        search.attempt(base)  # fails in the same way, as a run with findings
+        return
+    tried, share = dict[float, Run](), 0.0
+    while len(tried) < TRIALS and (run := search.attempt(base.replace(keep_8bit=rounded.in_8_bits(share)))):
+        tried[share], drops = run, search.drops()
+        low = max((x for x in tried if not search.passes(tried[x])), default=-1)
+        high = min((x for x in tried if search.passes(tried[x])), default=1)
+        rate = (drops[run.id] - drops[safe.id]) / _harm_left(rounded, share)
+        if not (between := [x for x in SHARES if low < x < high]):
+            return
+        allowed = AIM * search.goal.max_drop - drops[safe.id]
+        share = next((x for x in between if rate * _harm_left(rounded, x) <= allowed), between[-1])
+
+
+def _harm_left(rounded: Rounded, share: float) -> float:
+    kept = set(rounded.in_8_bits(share))
+    return sum(harm for name, (_, harm) in rounded.layers.items() if name not in kept) + 1e-30

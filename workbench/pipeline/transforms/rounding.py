@@ -1,0 +1,71 @@
+"""Compensated rounding. It leaves the float model as it is, and prepares the integers that quantization will store."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from workbench.core import Recipe
+from workbench.engine import Output, stage
+from workbench.pipeline.loading import Model
+from workbench.pipeline.transforms.base import Fitting, Transform
+from workbench.workspace import Session
+
+MORE_TEXT = 3
+"""Rounding reads so many times `calibration_tokens`, since it fits every weight and not only those that stay."""
+GRADIENT_TOKENS = 1500
+FRAGILE, MOST_FRAGILE = 2.5, 0.1
+"""A layer gets 8 bits if it does so many times the average harm for its size, up to this share of the weights."""
+
+
+class Rounded(Output):
+    """Its folder has each layer's 4-bit integers and scales."""
+
+    layers: dict[str, tuple[int, float]]
+    """Each layer's number of weights and the harm that rounding it does, with the most harm for each weight first."""
+    head: tuple[str, ...]
+    """A language model's last layer. It always gets 8 bits: its errors reach the answer, and it is the word
+    table too."""
+
+    def in_8_bits(self, share: float, least_harm: float = 0) -> tuple[str, ...]:
+        """Return the layers that gain most from 8 bits, up to a share of the weights."""
+        sizes, harms = np.array(list(self.layers.values())).T
+        chosen = (sizes.cumsum() <= share * sizes.sum()) & (harms / sizes >= least_harm * harms.sum() / sizes.sum())
+        return (*self.head, *(name for name, kept in zip(self.layers, chosen, strict=True) if kept))
+
+
+class Compensation(Transform):
+    about = "Makes up for each rounding error."
+
+    def wanted(self, recipe: Recipe) -> bool:
+        return recipe.rounding == "compensated"
+
+    def apply(self, session: Session, model: Model) -> Model:
+        rounded, kept = rounded_weights(session, model), model.recipe.keep_8bit
+        recipe = model.recipe.replace(keep_8bit=rounded.in_8_bits(MOST_FRAGILE, FRAGILE) if kept is None else kept)
+        return replace(model, recipe=recipe, rounded=rounded)
+
+
+def rounded_weights(session: Session, model: Model) -> Rounded:
+    amount = min(MORE_TEXT * model.recipe.calibration_tokens, model.calibration.total_length)
+    return round_weights(session, replace(Fitting.of(model), amount=amount))
+
+
+@stage("Rounding with compensation", torch=True)
+def round_weights(out: Path, fitting: Fitting) -> Rounded:
+    from workbench.models.loading import shared
+    from workbench.models.structure import matrix
+    from workbench.prune import grams, ranking
+    from workbench.quantize.compensation import compensated
+
+    module, inputs, found = shared(fitting.source, fitting.task), fitting.inputs(), dict[str, tuple[int, float]]()
+    names = {layer: name for name, layer in module.model.named_modules()}
+    importance = grams.output_importance(module, inputs.head(GRADIENT_TOKENS))
+    for sums in grams.by_block(module, inputs, out, changing=False):
+        for layer, (gram, _, count) in sums.items():
+            levels, scales, errors = compensated(matrix(layer).numpy(), ranking.damp(gram / count).numpy())
+            np.savez(out / f"{names[layer]}.npz", levels=levels, scales=scales)
+            found[names[layer]] = levels.size, float(errors @ importance[layer].numpy())
+    head = getattr(module.model, "get_output_embeddings", lambda: None)()
+    ranked = dict(sorted(found.items(), key=lambda item: -item[1][1] / item[1][0]))
+    return Rounded(layers=ranked, head=(names[head],) if head in names else ())
