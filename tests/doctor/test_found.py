@@ -81,7 +81,7 @@ def codes(path):
 
 def test_the_hub_layout_runs_as_an_embedder(encoder, open_bench):
     run = open_bench(encoder, task="embeddings", max_rows=10).run(INT8)
-    assert (run.ok, run.quality.metric, run.operators["MatMulInteger"]) == (True, "Spearman", 12)
+    assert (run.ok, run.quality.metric, run.operators["MatMulInteger"]) == (True, "cosine to the original", 12)
     assert "not-smaller" not in {finding.code for finding in run.findings}
     with pytest.raises(wb.WorkbenchError, match="no head for the task"):
         open_bench(encoder, task="text-classification").run()

@@ -144,13 +144,13 @@ def test_the_luckiest_of_many_like_trials_does_not_pass():
     """Twenty trials each lose 1.5 points in truth. By their own scores several are within 1."""
     counts = np.random.default_rng(0).multinomial(800, [0.03, 0.015, 0.955], size=20)
     drops = (counts[:, 0] - counts[:, 1]) / 8
-    qualities = [SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3)) for drop in drops]
+    qualities = [SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3), point=1, own=False) for drop in drops]
     assert (drops <= 1).sum() > 1
     assert min(judge.estimates(qualities)) > 1
 
 
 def test_a_language_model_is_not_charged_a_whole_row_for_luck():
-    quality = SimpleNamespace(drop=1.5, rows=50, divergence=1.0, interval=(1, 2))
+    quality = SimpleNamespace(drop=1.5, rows=50, divergence=1.0, interval=(1, 2), point=1, own=False)
     assert judge.estimates([quality], TASKS["text-generation"].answers_per_row) == [1.7]
 
 

@@ -135,7 +135,8 @@ def test_an_embedder_keeps_its_size_and_its_space(open_bench, tmp_path):
     bench = open_bench(folder, task="embeddings", max_rows=40)
     assert bench.run(wb.Recipe(width=64)).quality.agreement > 99.99
     plain, trained = bench.run(NARROW), bench.run(NARROW.replace(distill_tokens=30_000))
-    assert 80 < plain.quality.agreement < trained.quality.agreement < 99.99
+    assert 70 < plain.quality.agreement < trained.quality.agreement < 99.99  # chance would keep 25% of the top ten
+    assert trained.quality.others["top-10 overlap on the original's index"][0] > 70
 
 
 def test_the_flags(trained, tmp_path):

@@ -75,7 +75,7 @@ def test_perplexity_is_that_of_transformers_and_a_tied_head_is_stored_once(open_
     model = checkpoint("text-generation", tmp_path / "model", vocab_size=9000, initializer_range=0.05)
     bench, ids = (
         open_bench(tmp_path / "model", data=["a dull film"]),
-        tiny.tokenizer()("a dull film", return_tensors="pt"),
+        tiny.tokenizer()("a dull film", return_tensors="pt", return_token_type_ids=False),
     )
     exact, run = bench.run(), bench.run(INT8)
     assert run.quality.baseline == pytest.approx(model(**ids, labels=ids["input_ids"]).loss.exp().item(), rel=1e-3)

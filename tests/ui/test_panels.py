@@ -58,7 +58,7 @@ def test_select_compare_download_and_delete(app):
     assert "<td>quantize</td><td>int8-dynamic</td><td>none</td>" in results.notes.value
     results.table.current, results.table.ticked = first.id, []
     assert "int8-dynamic" in results.copy.texts[first.id]
-    results._pack()
+    results._pack("flat")
     with zipfile.ZipFile(next(app.bench.store.downloads.glob("*.zip"))) as archive:
         assert archive.getinfo("model.onnx").file_size == first.size_bytes
 
