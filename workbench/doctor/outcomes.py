@@ -111,7 +111,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     """Return the finding for lost quality. `layers` are sorted by error, and empty if pruning is the likely cause."""
     assert run.quality
     recipe, quality = run.recipe, run.quality
-    message = f"This run loses {quality.loss}, more than chance explains."
+    change = f"raises {quality.metric} by {quality.drop:.1f}%" if quality.unit == "%" else f"loses {quality.loss}"
+    message = f"This run {change}, more than chance explains."
     if recipe.removes_weights:
         fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
         return Finding.info("quality-drop", message, fix)

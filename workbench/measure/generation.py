@@ -28,8 +28,8 @@ class TorchWriter:
         import torch
 
         with torch.inference_mode():
-            result = self.model(torch.tensor(ids), past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-        self.cache = result.past_key_values
+            result = self.model(torch.tensor(ids), cache=self.cache, use_cache=True, logits_to_keep=1)
+        self.cache = result.cache
         return result.logits.numpy()
 
 

@@ -25,7 +25,8 @@ from workbench.tasks import TASKS, retrieval, saved_config
 from workbench.workspace import Run, Session
 
 DEFAULT_SECONDS = 720.0
-FIRST_SPARSITY = 0.6
+FIRST_SPARSITY, FIRST_FOR_PICTURES = 0.6, 0.08
+"""An image model knows far more classes than its calibration pictures show, and pruning takes the others away."""
 PRUNING_TRIALS = 5
 RACE_SECONDS = 5.0
 TIE = 1.03
@@ -201,7 +202,7 @@ class Search:
         earlier = [run.recipe for run in self.session.store.runs() if run.job == self.job and run.recipe.neurons]
         tokens = earlier[-1].calibration_tokens if earlier else tokens  # resuming with another budget redoes nothing
         tried: dict[float, Run] = {}
-        sparsity: float | None = FIRST_SPARSITY
+        sparsity: float | None = FIRST_FOR_PICTURES if TASKS[self.job.task].folder == "pictures" else FIRST_SPARSITY
         while sparsity and len(tried) < PRUNING_TRIALS:
             run = self.attempt(base.replace(prune="structured", sparsity=sparsity, calibration_tokens=tokens))
             if run is None:
