@@ -1,11 +1,10 @@
-"""The BERT-base encoder in TVM, dense, INT8 and sparse, in turns with dense ONNX Runtime at 128 tokens."""
+"""A BERT-base tagger in TVM, dense, INT8 and sparse, in turns with dense ONNX Runtime at 128 tokens."""
 
 import argparse
 import tempfile
 import time
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -27,10 +26,8 @@ RECIPES = {
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workspace", help="keep the runs here")
 with tempfile.TemporaryDirectory() as folder:
-    texts = Path(folder) / "texts.txt"
-    texts.write_text("".join(f"This is text number {number}\n" for number in range(8)))
-    options = {"task": "feature-extraction", "length": 128, "workspace": parser.parse_args().workspace or folder}
-    bench, runs, exports = wb.Workbench("google-bert/bert-base-uncased", data=texts, **options), {}, {}
+    options = {"length": 128, "workspace": parser.parse_args().workspace or folder}
+    bench, runs, exports = wb.Workbench("dslim/bert-base-NER", **options), {}, {}
     for name, recipe in RECIPES.items():
         log = []
         runs[name] = bench.run(recipe, progress=lambda stage, _, log=log: log.append((stage, time.perf_counter())))
@@ -41,8 +38,9 @@ with tempfile.TemporaryDirectory() as folder:
     calls = [partial(TARGETS[run.recipe.target].load(run.folder, cpu_count()), batch) for run in runs.values()]
     times = race(calls, 20, 0.05)
 
-print("| Model | Latency | Speed | Size | Encoder weights | Export | Float error |\n" + "|---" * 7 + "|")
+print("| Model | Latency | Speed | Entity F1 | Size | Encoder weights | Export | Float error |\n" + "|---" * 8 + "|")
 for (name, run), each in zip(runs.items(), times, strict=True):
     encoder = run.size.parts["attention"] + run.size.parts["feed-forward"]
-    figures = f"{np.median(each):.1f} ms | {speedup(each, times[0]):.2f} | {run.size_bytes / 1e6:.0f} MB"
+    figures = f"{np.median(each):.1f} ms | {speedup(each, times[0]):.2f} | {run.quality.value:.1f}"
+    figures += f" | {run.size_bytes / 1e6:.0f} MB"
     print(f"| {name} | {figures} | {encoder / 1e6:.0f} MB | {exports[name]:.1f} s | {run.verification.max_error:.0e} |")

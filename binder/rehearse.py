@@ -2,6 +2,7 @@
 
 `build` makes the environment, and runs postBuild as the user nobody. `drive` starts Jupyter as that user under
 /user/x/, on one CPU and with no network, and runs every notebook in order in Chromium, with the earlier kernels open.
+Each lesson runs with its exercises skipped, and then with its worked answers.
 """
 
 import argparse
@@ -27,7 +28,20 @@ prefix, home = folder / "environment", folder / "home"
 settings = {"HOME": str(home), "USER": "nobody", "PATH": f"{prefix / 'bin'}:/usr/bin:/bin", "MEM_LIMIT": str(2**31)}
 AS_USER = {"user": "nobody", "group": "nogroup", "extra_groups": [], "cwd": home, "env": os.environ | settings}
 ONE_CPU = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
-RUN_ALL = "() => jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)"
+RUN_ALL = """async (later) => {
+    const model = jupyterapp.shell.currentWidget.model;
+    later.forEach(source => model.sharedModel.addCell({cell_type: "code", source}));
+    let shown = "", since = Date.now(), longest = 0;
+    const watch = setInterval(() => {
+        const now = JSON.stringify(model.toJSON().cells.map(cell => [cell.outputs, cell.execution_count]));
+        longest = Math.max(longest, Date.now() - since);
+        if (now != shown) [shown, since] = [now, Date.now()];
+    }, 1000);
+    await jupyterapp.commands.execute("notebook:run-all-cells");
+    clearInterval(watch);
+    return longest / 1000;
+}"""
+"""Adds cells, runs them all, and gives the longest time in which no output changed."""
 
 
 def build():
@@ -64,11 +78,12 @@ def lesson(page, path):
     page.evaluate("path => jupyterapp.commands.execute('docmanager:open', {path}).then(() => null)", path)
     page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.ready")
     page.get_by_text("| Idle").wait_for()
-    page.evaluate(RUN_ALL)
+    silence = page.evaluate(RUN_ALL, lab.answered(json.loads((home / path).read_bytes())))
     cells = page.evaluate("() => jupyterapp.shell.currentWidget.model.toJSON().cells")
     outputs = [output for cell in cells for output in cell.get("outputs", [])]
     failed = [output for output in outputs if "ename" in output or "error [" in json.dumps(output.get("data"))]
     assert not failed and all(cell.get("execution_count", 1) for cell in cells), failed
+    return f"{silence:.0f} s"
 
 
 def inside():
@@ -85,8 +100,11 @@ def inside():
             for path in sorted(home.glob("notebooks/*.ipynb")):
                 with peak_memory(server.pid) as peak:
                     start = time.perf_counter()
-                    workbench(page) if path.name == lab.NOTEBOOK.name else lesson(page, f"notebooks/{path.name}")
-                print(f"| {path.stem} | {time.perf_counter() - start:.0f} s | {peak[0]:.2f} GB |", flush=True)
+                    silence = (
+                        workbench(page) if path.name == lab.NOTEBOOK.name else lesson(page, f"notebooks/{path.name}")
+                    )
+                taken = f"{time.perf_counter() - start:.0f} s | {silence or ''}"
+                print(f"| {path.stem} | {taken} | {peak[0]:.2f} GB |", flush=True)
                 page.evaluate("() => jupyterapp.commands.execute('docmanager:save').then(() => null)")
                 page.screenshot(path=folder / f"{path.stem}.png")
     finally:

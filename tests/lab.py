@@ -104,3 +104,15 @@ def run(page, label):
     page.locator(".wb").get_by_role("button", name="Run", exact=True).click()
     done = "text => document.querySelector('.wb-side .wb-status').textContent.includes(text)"
     page.wait_for_function(done, arg=f"Done: {label}.", polling=1000, timeout=LONG)
+
+
+def answered(notebook):
+    """Return the code that a student runs next: each worked answer, and then each cell that uses one, in order."""
+    blocks = []
+    for cell in notebook["cells"]:
+        source = "".join(cell["source"])
+        if source.startswith("<details>"):
+            blocks.append(source.partition("```python\n")[2].partition("\n```")[0])
+        elif "uses-answer" in cell["metadata"].get("tags", ()):
+            blocks.append(source)
+    return blocks

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
-from workbench.core.examples import well_formed
+from workbench.core.examples import Examples, well_formed
 from workbench.core.files import nested_name
 from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
+from workbench.models.hub import local_source
 from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
@@ -99,8 +100,15 @@ class Bench:
         chosen = next(iter(repair.repairs), None) if isinstance(repair, Finding) else repair
         if not isinstance(chosen, Repair):
             raise WorkbenchError("There is no repair to apply. Give one of a finding's repairs.")
+        return self.rerun(run, progress=progress, **chosen.changes)
+
+    def rerun(self, run: Run | str, *, progress: Listener | None = None, **changes: Any) -> Run:
+        """Make a run again on its own model and data, with these fields of its recipe changed. Give it or its id."""
+        found = next((x for x in self.runs if x.id == run), None) if isinstance(run, str) else require_run(run)
+        if found is None:
+            raise WorkbenchError(f"There is no run with the id {run!r} in {self.store.folder}. Check workspace=.")
         with self.working(progress) as session:
-            return run_recipe(session, self.settings.job_of(session, run.job), run.recipe.replace(**chosen.changes))
+            return run_recipe(session, self.settings.job_of(session, found.job), found.recipe.replace(**changes))
 
     def search(
         self,
@@ -254,13 +262,31 @@ class Bench:
     def _is_new_model(self) -> bool:
         return all(run.job.model.name != self.model_name for run in self.runs)
 
-    def save_results(self, path: str | os.PathLike[str] = "results.zip", *, progress: Listener | None = None) -> Path:
-        """Write every run, with its files, to one zip."""
+    def save_results(
+        self,
+        path: str | os.PathLike[str] = "results.zip",
+        *,
+        progress: Listener | None = None,
+        weights: bool | None = None,
+        on_note: Callable[[str], Any] = warnings.warn,
+    ) -> Path:
+        """Write every run, with its files, to one zip.
+
+        If that would be too large to upload, the largest model files that can be made again are left out, and
+        `on_note` is told. `weights=True` keeps them all, and `weights=False` leaves out all that can be made again.
+        """
         with self.working(progress) as session:
+            path, can_rebuild = Path(path).expanduser(), partial(_can_rebuild, self.store)
             try:
-                return archive.save(self.store, Path(path).expanduser(), session.listener)
+                stripped = archive.save(self.store, path, session.listener, weights, can_rebuild)
             except OSError as error:
                 raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        if stripped:
+            on_note(
+                f"To keep the archive small, it lacks the model files of {len(stripped)} of its runs. Each of those "
+                "keeps its figures, and offers to make its file again. save_results(weights=True) keeps every file."
+            )
+        return path
 
     def open_results(self, path: str | os.PathLike[str], *, trust: bool = False) -> list[Run]:
         """Add the runs from `save_results`. With `trust`, their PyTorch and TVM files may load, which can run code."""
@@ -303,6 +329,14 @@ def require_run(run: object) -> Run:
     if not isinstance(run, Run):
         raise WorkbenchError(f"This takes a run, such as bench.runs[-1], and was given a {type(run).__name__}.")
     return run
+
+
+def _can_rebuild(store: Store, run: Run) -> bool:
+    """Return whether all that the run was made from will be at hand wherever its archive is opened."""
+    model, rows = run.job.model, (store.path_of(x) for x in (run.job.data, run.job.calibration))
+    packed = archive.holds_model(store, run) and local_source(str(model.folder))
+    found = model.fingerprint == (packed.fingerprint if packed else model.on_disk and model.folder.name)
+    return found and not model.tokenizer and all(path.exists() and not Examples.load(path).folder for path in rows)
 
 
 def _require_trust(run: Run) -> None:

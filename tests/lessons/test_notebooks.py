@@ -1,67 +1,62 @@
-"""Every notebook runs as it is committed, on its real models. Its solutions then run in the same kernel."""
+"""Every notebook runs on its real models with the exercises skipped. Its worked answers then run in the same kernel."""
 
 import re
 from pathlib import Path
 
+import lab
 import nbformat
-import numpy as np
 import pytest
 from nbclient import NotebookClient
 
-from workbench import lessons
+from workbench.lessons.exercises import CHECKS
 
-FOLDER = Path(__file__).parents[2] / "notebooks"
-SOLUTIONS = re.split(r"^## ", (FOLDER / "solutions" / "README.md").read_text(encoding="utf-8"), flags=re.M)
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
 def said(cell):
-    return "".join(output.get("data", {}).get("text/plain", "") for output in cell.outputs)
+    parts = (x.get("text") or x.get("data", {}).get("text/plain", "") for x in cell.get("outputs", ()))
+    return "".join(parts)
+
+
+def scores(text):
+    return [float(x) for x in re.findall(r"goes from [\d.]+ to (\d+\.\d)", text)]
+
+
+CLAIMS = {
+    "01": lambda text: scores(text)[0] > scores(text)[2] + 10 < scores(text)[3] + 10,  # 8 bits, 3 bits, 3 in groups
+    "02": lambda text: float(re.search(r"here: (\d) of the five", text)[1]) < 4,
+    "03": lambda text: float(re.search(r"your smoothing, it is ([\d.]+)%", text)[1]) < 5,
+    "04": lambda text: scores(text)[1] < scores(text)[2] < scores(text)[3],  # at random, by importance, refitted
+    "05": lambda text: "The model exports." in text and "The trace runs on a text of 48 tokens." in text,
+    "07": lambda text: scores(text)[1] < scores(text)[0],  # the perplexity with and without compensation
+    "08": lambda text: float(re.search(r"here: (\S+) points won back", text)[1]) > 2,
+}
+"""What each lesson says that its student will see. Lesson 6's search depends on the machine's speed."""
 
 
 @pytest.mark.slow
 @pytest.mark.pretrained
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
     notebook = nbformat.read(path, 4)
-    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    exercises = [cell for cell in notebook.cells if "lessons.check(" in cell.source]
-    blocks = re.findall(r"```python\n(.*?)```", SOLUTIONS[int(path.name[:2])], re.S)
-    notebook.cells += (solutions := [nbformat.v4.new_code_cell(block) for block in blocks])
+    exercises = [cell for cell in notebook.cells if re.search(r"^lessons\.check\(", cell.source, re.M)]
+    notebook.cells += (later := [nbformat.v4.new_code_cell(block) for block in lab.answered(notebook)])
     NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
+    nbformat.write(notebook, tmp_path / path.name)
+    text = "\n".join(map(said, notebook.cells))
     assert all(said(cell).startswith("Not answered yet") for cell in exercises)
-    assert [said(cell) for cell in solutions] == ["Right."] * len(exercises)
-    assert not [cell.source for cell in notebook.cells if cell.cell_type == "code" and "error [" in said(cell)]
+    assert sum("Right." in said(cell) for cell in later) == len(exercises)
+    assert not [said(cell) for cell in later if re.search("Not answered|Not yet|led to|It fails", said(cell))]
+    assert not [x for x in notebook.cells if "error [" in said(x) and "wb.diagnose(" not in x.source]
+    assert CLAIMS.get(path.name[:2], lambda _: True)(text)
 
 
-@pytest.mark.parametrize(
-    ("name", "answer"),
-    [
-        ("grid", (4 / 256, 0)),
-        ("quantizer", lambda values, bits: (np.trunc(values * 127 / abs(values).max()), abs(values).max() / 127)),
-        ("latency", np.mean),
-        ("latency", np.min),
-        ("smoothing", lambda x, weight, factors: (x / factors, weight / factors)),
-        ("magnitude", lambda weight, share: weight * (weight > np.quantile(weight, share))),
-        ("refit", lambda x, weight, kept: weight[:, kept]),
-        ("softmax", lambda scores, mask: scores.softmax(-1)),
-        ("rows", 4),
-        ("grid", "a mistake"),
-    ],
-)
-def test_a_wrong_answer_gets_a_hint(name, answer):
-    verdict = lessons.check(name, answer)
-    assert (verdict.right, "Hint: " in verdict.text) == (False, True)
-
-
-def test_logarithmic_axes_show_plain_numbers():
-    weight = np.random.default_rng(0).normal(size=(16, 64))
-    assert "mathdefault" not in lessons.rounding(weight, 4, 1, True, False, 0) + lessons.outliers(weight, weight, 9, 0)
-
-
-def test_a_slider_redraws():
-    weight = np.random.default_rng(0).normal(size=(16, 64))
-    box = lessons.drag(lessons.pattern, weight, sparsity=(0.5, [0.5]), height=(1, [1, 16]))
-    assert "<b>0% of the" in box.children[2].value
-    box.children[1].children[1].value = 16
-    assert "<b>50% of the" in box.children[2].value
+def test_the_notebooks_are_clean_and_the_solutions_are_their_worked_answers():
+    cells = [cell for path in NOTEBOOKS for cell in nbformat.read(path, 4).cells]
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+    folded = "\n".join(cell.source for cell in cells if cell.source.startswith("<details>"))
+    solutions = (ROOT / "notebooks" / "solutions" / "README.md").read_text(encoding="utf-8")
+    assert re.findall(r"```python\n(.*?)```", folded, re.S) == re.findall(r"```python\n(.*?)```", solutions, re.S)
+    assert sorted(re.findall(r'lessons\.check\("(\w+)"', folded)) == sorted(CHECKS)

@@ -144,7 +144,9 @@ def test_the_luckiest_of_many_like_trials_does_not_pass():
     """Twenty trials each lose 1.5 points in truth. By their own scores several are within 1."""
     counts = np.random.default_rng(0).multinomial(800, [0.03, 0.015, 0.955], size=20)
     drops = (counts[:, 0] - counts[:, 1]) / 8
-    qualities = [SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3), point=1, own=False) for drop in drops]
+    qualities = [
+        SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3), point=1, own=False) for drop in drops
+    ]
     assert (drops <= 1).sum() > 1
     assert min(judge.estimates(qualities)) > 1
 
@@ -203,3 +205,7 @@ def test_only_a_model_that_errs_far_less_on_the_choosing_rows_knows_them_by_hear
 @pytest.mark.parametrize(("after", "divisor"), [(2.0, 1), (0.8, 1.25), (0.1, 1.35)])
 def test_on_such_rows_a_drop_is_divided_by_the_measured_gain_up_to_a_limit(after, divisor):
     assert judge.overstatement(Training(tokens=1, seconds=1, before=1, after=after, curve=())) == divisor
+
+
+def test_two_trials_that_fail_alike_lead_to_a_much_lower_sparsity():
+    assert judge.next_sparsity({0.6: 55, 0.46: 45}, 25) in (0.16, 0.18)

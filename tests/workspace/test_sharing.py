@@ -63,3 +63,30 @@ def test_a_bad_archive_changes_nothing(bench, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="not a whole archive"):
         bench.open_results(path)
     assert bench.runs == [run]
+
+
+def test_an_archive_that_is_too_large_leaves_out_only_what_can_be_made_again(bench, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.workspace.archive.MAX_UPLOAD_BYTES", 1)
+    (own := bench.store.folder / "uploads" / "mine").mkdir(parents=True)
+    for path in trained.iterdir():
+        shutil.copy(path, own)
+    (own / "config.json").write_text((own / "config.json").read_text() + " ")
+    runs = [bench.run(INT8), wb.Workbench(own, workspace=bench.store.folder).run(INT8)]
+    whole = bench.save_results(tmp_path / "whole.zip", weights=True)
+    with pytest.warns(match="lacks the model files of 1 of its runs"):
+        small = bench.save_results(tmp_path / "small.zip")
+    shutil.rmtree(bench.store.folder)
+
+    other = wb.Workbench(workspace=tmp_path / "other")
+    kept, stripped = other.open_results(small, trust=True)
+    assert [(x.ok, x.quality, x.lacks_weights) for x in (kept, stripped)] == [
+        (True, runs[0].quality, False),
+        (True, runs[1].quality, True),
+    ]
+    with pytest.raises(wb.WorkbenchError, match="left its weights out"):
+        stripped.save(tmp_path / "out")
+    assert other.rerun(stripped.id).checksums["model.onnx"] == runs[1].checksums["model.onnx"]
+
+    third = wb.Workbench(workspace=tmp_path / "third")
+    lacking = [third.open_results(x, trust=trust)[1].lacks_weights for x, trust in ((small, 0), (whole, 0), (small, 1))]
+    assert lacking == [True, False, False]

@@ -115,14 +115,15 @@ def small_print(run: RunRecord) -> list[str]:
     return lines
 
 
-def finding_text(finding: Finding) -> str:
-    return f"{finding}\n\nThis script shows it:\n\n{finding.script}" if finding.script else str(finding)
+def finding_text(finding: Finding, run: RunRecord | None = None) -> str:
+    text = finding.as_text(run.code_for if run else None)
+    return f"{text}\n\nThis script shows it:\n\n{finding.script}" if finding.script else text
 
 
 def as_text(run: RunRecord) -> str:
     figures = [f"  {value:<10} {change:<34} {method}" for value, change, method in headlines(run)]
     lines = [f"{run.name} of {run.job.model.name}", verdict(run), *figures, *(f"  {x}" for x in small_print(run))]
-    return "\n".join([*lines, *map(finding_text, run.findings)])
+    return "\n".join([*lines, *(finding_text(finding, run) for finding in run.findings)])
 
 
 def figures_html(run: RunRecord) -> str:
@@ -141,16 +142,22 @@ def figures_html(run: RunRecord) -> str:
     return f'<div><b>{escape(verdict(run))}</b></div><div style="display:flex;gap:14px">{cells}</div>{small}'
 
 
-def finding_html(finding: Finding) -> str:
+def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool = True) -> str:
+    """Return a finding, with its cure first if it has one. The code for its repairs makes `run` again."""
     details = f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script or '')}</pre></details>"
     script = details if finding.script else ""
-    offers = "".join(f"<div>{escape(x.label)}: <code>{escape(x.to_python())}</code></div>" for x in finding.repairs)
+    offers = "".join(
+        f'<div>{escape(label)}: <code style="user-select:all">{escape(code)}</code></div>'
+        for label, code in finding.offers(run.code_for if run else None) * with_code
+    )
     severity = "info" if finding.code == "over-budget" else finding.severity  # it is an answer, and nothing broke
     where = f" <code>{escape(finding.where)}</code>" if finding.where else ""
+    cause = f"<b>{severity} \u00b7 {escape(finding.code)}</b>{where} {escape(finding.message)}"
+    fix = escape(finding.fix)
+    body = f"<div><b>{fix}</b></div>{offers}{cause}" if finding.has_cure else f"{cause} <i>{fix}</i>{offers}"
     return (
         f'<div style="border-left:3px solid {COLOURS[severity]};padding-left:8px;margin:4px 0;'
-        f'line-height:1.35;overflow-wrap:anywhere"><b>{severity} \u00b7 {escape(finding.code)}</b>{where} '
-        f"{escape(finding.message)} <i>{escape(finding.fix)}</i>{offers}{script}</div>"
+        f'line-height:1.35;overflow-wrap:anywhere">{body}{script}</div>'
     )
 
 
@@ -164,8 +171,12 @@ def traceback_html(run: RunRecord) -> str:
 
 def as_html(run: RunRecord) -> str:
     title = f'<div><b>{escape(run.name)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
-    findings = "".join(map(finding_html, worst_first(run.findings))) + traceback_html(run)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{title}{figures_html(run)}{findings}</div>'
+    cures, notes = (
+        "".join(finding_html(x, run) for x in worst_first(run.findings) if x.has_cure == first)
+        for first in (True, False)
+    )
+    body = f"{title}{cures}{figures_html(run)}{notes}{traceback_html(run)}"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
 def picture_html(picture: str) -> str:

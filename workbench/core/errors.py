@@ -1,5 +1,6 @@
 """What goes wrong: findings with their repairs, and the exceptions that carry them."""
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from pydantic import field_validator
@@ -7,6 +8,9 @@ from pydantic import field_validator
 from workbench.core.record import Record
 
 Severity = Literal["error", "warning", "info"]
+REPAIRED = "Repair made:"
+ROUTINE = ("fusion", "batch-dependent")
+"""Nearly every run has these notes."""
 
 
 class Repair(Record):
@@ -21,8 +25,13 @@ class Repair(Record):
     def _lists_to_tuples(cls, changes: dict[str, Any]) -> dict[str, Any]:
         return {name: tuple(value) if isinstance(value, list) else value for name, value in changes.items()}
 
+    @property
+    def keywords(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self.changes.items())
+
     def to_python(self) -> str:
-        return f"bench.run(run.recipe.replace({', '.join(f'{k}={v!r}' for k, v in self.changes.items())}))"
+        """Return the call, for a program that has a `bench` and a `run`. `run.code_for` needs neither."""
+        return f"bench.run(run.recipe.replace({self.keywords}))"
 
 
 class Finding(Record):
@@ -49,10 +58,25 @@ class Finding(Record):
     def info(cls, code: str, message: str, fix: str = "", where: str | None = None, **more: Any) -> Self:
         return cls(code=code, severity="info", message=message, fix=fix, where=where, **more)
 
-    def __str__(self) -> str:
+    @property
+    def has_cure(self) -> bool:
+        """Whether it tells of a fault, and of what mends or has mended that."""
+        offered = self.repairs and self.code not in ROUTINE
+        return bool(self.fix and (self.severity != "info" or offered or self.fix.startswith(REPAIRED)))
+
+    def offers(self, code_for: Callable[[Repair], str] | None = None) -> list[tuple[str, str]]:
+        """Return each repair's label and its code. Without a run's `code_for`, the code is a recipe."""
+        recipes = (f"import workbench as wb; wb.Recipe({repair.keywords})" for repair in self.repairs)
+        codes = map(code_for, self.repairs) if code_for else recipes
+        return [(repair.label, code) for repair, code in zip(self.repairs, codes, strict=True)]
+
+    def as_text(self, code_for: Callable[[Repair], str] | None = None) -> str:
         place = f" ({self.where})" if self.where else ""
-        offers = "".join(f"\n  {repair.label}: {repair.to_python()}" for repair in self.repairs)
+        offers = "".join(f"\n  {label}: {code}" for label, code in self.offers(code_for))
         return f"{self.severity} [{self.code}]{place}: {self.message} {self.fix}".rstrip() + offers
+
+    def __str__(self) -> str:
+        return self.as_text()
 
 
 class WorkbenchError(Exception):

@@ -168,7 +168,9 @@ class Recipe(BaseModel):
             parts.append(f"{len(self.keep_float)} in float")
         if self.lengths:
             parts.append(f"{'/'.join(map(str, self.lengths))} tokens")
-        parts += [repair for repair in self.repairs if repair in CHANGE_OUTPUTS]
+        if self.fixed_batch:
+            parts.append(f"batches of {self.fixed_batch}")
+        parts += self.repairs
         if self.kv_cache:
             parts = [*(parts or ["fp32"]), "KV cache"]
         if self.target != "onnx":

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field
 
-from workbench.core.errors import Finding, WorkbenchError
+from workbench.core.errors import Finding, Repair, WorkbenchError
 from workbench.core.files import checksum
 from workbench.core.job import Job
 from workbench.core.measurements import (
@@ -22,6 +22,8 @@ from workbench.core.measurements import (
 )
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record
+
+LEFT_OUT = "weights-left-out"
 
 
 class RunRecord(Record):
@@ -74,6 +76,11 @@ class RunRecord(Record):
         return self.size.total if self.size else None
 
     @property
+    def lacks_weights(self) -> bool:
+        """Whether it came from an archive that left its model file out."""
+        return any(finding.code == LEFT_OUT for finding in self.findings)
+
+    @property
     def fits_no_budget(self) -> bool:
         """Whether it records a search in which nothing went wrong, but no trial met the budget."""
         return self.stage == "Searching"
@@ -109,8 +116,21 @@ class RunRecord(Record):
             raise WorkbenchError(f"This run failed, so there is no model to {verb}. Its findings say why.")
         if not (self.folder / "run.json").exists():
             raise WorkbenchError(f"This run was deleted, so there is no model to {verb}. Run its recipe again.")
+        if self.lacks_weights:
+            raise WorkbenchError(
+                f"This run's archive left its weights out, so there is no model to {verb}. "
+                f"Make it again with the button under its findings, or with bench.rerun({self.id!r})."
+            )
         if path := self.damaged_file():
             raise WorkbenchError(f"{path} is missing or damaged, so there is no model to {verb}. Run its recipe again.")
+
+    def code_for(self, repair: Repair) -> str:
+        """Return Python that makes this run again with a repair. It needs no variable of the notebook's."""
+        changes, workspace = f", {repair.keywords}" * bool(repair.changes), self.folder.parent.parent
+        options = [f"workspace={str(workspace)!r}"] * (workspace != Path("workbench-runs").resolve())
+        if self.job.metric and self.job.metric.name.isidentifier():
+            options.append(f"metric={self.job.metric.name}")
+        return f"import workbench as wb; wb.Workbench({', '.join(options)}).rerun({self.id!r}{changes})"
 
     def replace(self, **changes: object) -> Self:
         return self.model_copy(update=changes)

@@ -1,21 +1,24 @@
-"""`python -m workbench.lessons` downloads the lessons' models, and caches their exports and pruning statistics.
+"""`python -m workbench.lessons` downloads the lessons' models, and caches their exports and what is fitted to them.
 
 Nothing is timed, so the workspace in the current folder may be used on another machine.
 """
 
 from workbench.bench import Bench
 from workbench.core import Recipe
-from workbench.lessons.material import SENTIMENT, SMALL
-from workbench.pipeline.exporting import cases_for, export
+from workbench.lessons.material import PICTURES, REVIEWS, SENTIMENT, SMALL, WRITER
+from workbench.pipeline.exporting import export, verify
 from workbench.pipeline.loading import load
 from workbench.pipeline.transforms.base import Fitting
 from workbench.pipeline.transforms.pruning import rank_units
+from workbench.pipeline.transforms.rounding import rounded_weights
 
-for name in (SENTIMENT, SMALL):
+for name in (SENTIMENT, SMALL, PICTURES, WRITER):
     print(f"Preparing {name}", flush=True)
-    bench = Bench(name)
+    bench = Bench(name, calibration=REVIEWS if name == SMALL else None)
     with bench.working() as session:
-        model = load(session, bench.settings.job(session), Recipe().resolved())
-        export(session, model)
-        cases_for(session, model)
-        rank_units(session, Fitting.of(model))
+        model = load(session, bench.settings.job(session), Recipe(kv_cache=name == WRITER).resolved())
+        verify(session, model, export(session, model))
+        if name == WRITER:
+            rounded_weights(session, model)
+        elif name != PICTURES:
+            rank_units(session, Fitting.of(model))

@@ -12,14 +12,14 @@ def relative_error(ours: np.ndarray, exact: np.ndarray) -> float:
     return 100 * float(np.linalg.norm(ours - exact) / np.linalg.norm(exact))
 
 
-def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray, int]:
-    """Return each row's scale and zero point, and the largest integer. `clip` is the share of the range covered."""
+def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each row's scale and zero point, and all the integers. `clip` is the share of the range covered."""
     low, high = clip * values.min(-1, keepdims=True, initial=0), clip * values.max(-1, keepdims=True, initial=0)
     if symmetric:
-        low, high = -np.maximum(-low, high), np.maximum(-low, high)
-    top = 2**bits - 1 - symmetric  # an even number of steps puts zero in the middle
-    scale = np.maximum(high - low, TINY) / top
-    return scale, np.rint(-low / scale), top
+        top = 2 ** (bits - 1) - 1
+        return np.maximum(np.maximum(-low, high), TINY) / top, np.zeros_like(low), np.arange(-top, top + 1)
+    scale = np.maximum(high - low, TINY) / (2**bits - 1)
+    return scale, np.abs(np.rint(low / scale)), np.arange(2**bits)
 
 
 def sharing(weight: np.ndarray, per_channel: bool, group: int) -> np.ndarray:
@@ -37,8 +37,8 @@ def round_trip(
 ) -> tuple[np.ndarray, float]:
     """Return the weight after quantizing and dequantizing, and the bits per weight, counting the scales."""
     values = sharing(weight, per_channel, group)
-    scale, zero, top = grid(values, bits, clip, symmetric)
-    integers = (np.rint(values / scale) + zero).clip(0, top)
+    scale, zero, levels = grid(values, bits, clip, symmetric)
+    integers = (np.rint(values / scale) + zero).clip(int(levels[0]), int(levels[-1]))
     cost = bits + (SCALE_BITS + bits * (not symmetric)) / values.shape[1]
     return ((integers - zero) * scale).reshape(weight.shape), cost
 
@@ -65,3 +65,14 @@ def cut_and_refit(x: np.ndarray, weight: np.ndarray, kept: float) -> tuple[float
     change = np.linalg.solve(gram + 0.04 * gram.diagonal().mean() * np.eye(len(units)), fit[:, units].T @ lost)
     cut, exact = test[:, units] @ weight[:, units].T, test @ weight.T
     return relative_error(cut, exact), relative_error(cut + test[:, units] @ change, exact)
+
+
+def shares(x: np.ndarray) -> np.ndarray:
+    """Return a matrix whose row i holds how much of each later input stands in for input i, by least squares."""
+    import scipy.linalg
+
+    gram = x.T @ x
+    gram[np.diag_indices_from(gram)] += 0.02 * gram.diagonal().mean()  # which keeps a fit on few tokens modest
+    factor = scipy.linalg.cholesky(gram[::-1, ::-1], lower=True)  # as in quantize/compensation.py
+    inverse = scipy.linalg.get_lapack_funcs("trtri", [factor])(factor, lower=True)[0][::-1, ::-1]
+    return np.asfortranarray(np.triu(-inverse / inverse.diagonal()[:, None], 1))

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from workbench.core import StageFailed
 from workbench.core.card import COLOURS
 from workbench.engine.worker import Worker
 from workbench.targets import TARGETS
+
+
+class Unanswered(Exception):
+    """The student's answer is still None."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +26,33 @@ class Verdict:
     def __repr__(self) -> str:
         return self.text
 
+    def then(self, work: Callable[..., Any], *inputs: Any) -> "Verdict":
+        """If the answer is right, go on to attempt work(*inputs), and return both verdicts in one."""
+        if not self.right:
+            return self
+        outcome = attempt(work, *inputs)
+        return Verdict(f"{self.text} {outcome.text}", outcome.right)
+
     def _repr_html_(self) -> str:
         colour = {True: "var(--jp-success-color1,green)", False: COLOURS["warning"], None: COLOURS["info"]}[self.right]
         style = f"border-left:4px solid {colour};padding:2px 8px;white-space:pre-wrap"
         return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(self.text)}</div>'
+
+
+NOT_ANSWERED = Verdict("Not answered yet. Replace None in the exercise and run its cell again, or go on without it.")
+
+
+@dataclass
+class Answer:
+    """Calling it gives the student's value, or calls their function on copies."""
+
+    written: Any
+
+    def __call__(self, *inputs: Any) -> Any:
+        copies = [x.copy(order="K") if isinstance(x, np.ndarray) else x for x in inputs]
+        if (result := self.written(*copies) if callable(self.written) else self.written) is None:
+            raise Unanswered
+        return result
 
 
 def reveal(guess: object, measured: float, unit: str) -> Verdict:
@@ -33,7 +62,8 @@ def reveal(guess: object, measured: float, unit: str) -> Verdict:
 
 def progress(stage: str, fraction: float | None = None) -> None:
     """Print the stage on one line that is overwritten, and cleared at the end. Pass this as `progress=`."""
-    print(f"\r{'' if stage.endswith('Saving the run') else stage[:100]:<100}", end="", flush=True)
+    line = "" if stage.endswith("Saving the run") else stage[:94] + (f" {fraction:.0%}" if fraction else "")
+    print(f"\r{line:<100}", end="" if line else "\r", flush=True)
 
 
 def tvm_or_reason() -> bool:

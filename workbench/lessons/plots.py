@@ -22,20 +22,21 @@ def _captioned(text: str, drawing: Any) -> str:
 def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_channel: bool, group: int) -> str:
     ours, cost = experiments.round_trip(weight, bits, clip, symmetric, per_channel, group)
     first = experiments.sharing(weight, per_channel, group)[0]
-    scale, zero, top = experiments.grid(first, bits, clip, symmetric)
+    scale, zero, integers = experiments.grid(first, bits, clip, symmetric)
     with figure(*SIZE) as drawing:
         left, right = drawing.subplots(1, 2)
         left.hist(first, 80, color=BLUE, log=True, histtype="stepfilled")
-        levels = (np.arange(top + 1) - zero) * scale
+        levels = (integers - zero) * scale
         left.vlines(levels, 0, 1, transform=left.get_xaxis_transform(), color=ORANGE, lw=0.5)
         plain_ticks(left.yaxis)
         left.set(title=f"{first.size:,} weights share this grid", xlabel="value", ylabel="count")
-        right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="float")
-        right.plot(ours[0, :48], "_", color=ORANGE, label="after the round trip")
+        right.plot(weight[0, :48], "o", color=BLUE, markersize=3, label="the original")
+        right.plot(ours[0, :48], "_", color=ORANGE, label="after quantizing")
         right.set(title="The first 48 weights")
         drawing.legend(loc="outside lower right", ncols=2)
         error = experiments.relative_error(ours, weight)
-        caption = f"Scale {scale[0]:.2g}, zero point {zero[0]:.0f}. {cost:.2f} bits a weight; error {error:.1f}%."
+        caption = f"The error is {error:.1f}%, at {cost:.2f} bits a weight. "
+        caption += f"The grid below has scale {scale[0]:.2g}, zero point {zero[0]:.0f}."
         return _captioned(caption, drawing)
 
 
@@ -61,7 +62,7 @@ def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -
         plain_ticks(axes.yaxis)
         axes.set(xlabel="input channel")
         drawing.legend(loc="outside lower right", ncols=2)
-        caption = f"A typical channel peaks at {np.median(peaks) / step:.1f} steps. Output error {error:.1f}%."
+        caption = f"A typical channel reaches {np.median(peaks) / step:.1f} steps. The output's error is {error:.1f}%."
         return _captioned(caption, drawing)
 
 
@@ -69,7 +70,8 @@ def pattern(weight: np.ndarray, sparsity: float, height: int) -> str:
     kept = strongest(np.square(weight), (height, 1), sparsity)
     empty = 1 - kept.reshape(-1, 16, kept.shape[1]).any(1).mean()
     error = experiments.relative_error(weight * kept, weight)
-    return f"<b>{empty:.0%} of the 16x1 vectors can be skipped; error {error:.0f}%.</b>{zero_view(kept, [])}"
+    caption = f"{empty:.0%} of the vectors of 16 weights can be skipped. The weight's error is {error:.0f}%."
+    return f"<b>{caption}</b>{zero_view(kept, [])}"
 
 
 def refit(x: np.ndarray, weight: np.ndarray, kept: float) -> str:

@@ -46,7 +46,8 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
     while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
         run = run.replace(id=digest(run.id)[:12])
     for stored in session.store.runs():
-        if stored.ok and not stored.untrusted and (stored.id == run.id or (not trials and _same(stored, run))):
+        usable = stored.ok and not stored.untrusted and not stored.lacks_weights
+        if usable and (stored.id == run.id or (not trials and _same(stored, run))):
             return stored
     start = time.perf_counter()
     try:

@@ -18,6 +18,7 @@ from workbench.core import (
     Training,
     WorkbenchError,
 )
+from workbench.core.errors import REPAIRED
 from workbench.core.job import EXAMPLE
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
@@ -210,6 +211,6 @@ def _repaired(finding: Finding, repair: Repair) -> Finding:
     """Return a cured fault's finding. It stays a warning if the export now takes fewer shapes than the model."""
     limited = "lengths" in repair.changes or "fixed_batch" in repair.changes
     outcome = "The export refuses any other, and shorter text is padded to it." if limited else "It was verified."
-    fix = f"Repair made: {repair.label[0].lower()}{repair.label[1:]}. {outcome}"
+    fix = f"{REPAIRED} {repair.label[0].lower()}{repair.label[1:]}. {outcome}"
     manual = tuple(other for other in finding.repairs if not other.automatic)
     return finding.model_copy(update={"severity": "warning" if limited else "info", "fix": fix, "repairs": manual})

@@ -20,6 +20,8 @@ from workbench.workspace import Session
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 READ_OPTIONS = ("columns", "labels", "max_rows", "sheet", "header_row", "encoding")
 LIMITS = {"batch_size": 512, "length": 4096, "threads": 256, "max_rows": 100_000}
+SNAPSHOTS: set[tuple[str, Path]] = set()
+"""The fingerprint and the folder of each module that this process has pickled."""
 
 
 @dataclass
@@ -45,7 +47,6 @@ class Settings:
     encoding: str | None = None
     metric: Callable[..., float] | None = None
     _loaders: dict[int, sources.Loader] = field(default_factory=dict, repr=False)
-    _snapshots: set[str] = field(default_factory=set, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
     def check(self) -> None:
@@ -103,7 +104,7 @@ class Settings:
                 model = live.snapshot(self.model, self.example_inputs, session.store.cache)
             else:
                 model = session.call("Building the model", partial(live.build, self.model, session.cache), torch=True)
-            self._snapshots.add(model.fingerprint)
+            SNAPSHOTS.add((model.fingerprint, model.folder))
         if self.tokenizer:
             model = model.model_copy(update={"tokenizer": self.source(session, os.fspath(self.tokenizer), False)})
         task = self._task(session, model)
@@ -212,7 +213,7 @@ class Settings:
         """Return an earlier run's job with its model found again, or raise an error if the model has changed."""
         job = job.model_copy(update={"metric": own_metric.identify(self.metric)})  # a stored run's function is gone
         if not job.model.on_disk:  # only a pickle that was made here is ever loaded
-            if job.model.fingerprint in self._snapshots and job.model.folder.exists():
+            if (job.model.fingerprint, job.model.folder) in SNAPSHOTS and job.model.folder.exists():
                 return job
             raise WorkbenchError(f"This run's {job.model.name} is no longer at hand. Run the recipe on it again.")
         model = self._found_again(session, job.model, self.model, weights=True)

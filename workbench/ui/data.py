@@ -16,10 +16,11 @@ from workbench.ui.inputs import FileField
 from workbench.ui.listing import short_name
 from workbench.ui.widgets import Download, button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
+from workbench.workspace.archive import MAX_UPLOAD_BYTES
 
 ENCODINGS = ("cp1250", "cp1251", "cp1252", "cp1254", "mac_roman", "shift_jis", "gb18030")
 NONE = ("none", "")
-ARCHIVE = 500_000_000, "A results.zip", "Drag it into the file browser, and type its name here."
+ARCHIVE = MAX_UPLOAD_BYTES, "A results.zip", "Drag it into the file browser, and type its name here."
 
 
 class DataPanel(w.VBox):
@@ -107,7 +108,7 @@ class Workspace(w.VBox):
         self.clear = activity.button(
             "Clear the cache", "Runs stay whole, deleted ones go for good, and the next run takes longer", self._clear
         )
-        self.save = Download(label="Download results", hint="Every run with its files, to open on another machine")
+        self.save = Download(label="Download results", hint="Every run, to open on another machine")
         self.save.on_msg(lambda *_: activity.start(self._save))
         self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, ARCHIVE)
         self.archive.path.placeholder, self.archive.layout.flex = "a results.zip from elsewhere", "1"
@@ -119,9 +120,10 @@ class Workspace(w.VBox):
     def update(self) -> None:
         self.usage.value = escape(disk_text(self._bench.disk_use()))
 
-    def _save(self) -> None:
-        path = self._bench.store.downloads / "results.zip"
-        self.save.deliver(self._bench.save_results(path, progress=self._activity.progress))
+    def _save(self) -> str:
+        path, notes = self._bench.store.downloads / "results.zip", list[str]()
+        self.save.deliver(self._bench.save_results(path, progress=self._activity.progress, on_note=notes.append))
+        return " ".join(notes)
 
     def _open(self) -> str:
         count = len(self._bench.open_results(self.archive.value or "results.zip"))

@@ -9,14 +9,13 @@ import ipywidgets as w
 
 from workbench.core import Repair
 from workbench.core.card import finding_html, traceback_html, worst_first
+from workbench.core.errors import ROUTINE
 from workbench.pipeline.diagnosis import HEALTHY, diagnose
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import button, heading, hint, on_change
 from workbench.workspace import Run
 
 Apply = Callable[[Run, Repair], None]
-ROUTINE = ("fusion", "batch-dependent")
-"""Nearly every run has these notes."""
 
 
 class Doctor(w.VBox):
@@ -64,7 +63,7 @@ class Findings(w.VBox):
             assert run
             if not routine and finding.severity == "info" and finding.code in ROUTINE:
                 continue
-            rows.append(w.HTML(finding_html(finding)))
+            rows.append(w.HTML(finding_html(finding, run, with_code=routine)))
             for repair in finding.repairs:
                 label = f"Apply: {repair.label.partition(';')[0]}"
                 rows.append(button(label, "Make the run again with this change", partial(self._apply, run, repair)))

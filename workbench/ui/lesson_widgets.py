@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as w
+from IPython.display import display
 
+from workbench.bench import Bench
 from workbench.core import Point
 from workbench.ui.graph import Graph
 from workbench.ui.report import summary
+from workbench.ui.try_it import written
 from workbench.ui.widgets import on_change, styled, stylesheet
 from workbench.ui.zero_plots import zero_view
 from workbench.workspace import Run
@@ -49,3 +52,9 @@ def graphs(first: Run, second: Run, section: str) -> w.VBox:
     graph.enter([first, second], first)
     graph.section.label, graph.choices[1].value, graph.layout.height = section, second.id, "480px"
     return _framed(graph)
+
+
+def write(bench: Bench, run: Run, prompt: str, tokens: int = 30) -> None:
+    """Show the original and the run side by side while they continue a prompt."""
+    display(_framed(view := w.HTML("Loading both models\u2026")))
+    bench.generate(run, prompt, tokens, on_token=lambda x: setattr(view, "value", written(x["original"], x["run"])))

@@ -63,7 +63,7 @@ class TryIt(w.VBox):
         self.changes.value = html_table(header, rows, pictures) if rows else ""
 
     def _show_texts(self, texts: dict[str, list[str]]) -> None:
-        self.answers.value = _written(texts["original"], texts["run"])
+        self.answers.value = written(texts["original"], texts["run"])
 
     def _ask(self) -> None:
         def question() -> tuple[Run | None, str, str]:
@@ -90,7 +90,7 @@ class TryIt(w.VBox):
             self._activity.start(work)
 
 
-def _written(*sides: list[str]) -> str:
+def written(*sides: list[str]) -> str:
     """Return the two texts side by side, with the first token at which they part marked."""
     apart = next((at for at, (a, b) in enumerate(zip_longest(*sides)) if a != b), None)
     cells = (

@@ -6,6 +6,7 @@ from pathlib import Path
 from workbench.core import WorkbenchError
 
 FIRST = "00-workbench.ipynb"
+FILES = ("*.ipynb", "glossary.md", "pictures/*.svg", "solutions/*.md")
 PACKED, CHECKOUT = Path(__file__).parents[1] / "notebooks", Path(__file__).parents[2] / "notebooks"
 
 
@@ -15,7 +16,7 @@ def provide(folder: Path | None) -> Path:
         return CHECKOUT
     source, folder = PACKED if PACKED.exists() else CHECKOUT, (folder or Path("workbench-notebooks")).expanduser()
     try:
-        for path in (*source.glob("*.ipynb"), *source.glob("solutions/*")):
+        for path in (path for pattern in FILES for path in source.glob(pattern)):
             if not (copy := folder / path.relative_to(source)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)

@@ -188,8 +188,13 @@ class Session(StageRunner):
         return ExamplesFile(path=self.store.path_of(rows))
 
 
+def record_of(run: Run) -> bytes:
+    """Return the content of a run's run.json."""
+    return f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode()
+
+
 def _write_record(run: Run, folder: Path) -> None:
-    write_atomically(folder / "run.json", f'{{"format": {FORMAT}, "run": {run.model_dump_json()}}}'.encode())
+    write_atomically(folder / "run.json", record_of(run))
 
 
 def _check_files(run: Run) -> Run:

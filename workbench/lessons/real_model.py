@@ -1,0 +1,93 @@
+"""Applies a student's function to a real model's weights, and scores the model that results."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.bench import Bench
+from workbench.core import ExamplesFile, Quality, Recipe, StageFailed
+from workbench.core.progress import report
+from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict, progress
+from workbench.measure import quality
+from workbench.pipeline import measuring
+from workbench.pipeline.loading import Model, load
+from workbench.tasks import ModelFiles
+
+Change = Callable[..., np.ndarray]
+
+
+def try_on_model(
+    bench: Bench, change: Change, layers: str, *, tokens: int = 0, needs: Verdict | None = None
+) -> Verdict:
+    """Return the model's score when each weight whose layer matches the pattern `layers` is `change(weight)`.
+
+    With `tokens`, it is `change(weight, x)`, where x is what enters that layer for so many tokens of calibration text.
+    `needs` is the verdict on the exercise that `change` relies on. Nothing is done until that has been answered.
+    """
+    if needs and needs.right is None:
+        return NOT_ANSWERED
+    with bench.working(progress) as session:
+        job = bench.settings.job(session)
+        model = load(session, job, Recipe().resolved())
+        original = measuring.answer(session, job.model, model.task, model.data, None).folder
+        work = partial(_score_changed, model, Answer(change), layers, tokens, session.file_of(job.data), original)
+        try:
+            found = session.call("Trying your function", work, torch=True)
+        except StageFailed as failure:
+            return Verdict(f"On the real model, your function led to {failure}", False)
+        finally:
+            progress("")
+    if found is None:
+        return NOT_ANSWERED
+    count, scored = found
+    before = 100 if scored.baseline is None else scored.baseline
+    changed = f"{count} weight matrices" if count > 1 else "one weight matrix"
+    return Verdict(f"With {changed} changed, the {scored.metric} goes from {before:.1f} to {scored.figure:.1f}.")
+
+
+def _score_changed(
+    model: Model, change: Answer, pattern: str, tokens: int, rows: ExamplesFile, original: Path
+) -> tuple[int, Quality] | None:
+    import torch
+
+    from workbench.models import loading
+    from workbench.models.structure import matrix
+
+    module, task = loading.load(model.weights, model.task), model.task
+    named = module.model.named_modules()
+    layers = {
+        name: x for name, x in named if fnmatchcase(name, pattern) and getattr(x, "weight", torch.ones(1)).ndim == 2
+    }
+    if not layers:
+        raise ValueError(f"No layer with a weight matrix matches {pattern!r}.")
+    with tempfile.TemporaryDirectory() as folder:
+        if tokens:
+            _record_inputs(module, layers, task.inputs.load(model.calibration.folder).head(tokens), Path(folder))
+        for index, (name, layer) in enumerate(layers.items()):
+            report(name, index / len(layers))
+            weight = matrix(layer).numpy()
+            inputs = [np.fromfile(Path(folder, name), np.float32).reshape(-1, weight.shape[1])] if tokens else []
+            try:
+                weight[:] = np.reshape(change(weight, *inputs), weight.shape)
+            except Unanswered:
+                return None
+    data = task.inputs.load(model.data.folder)
+    both = quality.beside_saved(module.run, task, data, data.by_length(), 1, original)
+    return len(layers), task.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
+
+
+def _record_inputs(module: Any, layers: dict[str, Any], inputs: Any, folder: Path) -> None:
+    """Write what enters each layer to a file of its name, since all of it together may not fit in memory."""
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            file = stack.enter_context((folder / name).open("wb"))
+            stack.enter_context(layer.register_forward_pre_hook(lambda _, x, file=file: x[0].numpy().tofile(file)))
+        for index, group in enumerate(groups := inputs.of_equal_length()):
+            report("Reading calibration text", index / len(groups))
+            module.run(inputs.batch(group))
