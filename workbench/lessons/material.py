@@ -74,7 +74,7 @@ def _add_outliers(out: Path, model: Source, size: float) -> None:
         shutil.copyfile(path, out / path.name)
 
 
-def foggy_pictures(folder: str | Path = "foggy-pictures", contrast: float = 0.1) -> Path:
+def foggy_pictures(folder: str | Path = "foggy-pictures", contrast: float = 0.03) -> Path:
     """Write the bundled calibration pictures with only this share of their contrast, and return the folder."""
     from PIL import Image
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, StageFailed
+from workbench.core.job import SAMPLE
 from workbench.core.progress import in_lanes
 from workbench.doctor import outcomes
 from workbench.engine import Output, machine, stage
@@ -86,7 +87,8 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         run = run.with_findings(outcomes.lost_to_length(run))
     elif outcomes.loses_quality(run):
         layers: list[Layer] = []
-        too_slow = model.rounded or len(built.layers) > MANY_LAYERS
+        few_pictures = model.task.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
+        too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
         with suppress(StageFailed):  # the loss is reported all the same
             layers = (
                 [] if model.recipe.removes_weights or too_slow else analyse_layers(session, model.job, model.recipe)
