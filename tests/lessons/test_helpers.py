@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -83,3 +87,12 @@ def test_a_slider_redraws():
     assert "<b>0% of the" in box.children[2].value
     box.children[1].children[1].value = 16
     assert "<b>50% of the" in box.children[2].value
+
+
+def test_on_a_small_machine_the_kernel_draws_without_loading_matplotlib(tmp_path):
+    code = "import sys, numpy; from workbench import lessons; print(lessons.calls(numpy.arange(9.0), 0, 3))\n"
+    code += "assert 'matplotlib' not in sys.modules"
+    small = os.environ | {"MEM_LIMIT": str(2**31), "HOME": str(tmp_path)}
+    assert "median 1.00, least 0.00.</b><svg" in subprocess.check_output(
+        [sys.executable, "-c", code], env=small, text=True
+    )

@@ -16,6 +16,8 @@ MAX_WORKER_BYTES = 1000e6
 """An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
 MAX_TOGETHER_BYTES = 1200e6
 """Past this, the worker that is waiting is ended."""
+MAX_BESIDE_LIGHT_BYTES = 800e6
+"""On a small machine, the light worker is ended when the other passes this. It starts again in a second."""
 MAX_WAITING_BYTES = 550e6
 """A worker that is larger than this drops its loaded models while the other one works."""
 
@@ -55,7 +57,9 @@ class Workers:
             other.settle(cancel)
 
         def make_room() -> None:
-            if worker.bytes_used + other.bytes_used > MAX_TOGETHER_BYTES or memory.headroom() < memory.ROOM_TO_WORK:
+            too_much = worker.bytes_used + other.bytes_used > MAX_TOGETHER_BYTES
+            crowded = torch and memory.limit() < memory.SMALL_MACHINE and worker.bytes_used > MAX_BESIDE_LIGHT_BYTES
+            if too_much or crowded or memory.headroom() < memory.ROOM_TO_WORK:
                 other.close()
 
         worker.make_room = make_room

@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.core import StageFailed
 from workbench.core.card import COLOURS
+from workbench.engine import WORKERS, memory
 from workbench.engine.worker import Worker
 from workbench.targets import TARGETS
 
@@ -74,7 +75,10 @@ def tvm_or_reason() -> bool:
 
 
 def in_worker(work: Callable[[], Any]) -> Any:
-    with closing(Worker(1)) as worker:
+    """Run a student's code in a new process, where it cannot disturb the workers that verify exports."""
+    with WORKERS.held(WORKERS.light.threads, lambda: None), closing(Worker(1)) as worker:
+        if memory.limit() < memory.SMALL_MACHINE:
+            WORKERS.torch.close()
         return worker.call(work)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.core.card import html_table, megabytes, milliseconds
 from workbench.lessons import experiments
 from workbench.prune import strongest
-from workbench.ui.figures import BLUE, GREEN, GREY, ORANGE, figure, plain_ticks, to_svg
+from workbench.ui.figures import BLUE, GREEN, GREY, ORANGE, figure, plain_ticks, sparing_memory, to_svg
 from workbench.ui.zero_plots import zero_view
 from workbench.workspace import Run
 
@@ -19,6 +19,7 @@ def _captioned(text: str, drawing: Any) -> str:
     return f"<b>{escape(text)}</b>{to_svg(drawing)}"
 
 
+@sparing_memory
 def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_channel: bool, group: int) -> str:
     ours, cost = experiments.round_trip(weight, bits, clip, symmetric, per_channel, group)
     first = experiments.sharing(weight, per_channel, group)[0]
@@ -40,6 +41,7 @@ def rounding(weight: np.ndarray, bits: int, clip: float, symmetric: bool, per_ch
         return _captioned(caption, drawing)
 
 
+@sparing_memory
 def calls(times: np.ndarray, skip: int, count: int) -> str:
     used = times[skip : skip + count]
     with figure(*SIZE) as drawing:
@@ -51,6 +53,7 @@ def calls(times: np.ndarray, skip: int, count: int) -> str:
         return _captioned(f"The orange calls, in ms: {figures}.", drawing)
 
 
+@sparing_memory
 def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> str:
     smooth = experiments.with_outlier(x, weight, size, smoothing)[0]
     error = experiments.int8_error(x, weight, size, smoothing)
@@ -66,6 +69,7 @@ def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -
         return _captioned(caption, drawing)
 
 
+@sparing_memory
 def pattern(weight: np.ndarray, sparsity: float, height: int) -> str:
     kept = strongest(np.square(weight), (height, 1), sparsity)
     empty = 1 - kept.reshape(-1, 16, kept.shape[1]).any(1).mean()
@@ -74,6 +78,7 @@ def pattern(weight: np.ndarray, sparsity: float, height: int) -> str:
     return f"<b>{caption}</b>{zero_view(kept, [])}"
 
 
+@sparing_memory
 def refit(x: np.ndarray, weight: np.ndarray, kept: float) -> str:
     cut, refitted = experiments.cut_and_refit(x, weight, kept)
     with figure(7, 1.3) as drawing:

@@ -12,7 +12,7 @@ from workbench.core import WorkbenchError
 from workbench.core.card import html_table
 from workbench.data import SAMPLES
 from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict, progress
-from workbench.ui.figures import BLUE, figure, to_svg
+from workbench.ui.figures import BLUE, figure, sparing_memory, to_svg
 from workbench.workspace import Run
 
 
@@ -47,11 +47,12 @@ def answers(bench: Bench, **runs: Run) -> View:
     return View("Each model's likeliest label, and how sure of it the model is.", table)
 
 
-def _falling(caption: str, steps: np.ndarray, losses: np.ndarray, unit: str) -> View:
+@sparing_memory
+def _falling(steps: np.ndarray, losses: np.ndarray, unit: str) -> str:
     with figure(7, 2.2) as drawing:
         (axes := drawing.subplots()).plot(steps, losses, color=BLUE)
         axes.set(xlabel=unit, ylabel="loss", ylim=(0, None))
-        return View(caption, to_svg(drawing))
+        return to_svg(drawing)
 
 
 def loss_curve(run: Run) -> View:
@@ -60,7 +61,7 @@ def loss_curve(run: Run) -> View:
         raise WorkbenchError("This run was not distilled. Give its recipe distill_tokens.")
     tokens, losses = np.array(training.curve).T
     caption = f"On text that it did not train on, the loss went from {training.before:.3g} to {training.after:.3g}."
-    return _falling(caption, tokens, losses, "tokens trained on")
+    return View(caption, _falling(tokens, losses, "tokens trained on"))
 
 
 def train_layer(step: Callable[..., np.ndarray], x: np.ndarray, weight: np.ndarray, steps: int = 100) -> View | Verdict:
@@ -76,4 +77,4 @@ def train_layer(step: Callable[..., np.ndarray], x: np.ndarray, weight: np.ndarr
     except Exception as error:
         return Verdict(f"Your function led to {type(error).__name__}: {error}", False)
     caption = f"In {steps} of your steps, the loss went from {losses[0]:.3g} to {losses[-1]:.3g}."
-    return _falling(caption, np.arange(steps), np.array(losses), "steps")
+    return View(caption, _falling(np.arange(steps), np.array(losses), "steps"))

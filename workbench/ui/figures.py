@@ -2,13 +2,14 @@
 
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
-import matplotlib
-from matplotlib.figure import Figure
+from workbench.engine import WORKERS, machine, memory
 
+P = ParamSpec("P")
 INK = "#010203"
 """A placeholder that `to_svg` replaces with the theme's text colour."""
 BLUE, ORANGE, GREEN, GREY = "#3d8fd1", "#e69f00", "#1fa67f", "#999999"
@@ -29,10 +30,29 @@ _drawing = threading.RLock()
 
 
 @contextmanager
-def figure(width: float, height: float) -> Iterator[Figure]:
+def figure(width: float, height: float) -> Iterator[Any]:
     """Yield a figure in the workbench's style. Matplotlib's settings are global, so one thread draws at a time."""
+    import matplotlib.figure  # here, because it takes a second and 40 MB
+
     with _drawing, matplotlib.rc_context(STYLE):
-        yield Figure(figsize=(width, height), layout="constrained")
+        yield matplotlib.figure.Figure(figsize=(width, height), layout="constrained")
+
+
+def sparing_memory(draw: Callable[P, str]) -> Callable[P, str]:
+    """Make a function draw in the light worker on a small machine, where nine kernels cannot each load matplotlib."""
+
+    @wraps(draw)
+    def drawn(*given: P.args, **named: P.kwargs) -> str:
+        if memory.limit() >= memory.SMALL_MACHINE:
+            return draw(*given, **named)
+        with WORKERS.held(WORKERS.light.threads if WORKERS.light.running else machine.cpu_count(), lambda: None):
+            return WORKERS.light.call(partial(_draw_here, drawn, given, named))
+
+    return drawn
+
+
+def _draw_here(drawn: Any, given: tuple[Any, ...], named: dict[str, Any]) -> str:
+    return drawn.__wrapped__(*given, **named)
 
 
 def plain_ticks(axis: Any) -> None:
@@ -41,7 +61,7 @@ def plain_ticks(axis: Any) -> None:
     axis.axes.minorticks_off()
 
 
-def to_svg(drawing: Figure) -> str:
+def to_svg(drawing: Any) -> str:
     file = io.StringIO()
     drawing.savefig(file, format="svg", transparent=True)
     svg = file.getvalue()

@@ -8,6 +8,7 @@ from IPython.display import display
 
 from workbench.bench import Bench
 from workbench.core import Point
+from workbench.ui.figures import sparing_memory
 from workbench.ui.graph import Graph
 from workbench.ui.report import summary
 from workbench.ui.try_it import written
@@ -38,12 +39,22 @@ def drag(draw: Callable[..., str], *given: Any, **controls: Any) -> w.VBox:
     return _framed(styled(w.HBox(list(widgets.values())), "wrap"), view)
 
 
+@sparing_memory
+def _summary(runs: list[Run]) -> str:
+    return summary(runs)
+
+
+@sparing_memory
+def _curve(points: list[Point]) -> str:
+    return zero_view(None, points)
+
+
 def compare(*runs: Run) -> w.VBox:
-    return _framed(styled(w.HTML(summary(list(runs))), "plot"))
+    return _framed(styled(w.HTML(_summary(list(runs))), "plot"))
 
 
 def curve(points: list[Point]) -> w.VBox:
-    return _framed(styled(w.HTML(zero_view(None, points)), "plot"))
+    return _framed(styled(w.HTML(_curve(points)), "plot"))
 
 
 def graphs(first: Run, second: Run, section: str) -> w.VBox:

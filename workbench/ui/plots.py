@@ -3,8 +3,6 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import LogLocator
-from matplotlib.transforms import Bbox
 
 from workbench.core import Histogram, Layer
 from workbench.measure.size import PARTS
@@ -103,7 +101,7 @@ def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Poin
     axes.set_ylabel(quality.metric, parse_math=False)
     axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
     plain_ticks(axes.xaxis)
     axes.margins(x=0.14, y=0.16)
     return labels
@@ -111,6 +109,8 @@ def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Poin
 
 def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
     """Put each label at a corner of its point where it covers nothing. One with no free corner is left out."""
+    from matplotlib.transforms import Bbox
+
     taken = [Bbox([point - 3, point + 3]) for point in axes.transData.transform([place for _, place in labels])]
     for text, place in labels:
         for x, y in ((1, 1), (-1, 1), (1, -1), (-1, -1)):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from workbench.core import WorkbenchError
 from workbench.core.card import as_html, html_table
+from workbench.ui.figures import sparing_memory
 from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows
 from workbench.ui.plots import overview
 from workbench.workspace import Run
@@ -43,6 +44,7 @@ def summary(runs: list[Run]) -> str:
     return page
 
 
+@sparing_memory
 def as_page(runs: list[Run]) -> str:
     page = f"{HEAD}<h1>Transformer Workbench report</h1><p>{datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p>{summary(runs)}"
     for run in runs:

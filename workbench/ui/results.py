@@ -13,6 +13,7 @@ from workbench.core.card import figures_html, html_table
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
 from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows, trials_table
+from workbench.ui.plots import overview
 from workbench.ui.widgets import Copy, Download, Table, button, hint, show, styled
 from workbench.workspace import Run, saved_folder
 
@@ -92,8 +93,6 @@ class Results(w.VBox):
         self.headline.value = figures_html(run) if run else deleted if self._deleted else WELCOME
         self.plot.value = self.unplotted.value = ""
         if run and run.ok:
-            from workbench.ui.plots import overview  # matplotlib takes a second, which an empty panel need not wait
-
             chosen = [other for other in self.runs if other.ok and (not ticked or other in ticked or other is run)]
             self.plot.value = overview([other for other in chosen if not difference(other, run)], run)
             left_out: dict[str, list[str]] = {}

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from matplotlib.colors import ListedColormap
 
 from workbench.core import Point
 from workbench.ui.figures import BLUE, GREY, INK, ORANGE, figure, to_svg
@@ -40,6 +39,8 @@ def zero_view(pattern: np.ndarray | None, points: list[Point]) -> str:
 
 
 def _pattern(axes: Any, pattern: np.ndarray) -> None:
+    from matplotlib.colors import ListedColormap
+
     corner = pattern[: CORNER[0], : CORNER[1]]
     axes.imshow(corner, cmap=ListedColormap(["none", BLUE]), vmin=0, vmax=1, interpolation="none")
     axes.set(title=f"{1 - pattern.mean():.0%} zeros; the others are blue")
