@@ -24,7 +24,7 @@ def scores(text):
 
 
 CLAIMS = {
-    "01": lambda text: scores(text)[0] > scores(text)[2] + 10 < scores(text)[3] + 10,  # 8 bits, 3 bits, 3 in groups
+    "01": lambda text: min(scores(text)[0], scores(text)[3]) > scores(text)[2] + 10,  # 8 bits, groups, and 3 bits
     "02": lambda text: float(re.search(r"here: (\d) of the five", text)[1]) < 4,
     "03": lambda text: float(re.search(r"your smoothing, it is ([\d.]+)%", text)[1]) < 5,
     "04": lambda text: scores(text)[1] < scores(text)[2] < scores(text)[3],  # at random, by importance, refitted
@@ -41,7 +41,8 @@ CLAIMS = {
 def test_notebook(path, tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
     notebook = nbformat.read(path, 4)
-    exercises = [cell for cell in notebook.cells if re.search(r"^lessons\.check\(", cell.source, re.M)]
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    exercises = [cell for cell in code if re.search(r"^lessons\.check\(", cell.source, re.M)]
     notebook.cells += (later := [nbformat.v4.new_code_cell(block) for block in lab.answered(notebook)])
     NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
     nbformat.write(notebook, tmp_path / path.name)
