@@ -14,7 +14,7 @@ from workbench.core import Fault
 from workbench.measure import generation
 from workbench.quantize import compensation
 from workbench.tasks.tokens import Tokens
-from workbench.ui.try_it import _written
+from workbench.ui.try_it import written
 
 CACHED, FOUR_BITS = wb.Recipe(kv_cache=True), wb.Recipe(quantize="int4-weights")
 WINDOW = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
@@ -133,6 +133,6 @@ def test_each_error_is_passed_on_as_in_the_plain_form_of_the_method():
 
 
 def test_written_text_stays_text_and_the_first_difference_is_marked():
-    page = _written(["<b>", "a", "x"], ["<b>", "<i>", "y"])
+    page = written(["<b>", "a", "x"], ["<b>", "<i>", "y"])
     assert "&lt;b&gt;<mark>a</mark>x" in page
     assert "&lt;b&gt;<mark>&lt;i&gt;</mark>y" in page
