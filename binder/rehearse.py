@@ -107,6 +107,7 @@ def inside():
                 print(f"| {path.stem} | {taken} | {peak[0]:.2f} GB |", flush=True)
                 page.evaluate("() => jupyterapp.commands.execute('docmanager:save').then(() => null)")
                 page.set_viewport_size({"width": 1366, "height": 11_000})  # so that the picture shows the whole lesson
+                page.evaluate("() => jupyterapp.shell.currentWidget.content.outerNode.scrollTo(0, 0)")
                 page.wait_for_timeout(3000)
                 page.screenshot(path=folder / f"{path.stem}.png")
                 page.set_viewport_size({"width": 1366, "height": 768})

@@ -10,6 +10,7 @@ import tiny
 import transformers
 
 import workbench as wb
+from workbench.engine.cache import Cache, Output
 
 INT8 = wb.Recipe(quantize="int8-dynamic")
 
@@ -213,3 +214,14 @@ def test_batched_scoring_gives_the_score_of_single_rows(bench, quantize):
     session, tokenizer = onnxruntime.InferenceSession(run.folder / "model.onnx"), tiny.tokenizer()
     answers = [session.run(None, dict(tokenizer([text], return_tensors="np")))[0].argmax() for text in examples.texts]
     assert run.quality.value == pytest.approx(100 * np.mean(np.equal(answers, examples.labels)))
+
+
+def test_what_was_prepared_outlives_trimming_but_not_clearing(tmp_path):
+    cache = Cache(tmp_path)
+    cache.fetch("prepared", Output, lambda _: Output())
+    cache.pin()
+    cache.fetch("later", Output, lambda _: Output())
+    cache.trim(0)
+    assert [folder.name for folder in tmp_path.glob("*/")] == ["prepared"]
+    cache.clear()
+    assert not list(tmp_path.iterdir())

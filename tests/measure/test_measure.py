@@ -6,7 +6,7 @@ import pytest
 from workbench.core.errors import Fault
 from workbench.measure.size import part_of
 from workbench.measure.timing import race, speedup
-from workbench.measure.verification import verify
+from workbench.measure.verification import error_of, verify
 from workbench.tasks.scoring import paired_interval, share_interval
 
 
@@ -59,3 +59,12 @@ def test_verification_can_fail(output, code):
     with pytest.raises(Fault) as caught:
         verify(lambda batch: output, [({"input_ids": np.zeros((1, 5))}, np.zeros((1, 2)))])
     assert caught.value.finding.code == code
+
+
+def test_the_error_counts_every_position_but_padding():
+    mask, expected = np.array([[1, 1, 1], [1, 1, 0]]), np.full((2, 3, 4), 2.0)
+    for row, at in np.ndindex(mask.shape):
+        (output := expected.copy())[row, at, -1] = 3
+        assert error_of(output, ({"attention_mask": mask}, expected)) == 0.5 * mask[row, at]
+    output[1, 1, 0] = np.nan
+    assert np.isnan(error_of(output, ({"attention_mask": mask}, expected)))

@@ -45,7 +45,7 @@ def test_a_busy_timing_says_so_until_it_is_measured_again(bench, duels):
     assert all("busy-machine" in str(run) for run in bench.runs)
     again = bench.measure_again(first)
     assert [run.latency.speedup for run in bench.runs] == [6, 15]
-    assert "busy" not in str(bench.runs)
+    assert "busy-machine" not in str(bench.runs)
     assert on_one_scale([second, again])[0].latency.speedup == 15
 
 

@@ -17,7 +17,7 @@ from workbench.core import Finding, Record
 from workbench.core.files import checksum
 
 LIMIT_BYTES = 4 * 10**9
-RESULT = "result.json"
+RESULT, PINNED = "result.json", "pinned.txt"
 
 
 class Output(Record):
@@ -91,10 +91,20 @@ class Cache:
         os.utime(folder)
         return kind(**json.loads((folder / RESULT).read_bytes())["result"], folder=folder)
 
+    def pin(self) -> None:
+        """Keep the present entries out of trimming, so that a lesson still finds what was prepared for it."""
+        (self.folder / PINNED).write_text("\n".join(folder.name for folder in self.folder.glob("*/")))
+
+    def clear(self) -> None:
+        (self.folder / PINNED).unlink(missing_ok=True)
+        self.trim(-1)
+
     def trim(self, limit: int = LIMIT_BYTES) -> None:
         """Remove unfinished entries, and those used longest ago until the rest fit. Runs keep their own copies."""
-        kept = 0
-        for folder in sorted(self.folder.glob("*/"), key=lambda path: -path.stat().st_mtime):
+        kept, listing = 0, self.folder / PINNED
+        pinned = listing.read_text().split() if listing.exists() else []
+        others = (folder for folder in self.folder.glob("*/") if folder.name not in pinned)
+        for folder in sorted(others, key=lambda path: -path.stat().st_mtime):
             finished = (folder / RESULT).exists()
             kept += disk_use(folder) if finished else 0
             if kept > limit or not finished:

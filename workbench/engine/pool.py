@@ -16,7 +16,7 @@ MAX_WORKER_BYTES = 1000e6
 """An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
 MAX_TOGETHER_BYTES = 1200e6
 """Past this, the worker that is waiting is ended."""
-MAX_BESIDE_LIGHT_BYTES = 800e6
+MAX_BESIDE_LIGHT_BYTES = 700e6
 """On a small machine, the light worker is ended when the other passes this. It starts again in a second."""
 MAX_WAITING_BYTES = 550e6
 """A worker that is larger than this drops its loaded models while the other one works."""

@@ -14,7 +14,7 @@ from workbench.pipeline.transforms.rounding import rounded_weights
 
 for name in (SENTIMENT, SMALL, PICTURES, WRITER):
     print(f"Preparing {name}", flush=True)
-    bench = Bench(name, calibration=REVIEWS if name == SMALL else None)
+    bench = Bench(name, calibration=REVIEWS if name == SMALL else None, threads=1)  # Binder has one CPU
     with bench.working() as session:
         model = load(session, bench.settings.job(session), Recipe(kv_cache=name == WRITER).resolved())
         verify(session, model, export(session, model))
@@ -22,3 +22,4 @@ for name in (SENTIMENT, SMALL, PICTURES, WRITER):
             rounded_weights(session, model)
         elif name != PICTURES:
             rank_units(session, Fitting.of(model))
+        session.cache.pin()

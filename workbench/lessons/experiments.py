@@ -71,8 +71,11 @@ def shares(x: np.ndarray) -> np.ndarray:
     """Return a matrix whose row i holds how much of each later input stands in for input i, by least squares."""
     import scipy.linalg
 
-    gram = x.T @ x
-    gram[np.diag_indices_from(gram)] += 0.02 * gram.diagonal().mean()  # which keeps a fit on few tokens modest
-    factor = scipy.linalg.cholesky(gram[::-1, ::-1], lower=True)  # as in quantize/compensation.py
-    inverse = scipy.linalg.get_lapack_funcs("trtri", [factor])(factor, lower=True)[0][::-1, ::-1]
-    return np.asfortranarray(np.triu(-inverse / inverse.diagonal()[:, None], 1))
+    # As in quantize/compensation.py. Each step overwrites the last, since a wide layer's matrix takes tens of MB.
+    square = np.asfortranarray((x.T @ x)[::-1, ::-1])
+    square[np.diag_indices_from(square)] += 0.02 * square.diagonal().mean()  # which keeps a fit on few tokens modest
+    square = scipy.linalg.cholesky(square, lower=True, overwrite_a=True)
+    square = scipy.linalg.get_lapack_funcs("trtri", [square])(square, lower=True, overwrite_c=True)[0]
+    square /= -square.diagonal()[:, None]
+    np.fill_diagonal(square, 0)
+    return np.asfortranarray(square[::-1, ::-1])

@@ -13,6 +13,8 @@ import numpy as np
 from workbench.bench import Bench
 from workbench.core import ExamplesFile, Quality, Recipe, StageFailed
 from workbench.core.progress import report
+from workbench.engine import WORKERS, memory
+from workbench.engine.worker import KEPT
 from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict, progress
 from workbench.measure import quality
 from workbench.pipeline import measuring
@@ -37,6 +39,8 @@ def try_on_model(
         model = load(session, job, Recipe().resolved())
         original = measuring.answer(session, job.model, model.task, model.data, None).folder
         work = partial(_score_changed, model, Answer(change), layers, tokens, session.file_of(job.data), original)
+        if memory.limit() < memory.SMALL_MACHINE:
+            WORKERS.light.close()  # nobody knows how much memory the student's function takes
         try:
             found = session.call("Trying your function", work, torch=True)
         except StageFailed as failure:
@@ -59,6 +63,7 @@ def _score_changed(
     from workbench.models import loading
     from workbench.models.structure import matrix
 
+    KEPT.clear()  # the stages' copy of the model would only take up memory beside the one that is changed
     module, task = loading.load(model.weights, model.task), model.task
     named = module.model.named_modules()
     layers = {

@@ -1,6 +1,8 @@
 """Compares an export with the model that it came from."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +24,16 @@ def save_cases(path: Path, cases: list[Case]) -> None:
     np.savez(path, **arrays)
 
 
-def load_cases(path: Path) -> list[Case]:
-    batches: dict[str, Batch] = {}
+def each_case(path: Path) -> Iterator[Case]:
+    """Yield the saved cases one at a time. A language model's output for one long text takes hundreds of MB."""
     with np.load(path) as arrays:
-        for key, array in arrays.items():
-            index, name = key.split("/", 1)
-            batches.setdefault(index, {})[name] = array
-    return [(batch, batch.pop("expected")) for batch in batches.values()]
+        for _, keys in groupby(arrays, lambda key: key.partition("/")[0]):
+            batch = {key.partition("/")[2]: arrays[key] for key in keys}
+            yield batch, batch.pop("expected")
+
+
+def load_cases(path: Path) -> list[Case]:
+    return list(each_case(path))
 
 
 def place_of(batch: Batch) -> str:
@@ -59,11 +64,13 @@ def run_case(run: Runner, case: Case) -> np.ndarray:
 def error_of(output: np.ndarray, case: Case) -> float:
     """Return the largest difference outside padding, relative to the largest expected value if that is above 1."""
     batch, expected = case
+    pieces = [(output, expected)]
     if expected.ndim >= 3 and MASK in batch and batch[MASK].shape == expected.shape[:2]:
-        unpadded = batch[MASK].astype(bool)
-        output, expected = output[unpadded], expected[unpadded]
-    difference = np.abs(np.subtract(output, expected, dtype=np.float32))
-    return float(difference.max(initial=0) / np.abs(expected.astype(np.float32)).max(initial=1))
+        # Position by position, so that no copy is made of an output that has a whole vocabulary at each.
+        pieces = [(output[row, at], expected[row, at]) for row, at in np.argwhere(batch[MASK])]
+    differences = [np.abs(np.subtract(ours, theirs, dtype=np.float32)).max(initial=0) for ours, theirs in pieces]
+    sizes = [np.abs(theirs.astype(np.float32)).max(initial=0) for _, theirs in pieces]
+    return float(np.max(differences, initial=0) / np.max(sizes, initial=1))
 
 
 def check_case(run: Runner, case: Case) -> float:
@@ -75,9 +82,9 @@ def check_case(run: Runner, case: Case) -> float:
     return error
 
 
-def verify(run: Runner, cases: list[Case]) -> Verification:
-    worst = max(check_case(run, case) for case in cases)
-    shapes = {shape_of(batch): shape_text(batch) for batch, _ in cases}
+def verify(run: Runner, cases: Iterable[Case]) -> Verification:
+    checked = [(case[0], check_case(run, case)) for case in cases]
+    worst, shapes = max(error for _, error in checked), {shape_of(batch): shape_text(batch) for batch, _ in checked}
     return Verification(shapes=tuple(shapes), max_error=worst, largest=shapes[max(shapes, key=lambda x: x[::-1])])
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.core import Finding, Recipe, Source, StageFailed, Verification
 from workbench.engine import Output, stage
 from workbench.measure import verification
-from workbench.measure.verification import CASES, load_cases, save_cases
+from workbench.measure.verification import CASES, each_case, save_cases
 from workbench.pipeline.loading import Model
 from workbench.targets import ExportRequest, Target, Written
 from workbench.tasks import Encoded, FixedShape, Task
@@ -132,7 +132,7 @@ def write_export(out: Path, target: Target, request: ExportRequest) -> Written:
 @stage("Verifying")
 def compare(out: Path, target: Target, exported: Written, fuse: bool, cases: Output, threads: int) -> Verified:
     run, findings = target.load_export(exported, fuse, threads)
-    result = verification.verify(run, load_cases(cases.folder / CASES))
+    result = verification.verify(run, each_case(cases.folder / CASES))
     return Verified(verification=result, findings=(*cases.findings, *findings))
 
 

@@ -13,7 +13,7 @@ from workbench.core.progress import in_lanes
 from workbench.doctor import outcomes
 from workbench.engine import Output, machine, stage
 from workbench.measure import own_metric, quality, size
-from workbench.measure.verification import CASES, batch_dependence, load_cases, run_case, save_cases
+from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
 from workbench.pipeline.layers import Workload, analyse_layers, profile
 from workbench.pipeline.loading import Description, Model
@@ -141,9 +141,9 @@ def score(
     """
     lanes = threads if target.runs_in_parallel else 1  # a batch for each thread gets more done than sharing out one
     run, inputs = target.load(built.folder, threads // lanes), task.inputs.load(reference.data.folder)
-    cases = list(
-        in_lanes(lambda case: (case[0], run_case(run, case)), load_cases(reference.cases.folder / CASES), lanes)
-    )
+    # Only the shape of the original's output is checked here, so its values are not kept.
+    asked = [(batch, np.broadcast_to(0, x.shape)) for batch, x in each_case(reference.cases.folder / CASES)]
+    cases = list(in_lanes(lambda case: (case[0], run_case(run, case)), asked, lanes))
     change = batch_dependence(run, max(cases, key=lambda case: len(np.atleast_1d(case[1]))))
     save_cases(out / CASES, cases[:1] + [case for case in cases[1:] if case[1].nbytes <= MAX_SAVED_BYTES])
     del cases

@@ -168,7 +168,7 @@ class Store:
         return {kind: sum(disk_use(self.folder / name) for name in names) for kind, names in FOLDERS.items()}
 
     def clear_cache(self) -> None:
-        self.cache.trim(-1)
+        self.cache.clear()
         shutil.rmtree(self._runs / ".partial", ignore_errors=True)
         shutil.rmtree(self.downloads, ignore_errors=True)
         shutil.rmtree(self._deleted, ignore_errors=True)
