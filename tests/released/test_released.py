@@ -42,7 +42,7 @@ def test_names_arguments_flags_and_routes(release):
         for member, before in members.items():
             now = new["names"][name][member]
             if before is not None:
-                by_position = [x for x in before if x[1] != "KEYWORD_ONLY"]
+                by_position = [x for x in before if "POSITIONAL" in x[1]]
                 assert now[: len(by_position)] == by_position, f"{name}.{member}"
                 assert all(x in now for x in before), f"{name}.{member}"
                 assert all(x in before or x[2] is not None for x in now), f"{name}.{member} needs a new argument"
