@@ -30,6 +30,20 @@ def test_noise_stays_in_the_worker_and_progress_comes_out(worker, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_large_worker_drops_its_models_and_is_ended_only_if_that_is_not_enough(worker):
+    def load():
+        from workbench.engine.worker import KEPT
+
+        KEPT["model"] = b"x" * 200_000_000
+
+    process, empty = worker.call(os.getpid), worker.bytes_used
+    worker.call(load)
+    worker.shrink(empty + 100e6)
+    assert worker.bytes_used < empty + 100e6 and worker.call(os.getpid) == process
+    worker.shrink(empty / 2)
+    assert not worker.running
+
+
 def test_an_error_keeps_its_traceback(worker):
     with pytest.raises(StageFailed, match="ValueError") as caught:
         worker.call(partial(int, "x"))

@@ -3,8 +3,11 @@
 A container that passes its limit is killed whole, with every notebook in it. So the limit is watched from here.
 """
 
+import ctypes
+import gc
 import math
 import os
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -58,6 +61,13 @@ def headroom() -> float:
         with suppress(psutil.Error):
             used += (info := process.memory_info()).rss - getattr(info, "shared", 0)
     return most - RESERVE - used
+
+
+def give_back() -> None:
+    """Return to the system what this process no longer uses, since another worker or notebook may need it."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":  # whose allocator keeps what was freed
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _claim_file() -> Path:

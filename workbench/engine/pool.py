@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from workbench.core import Listener
 from workbench.engine import memory
-from workbench.engine.worker import KEPT, Worker
+from workbench.engine.worker import Worker, drop_models
 
 T = TypeVar("T")
 TORCH_IDLE_SECONDS, LIGHT_IDLE_SECONDS = 120, 900
@@ -52,7 +52,7 @@ class Workers:
         worker, other = (self.torch, self.light) if torch else (self.light, self.torch)
         other.make_room = lambda: None
         if other.bytes_used > MAX_WAITING_BYTES:
-            other.call(_drop_models, cancel)
+            other.call(drop_models, cancel)
         if timed:
             other.settle(cancel)
 
@@ -66,10 +66,7 @@ class Workers:
         try:
             return worker.call(work, cancel, listener)
         finally:
-            if worker.bytes_used > MAX_WORKER_BYTES:
-                worker.call(_drop_models, cancel)
-            if worker.bytes_used > MAX_WORKER_BYTES:
-                worker.close()
+            worker.shrink(MAX_WORKER_BYTES, cancel)
 
     def _end_idle_workers(self) -> None:
         """End a worker that has been idle for long, and both if another notebook needs the memory."""
@@ -82,11 +79,8 @@ class Workers:
                         worker.close()
                 if not (self.torch.running or self.light.running):
                     self._watcher = None
+                    memory.give_back()
                     return
-
-
-def _drop_models() -> None:
-    KEPT.clear()
 
 
 WORKERS = Workers()

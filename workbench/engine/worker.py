@@ -6,11 +6,9 @@ child that ends with its parent on every platform, because its input closes.
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import pickle
-import platform
 import queue
 import re
 import subprocess
@@ -113,6 +111,13 @@ class Worker:
                 return sum(process.memory_info().rss for process in [root, *root.children()])
         return 0
 
+    def shrink(self, most_bytes: float, cancel: threading.Event | None = None) -> None:
+        """Have a worker that is larger than this drop its loaded models, and end it if that is not enough."""
+        if self.bytes_used > most_bytes:
+            self.call(drop_models, cancel)
+        if self.bytes_used > most_bytes:
+            self.close()
+
     def close(self) -> None:
         process, self._process, self._unanswered, self._user_code = self._process, None, 0, {}
         if process and process.stdin:
@@ -164,6 +169,10 @@ class Worker:
         return StageFailed(f"The worker process ended with status {status}.", log, finding)
 
 
+def drop_models() -> None:
+    KEPT.clear()
+
+
 def _read_messages(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Callable[[], Any]) -> None:
     try:
         with stream, contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
@@ -202,9 +211,7 @@ def serve() -> None:
         os.environ.update(environment)
         outcome = _outcome(work)
         del work
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":  # which keeps what was freed, while the other worker needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        memory.give_back()
         files = (
             vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType)
         )

@@ -22,6 +22,8 @@ from workbench.pipeline.loading import Model, load
 from workbench.tasks import ModelFiles
 
 Change = Callable[..., np.ndarray]
+MAX_REUSED_BYTES = 550e6
+"""On a small machine, a worker that earlier runs have left larger than this is replaced by a fresh one."""
 
 
 def try_on_model(
@@ -39,8 +41,9 @@ def try_on_model(
         model = load(session, job, Recipe().resolved())
         original = measuring.answer(session, job.model, model.task, model.data, None).folder
         work = partial(_score_changed, model, Answer(change), layers, tokens, session.file_of(job.data), original)
-        if memory.limit() < memory.SMALL_MACHINE:
-            WORKERS.light.close()  # nobody knows how much memory the student's function takes
+        if memory.limit() < memory.SMALL_MACHINE:  # nobody knows how much memory the student's function takes
+            WORKERS.light.close()
+            WORKERS.torch.shrink(MAX_REUSED_BYTES)
         try:
             found = session.call("Trying your function", work, torch=True)
         except StageFailed as failure:
@@ -64,6 +67,7 @@ def _score_changed(
     from workbench.models.structure import matrix
 
     KEPT.clear()  # the stages' copy of the model would only take up memory beside the one that is changed
+    memory.give_back()
     module, task = loading.load(model.weights, model.task), model.task
     named = module.model.named_modules()
     layers = {
@@ -76,12 +80,15 @@ def _score_changed(
             _record_inputs(module, layers, task.inputs.load(model.calibration.folder).head(tokens), Path(folder))
         for index, (name, layer) in enumerate(layers.items()):
             report(name, index / len(layers))
+            memory.give_back()
             weight = matrix(layer).numpy()
             inputs = [np.fromfile(Path(folder, name), np.float32).reshape(-1, weight.shape[1])] if tokens else []
             try:
                 weight[:] = np.reshape(change(weight, *inputs), weight.shape)
             except Unanswered:
                 return None
+            del inputs
+    memory.give_back()
     data = task.inputs.load(model.data.folder)
     both = quality.beside_saved(module.run, task, data, data.by_length(), 1, original)
     return len(layers), task.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
