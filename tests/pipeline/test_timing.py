@@ -49,6 +49,22 @@ def test_a_busy_timing_says_so_until_it_is_measured_again(bench, duels):
     assert on_one_scale([second, again])[0].latency.speedup == 15
 
 
+def test_runs_that_write_are_shown_beside_one_baseline(bench):
+    def writing(ours, theirs, prompt=32):
+        speeds = {"tokens_per_second": ours, "baseline_tokens_per_second": theirs}
+        waits = {"first_token_ms": 1000 / ours, "baseline_first_token_ms": 1000 / theirs}
+        speed = wb.Generation(prompt_tokens=prompt, new_tokens=8, cache_bytes_per_token=64, **speeds, **waits)
+        return run.replace(generation=speed)
+
+    run = bench.run(INT8)
+    shown = [x.generation for x in on_one_scale([writing(40, 10), writing(50, 25), writing(8, 4, prompt=64)])]
+    assert [(x.tokens_per_second, x.first_token_ms, x.speedup) for x in shown] == [
+        (100, 10, 4),
+        (50, 20, 2),
+        (8, 125, 2),
+    ]
+
+
 @pytest.mark.parametrize(("others", "busy"), [(0, False), (1e6, True)])
 def test_other_programs_make_a_duel_busy(monkeypatch, others, busy):
     monkeypatch.setattr(timing, "_others_seconds", iter([0, others]).__next__)

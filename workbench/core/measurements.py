@@ -72,6 +72,16 @@ class Generation(Record):
     def speedup(self) -> float:
         return self.tokens_per_second / self.baseline_tokens_per_second
 
+    def on_scale_of(self, other: "Generation") -> "Generation":
+        """Return this speed as it stands beside another, whose baseline was measured at another time."""
+        first_token_ms = self.first_token_ms * other.baseline_first_token_ms / self.baseline_first_token_ms
+        scaled = {
+            "first_token_ms": first_token_ms,
+            "tokens_per_second": self.speedup * other.baseline_tokens_per_second,
+        }
+        baseline = other.model_dump(include={"baseline_first_token_ms", "baseline_tokens_per_second"})
+        return self.model_copy(update=baseline | scaled)
+
 
 class Quality(Record):
     """`drop` is positive when worse, and `interval` is its 95% confidence interval.

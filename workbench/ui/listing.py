@@ -38,16 +38,22 @@ def difference(run: Run, other: Run) -> str | None:
 
 
 def on_one_scale(runs: list[Run]) -> list[Run]:
-    """Return the runs with each one's latency on the scale of the newest that was timed like it."""
+    """Return the runs with each one's speed on the scale of the newest that was timed like it."""
 
     def setting(run: Run) -> object:
-        return run.timed_alike, run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
+        shape = run.latency and (run.latency.batch_size, run.latency.length, run.latency.threads)
+        return run.timed_alike, shape
 
-    newest = {setting(run): run.latency for run in runs}
-    scales = (newest[setting(run)] for run in runs)
-    return [
-        x.replace(latency=x.latency.on_scale_of(y)) if x.latency and y else x for x, y in zip(runs, scales, strict=True)
-    ]
+    def scaled(run: Run) -> Run:
+        if run.latency and (latency := latencies[setting(run)]):
+            run = run.replace(latency=run.latency.on_scale_of(latency))
+        if speed := run.generation:
+            run = run.replace(generation=speed.on_scale_of(writing[setting(run), speed.prompt_tokens]))
+        return run
+
+    latencies = {setting(run): run.latency for run in runs}
+    writing = {(setting(run), run.generation.prompt_tokens): run.generation for run in runs if run.generation}
+    return list(map(scaled, runs))
 
 
 def rows(runs: list[Run]) -> list[list[str]]:
