@@ -9,10 +9,16 @@ import onnx_ir as ir
 
 from workbench.core import Recipe
 from workbench.core.progress import in_lanes
-from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
+from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace, source
 from workbench.quantize import asymmetric_grid, recover_int8, symmetric
 from workbench.quantize.calibrate import Ranges
 from workbench.quantize.smooth import choose_factors
+
+STEP = np.float32(1 / 127)
+MIDDLE = np.uint8(128)
+"""The integer kernels take unsigned activations, so the values from -1 to 1 are stored as 1 to 255."""
+LOWEST_GELU = np.float32(0.171)
+"""The size of GELU's most negative result."""
 
 
 def weight_grid(recipe: Recipe) -> tuple[int, int | None]:
@@ -71,41 +77,89 @@ def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges])
 
 
 def _rewrite_group(group: list[ir.Node], result: Rounded, recipe: Recipe, seen: Ranges | None) -> None:
-    static, (factors, weights) = recipe.quantize == "int8-static", result
+    """Replace each float product by an integer one. An input or a weight that several share is rounded once."""
+    factors, weights = result
+    smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
     inputs: dict[ir.Value, list[ir.Value]] = {}
     stored: dict[ir.Value, list[ir.Value]] = {}
-    smoothing = None if factors is None else Builder(group[0]).constant(factors, f"{layer_of(group[0])}.smoothing")
-    gain = np.ones(group[0].inputs[1].const_value.shape[0], np.float32) if factors is None else factors
     for product in group:
-        add, (x, weight), layer = Builder(product), product.inputs, layer_of(product)
+        add = Builder(product)
+        x, weight = product.inputs
         if x not in inputs:
-            smooth = x if smoothing is None else add("Mul", x, smoothing)
-            if static:
+            smoothed = x if smoothing is None else add("Mul", x, smoothing)
+            if recipe.quantize == "int8-static":
                 assert seen
-                grid = [add.constant(part) for part in asymmetric_grid(*seen.bounds(gain, recipe.calibration_method))]
-                inputs[x] = [add("QuantizeLinear", smooth, *grid), *grid]
+                bounds = seen.bounds(1.0 if factors is None else factors, recipe.calibration_method)
+                inputs[x] = _round_in_range(add, smoothed, *bounds)
             else:
-                inputs[x] = add.many("DynamicQuantizeLinear", [smooth], 3)
+                inputs[x] = _round_each_token(add, smoothed)
         if weight not in stored:
             integers, scale, shift = weights[weight]
-            # Unsigned weights cannot overflow either, which is the way out for integers that came with a full range.
-            unsigned = recipe.reduce_range and (integers.min() < -64 or integers.max() > 64)
-            stored[weight] = [
-                add.constant(integers.view(np.uint8) ^ 128 if unsigned else integers, f"{layer}.weight.int8"),
-                add.constant(scale.squeeze(), f"{layer}.weight.scale"),
-                add.constant(np.uint8(128) if unsigned else np.int8(0), f"{layer}.weight.zero_point"),
-            ]
+            stored[weight] = _store_weight(product, integers, scale, recipe)
             if shift is not None:
                 _correct_bias([call for call in group if call.inputs[1] is weight], shift)
-        (x8, x_scale, x_zero), (w8, w_scale, w_zero) = inputs[x], stored[weight]
-        found = bias_of(product)
-        if static:
-            operands = (x8, w8, x_scale, w_scale, x_zero, w_zero, *(found[1:] if found else ()))
-            replace((found[0] if found else product).outputs[0], add("MatMulIntegerToFloat", *operands, domain=CONTRIB))
-        else:
-            # Standard operators, which the runtime fuses into one when it loads the file.
-            sums = add("Cast", add("MatMulInteger", x8, w8, x_zero, w_zero), to=ir.DataType.FLOAT)
-            replace(product.outputs[0], add("Mul", sums, add("Mul", x_scale, w_scale)))
+        multiply = _static_product if recipe.quantize == "int8-static" else _dynamic_product
+        multiply(product, inputs[x], stored[weight])
+
+
+def _store_weight(product: ir.Node, integers: np.ndarray, scale: np.ndarray, recipe: Recipe) -> list[ir.Value]:
+    """Put a weight's integers, scales and zero point into the graph."""
+    zero_point: np.integer = np.int8(0)
+    # Unsigned weights cannot overflow either, which is the way out for integers that came with a full range.
+    if recipe.reduce_range and (integers.min() < -64 or integers.max() > 64):
+        integers = integers.view(np.uint8) ^ MIDDLE
+        zero_point = MIDDLE
+    parts = {"int8": integers, "scale": scale.squeeze(), "zero_point": zero_point}
+    return [Builder(product).constant(array, f"{layer_of(product)}.weight.{name}") for name, array in parts.items()]
+
+
+def _round_in_range(add: Builder, x: ir.Value, low: float, high: float) -> list[ir.Value]:
+    """Round activations to a grid that calibration has fixed. Return the integers, the scale and the zero point."""
+    grid = [add.constant(part) for part in asymmetric_grid(low, high)]
+    return [add("QuantizeLinear", x, *grid), *grid]
+
+
+def _round_each_token(add: Builder, x: ir.Value) -> list[ir.Value]:
+    """Round activations with a scale for each token. Return the integers, and each token's largest value.
+
+    One scale for the whole tensor would let a text's neighbours in the batch, and its padding, change its answer.
+    A token of zeros is divided by zero here. Whatever integers that gives are multiplied by zero afterwards.
+    """
+    if source(x, "Gelu"):  # no result of GELU is further below zero, which saves a pass over the widest tensor
+        largest = add("Max", _largest_of_each_token(add, x), LOWEST_GELU)
+    else:
+        largest = _largest_of_each_token(add, add("Abs", x))
+    from_minus_one_to_one = add("Div", x, largest)
+    return [add("QuantizeLinear", from_minus_one_to_one, STEP, MIDDLE), largest]
+
+
+def _largest_of_each_token(add: Builder, x: ir.Value) -> ir.Value:
+    if add.graph.opset_imports[""] >= 18:  # the axes became an input
+        return add("ReduceMax", x, [-1])
+    return add("ReduceMax", x, axes=[-1])
+
+
+def _static_product(product: ir.Node, activations: list[ir.Value], weight: list[ir.Value]) -> None:
+    x_integers, x_scale, x_zero = activations
+    w_integers, w_scale, w_zero = weight
+    end, *bias = bias_of(product) or [product]
+    operands = (x_integers, w_integers, x_scale, w_scale, x_zero, w_zero, *bias)
+    replace(end.outputs[0], Builder(product)("MatMulIntegerToFloat", *operands, domain=CONTRIB))
+
+
+def _dynamic_product(product: ir.Node, activations: list[ir.Value], weight: list[ir.Value]) -> None:
+    """Multiply the integers, and scale each sum by its output's scale and then by its token's.
+
+    These are standard operators, and ONNX Runtime joins all but the last into one kernel as it loads the file. It does
+    so only if the two scales are multiplied in the graph, so the step is written in a form that it does not fold.
+    """
+    add = Builder(product)
+    x_integers, largest = activations
+    w_integers, w_scale, w_zero = weight
+    sums = add("Cast", add("MatMulInteger", x_integers, w_integers, MIDDLE, w_zero), to=ir.DataType.FLOAT)
+    step = add("DequantizeLinear", np.uint8(1), STEP)
+    scaled = add("Mul", sums, add("Mul", step, w_scale))
+    replace(product.outputs[0], add("Mul", scaled, largest))
 
 
 def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:

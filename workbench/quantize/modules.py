@@ -43,19 +43,25 @@ class PackedLinear(Int8Linear):
     """PyTorch's own dynamic kernel, which is fast on every CPU, but which only TorchScript can save."""
 
     def __init__(self, integers: np.ndarray, scale: np.ndarray, bias: np.ndarray, factors: np.ndarray | None) -> None:
-        super().__init__(integers[:0], scale[:0], bias[:1], factors)
+        super().__init__(integers[:0], scale[:0], bias, factors)
+        self.register_buffer("extremes", torch.linspace(-1, 1, len(integers))[None])
         choose_engine()
         scales, zeros = torch.tensor(scale).double(), torch.zeros(len(scale), dtype=torch.long)
         self.packed = LinearPackedParams()
         weight = torch._make_per_channel_quantized_tensor(torch.tensor(integers).T.contiguous(), scales, zeros, 0)
-        self.packed.set_weight_bias(weight, torch.tensor(bias))
-        self.packed_bytes = integers.nbytes + scales.nbytes + zeros.nbytes + bias.nbytes
+        self.packed.set_weight_bias(weight, None)
+        self.packed_bytes = integers.nbytes + scales.nbytes + zeros.nbytes
         # Without VNNI, one of the two sides must give up a bit.
         self.narrow_inputs = bool(integers.min() < -64 or integers.max() > 64)
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        x = x if self.factors is None else x * self.factors
-        return torch.ops.quantized.linear_dynamic(x, self.packed._packed_params, self.narrow_inputs)
+        """The kernel takes one scale from all its rows. So each token is brought into the range from -1 to 1, and
+        one more row holds both ends of that range, which makes the scale the same for every batch."""
+        rows = (x if self.factors is None else x * self.factors).reshape(-1, x.shape[-1])
+        largest = rows.abs().amax(1, keepdim=True).clamp_min(TINY)
+        bounded = torch.cat([rows / largest, self.extremes])
+        sums = torch.ops.quantized.linear_dynamic(bounded, self.packed._packed_params, self.narrow_inputs)
+        return torch.addcmul(self.bias, sums[:-1], largest).reshape(*x.shape[:-1], len(self.bias))
 
 
 class Int8Embedding(torch.nn.Module):
