@@ -26,7 +26,7 @@ from workbench.workspace.saved_folder import check_layout
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-KV_CACHE = "Export a language model so that it can write, with a key-value cache."
+KV_CACHE = "Whether a language model gets a key-value cache. It does by default, where it can."
 Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
 Workspace = Annotated[Path, Option(help="Where runs and the cache are kept.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
@@ -35,17 +35,18 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 def _shared_options(
     task: Annotated[str | None, Option(help="Found from the checkpoint if not given.")] = None,
     data: Annotated[str | None, Option(help="The file or folder that quality is reported on.")] = None,
-    calibration: Annotated[str | None, Option(help="What pruning and INT8 are fitted on; by default the data.")] = None,
+    calibration: Annotated[str | None, Option(help="What pruning and INT8 are fitted on.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub name or folder, for a checkpoint that has none.")] = None,
     columns: Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")] = None,
     labels: Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")] = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook; the longest if not given.")] = None,
     header_row: Annotated[int | None, Option(help="The row that names the columns, or 0 if none does.")] = None,
-    encoding: Annotated[str | None, Option(help="For text that is not Unicode, such as cp1250.")] = None,
+    encoding: Annotated[str | None, Option(help="For text that is not UTF-8, such as cp1250.")] = None,
     max_rows: Annotated[int | None, Option(help="Score a seeded sample of at most this many rows.")] = None,
     batch_size: Annotated[int, Option(help="For timing and scoring.")] = 1,
     length: Annotated[int | None, Option(help="Tokens to time at; the data's median if not given.")] = None,
     threads: Annotated[int | None, Option(help="Every core if not given.")] = None,
+    trust: Annotated[bool, Option("--trust", help="Load a SetFit model's head, which can run code.")] = False,
     workspace: Workspace = Path("workbench-runs"),
     out: Annotated[Path | None, Option(help="Save the model to this folder.")] = None,
     layout: Annotated[str, Option(help="flat, or hub for the Hub and transformers.js.")] = "flat",
@@ -84,8 +85,8 @@ def run(
     sparsity: Annotated[float | None, Option(help="The share of the blocks' weights to remove.")] = None,
     width: Annotated[int | None, Option(help="The hidden width to keep, such as 384 of 768.")] = None,
     distill_tokens: Annotated[int | None, Option(help="Then train on so many made-up tokens, such as 200000.")] = None,
-    rounding: Annotated[str | None, Option(help="For int4-weights: nearest or compensated.")] = None,
-    kv_cache: Annotated[bool | None, Option("--kv-cache", help=KV_CACHE)] = None,
+    rounding: Annotated[str | None, Option(help="For int4-weights: auto, nearest or compensated.")] = None,
+    kv_cache: Annotated[bool | None, Option("--kv-cache/--no-kv-cache", help=KV_CACHE)] = None,
     target: Annotated[str | None, Option(help="onnx, torchscript, torch-export or tvm.")] = None,
     lengths: Annotated[str | None, Option(help="Fixed lengths to export for, such as 32,128.")] = None,
     **options: Any,
@@ -107,7 +108,7 @@ def search(
     max_drop: Annotated[float, Option(help="The points of quality that may be lost.")],
     objective: Annotated[str, Option(help="What to make least: latency or size.")] = "latency",
     time_budget: Annotated[float, Option(help="Seconds. Run the command again to resume.")] = DEFAULT_SECONDS,
-    kv_cache: Annotated[bool, Option("--kv-cache", help=KV_CACHE)] = False,
+    kv_cache: Annotated[bool | None, Option("--kv-cache/--no-kv-cache", help=KV_CACHE)] = None,
     **options: Any,
 ) -> None:
     """Find the fastest model within a budget of quality."""

@@ -48,6 +48,8 @@ def verdict(run: RunRecord) -> str:
         return matches
     if any(finding.code == "no-signal" for finding in run.findings):
         return f"{matches} The {quality.metric} tells nothing on this data."
+    if run.job.model.is_graph and any(finding.code == "already-quantized" for finding in run.findings):
+        return f"{matches} That file is quantized already, and only its original can show what that cost."
     cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     if quality.drop < 0.05 * quality.point:
@@ -55,6 +57,11 @@ def verdict(run: RunRecord) -> str:
     if quality.unit == "%":
         return f"{matches} {cause} raises {quality.metric} by {quality.drop:.1f}%."
     return f"{matches} {cause} costs {quality.loss}."
+
+
+def warnings_of(run: RunRecord) -> list[Finding]:
+    """Return the findings that stand above a run's figures, wherever it is shown."""
+    return [finding for finding in run.findings if finding.severity == "warning"]
 
 
 def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
@@ -122,8 +129,10 @@ def finding_text(finding: Finding, run: RunRecord | None = None) -> str:
 
 def as_text(run: RunRecord) -> str:
     figures = [f"  {value:<10} {change:<34} {method}" for value, change, method in headlines(run)]
-    lines = [f"{run.name} of {run.job.model.name}", verdict(run), *figures, *(f"  {x}" for x in small_print(run))]
-    return "\n".join([*lines, *(finding_text(finding, run) for finding in run.findings)])
+    warnings = [finding_text(finding, run) for finding in warnings_of(run)]
+    notes = [finding_text(finding, run) for finding in run.findings if finding.severity != "warning"]
+    details = [f"  {line}" for line in small_print(run)]
+    return "\n".join([f"{run.name} of {run.job.model.name}", *warnings, verdict(run), *figures, *details, *notes])
 
 
 def figures_html(run: RunRecord) -> str:
@@ -140,6 +149,13 @@ def figures_html(run: RunRecord) -> str:
     )
     small = f'<div style="font-size:.88em;line-height:1.25;{MUTED}">{escape(" ".join(small_print(run)))}</div>'
     return f'<div><b>{escape(verdict(run))}</b></div><div style="display:flex;gap:14px">{cells}</div>{small}'
+
+
+def warnings_html(run: RunRecord) -> str:
+    """Return a banner with the message of each warning. The findings themselves give the fixes."""
+    lines = "".join(f"<div><b>Warning:</b> {escape(finding.message)}</div>" for finding in warnings_of(run))
+    style = f"border:2px solid {COLOURS['warning']};border-radius:3px;padding:2px 8px;line-height:1.3"
+    return f'<div role="alert" style="{style}">{lines}</div>' if lines else ""
 
 
 def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool = True) -> str:
@@ -169,10 +185,14 @@ def traceback_html(run: RunRecord) -> str:
     return f"<details><summary>Traceback</summary><pre>{escape(run.traceback)}</pre></details>" if run.traceback else ""
 
 
+def _comes_first(finding: Finding) -> bool:
+    return finding.has_cure or finding.severity == "warning"
+
+
 def as_html(run: RunRecord) -> str:
     title = f'<div><b>{escape(run.name)}</b> <span style="{MUTED}">{escape(run.job.model.name)}</span></div>'
     cures, notes = (
-        "".join(finding_html(x, run) for x in worst_first(run.findings) if x.has_cure == first)
+        "".join(finding_html(x, run) for x in worst_first(run.findings) if _comes_first(x) == first)
         for first in (True, False)
     )
     body = f"{title}{cures}{figures_html(run)}{notes}{traceback_html(run)}"

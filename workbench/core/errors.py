@@ -9,7 +9,7 @@ from workbench.core.record import Record
 
 Severity = Literal["error", "warning", "info"]
 REPAIRED = "Repair made:"
-ROUTINE = ("fusion", "batch-dependent")
+ROUTINE = ("fusion",)
 """Nearly every run has these notes."""
 
 

@@ -102,6 +102,8 @@ class Quality(Record):
     """Further metrics, each for the run and for the original."""
     changed: int | None = None
     """The rows whose answer is not the original's, where the task has answers."""
+    chance: tuple[float, float] | None = None
+    """For a classifier, what the run and the original would score by giving their answers to the rows at random."""
     own: bool = False
     """Whether the metric is a function of the user's. Its figures are then on that function's own scale."""
 

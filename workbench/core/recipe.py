@@ -32,7 +32,7 @@ class Recipe(BaseModel):
     quantize: Quantize = "none"
     embeddings: Embeddings = "auto"
     prune: str = "none"
-    sparsity: float = Field(default=0.0, ge=0, lt=1)
+    sparsity: float | None = Field(default=0.0, ge=0, lt=1)
     target: str = "onnx"
 
     per_channel: bool = True
@@ -41,7 +41,7 @@ class Recipe(BaseModel):
     smooth: bool = True
     fuse: bool = True
     keep_float: tuple[str, ...] = ()
-    rounding: Literal["nearest", "compensated"] = "nearest"
+    rounding: Literal["auto", "nearest", "compensated"] = "auto"
     keep_8bit: tuple[str, ...] | None = None
 
     heads: Counts | None = None
@@ -53,14 +53,14 @@ class Recipe(BaseModel):
 
     lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     fixed_batch: int | None = Field(default=None, ge=1, le=512)
-    kv_cache: bool = False
+    kv_cache: bool | None = None
     repairs: tuple[RepairName, ...] = ()
 
     def __init__(self, *positional: Any, **fields: Any) -> None:
         if positional:
             raise WorkbenchError('A recipe takes keywords only, as in Recipe(quantize="int8-dynamic").')
         if fields.get("sparsity") is None:
-            fields["sparsity"] = 0.0 if fields.get("prune", "none") == "none" else 0.5
+            fields["sparsity"] = 0.0 if fields.get("prune", "none") == "none" else None
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -72,7 +72,7 @@ class Recipe(BaseModel):
             raise WorkbenchError('heads and neurons need prune="structured". Set it, or leave them out.')
         if (self.heads is None) != (self.neurons is None):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
-        if self.quantize != "int4-weights" and (self.rounding != "nearest" or self.keep_8bit):
+        if self.quantize != "int4-weights" and (self.rounding == "compensated" or self.keep_8bit):
             raise WorkbenchError('rounding and keep_8bit need quantize="int4-weights". Set it, or leave them out.')
         if self.kv_cache and (self.target != "onnx" or self.lengths or self.fixed_batch):
             raise WorkbenchError(
@@ -94,17 +94,27 @@ class Recipe(BaseModel):
         if "quantize" in changed and self.embeddings == AUTO_EMBEDDINGS[self.quantize]:
             fields["embeddings"] = "auto"
         if changed & {"quantize", "rounding"}:
-            fields |= {"rounding": "nearest", "keep_8bit": None}
+            fields |= {"rounding": "auto", "keep_8bit": None}
+        if changed & {"target", "lengths", "fixed_batch"} and self.kv_cache:
+            fields["kv_cache"] = None
         if "target" in changed and self.target == "tvm":
             fields["lengths"] = ()
         return Recipe(**fields | changes)
 
     def resolved(self) -> "Recipe":
-        """Return the recipe with those automatic choices filled in that do not depend on the model."""
+        """Return the recipe with the automatic choices filled in as they are for most models."""
         embeddings = AUTO_EMBEDDINGS[self.quantize] if self.embeddings == "auto" else self.embeddings
         sparsity = 0.0 if self.prune == "none" else self.sparsity
         lengths = tuple(sorted(set(self.lengths)))
-        return self.model_copy(update={"embeddings": embeddings, "sparsity": sparsity, "lengths": lengths})
+        rounding = "nearest" if self.rounding == "auto" else self.rounding
+        chosen = {"embeddings": embeddings, "sparsity": sparsity, "lengths": lengths, "rounding": rounding}
+        return self.model_copy(update=chosen | {"kv_cache": bool(self.kv_cache)})
+
+    @property
+    def share_removed(self) -> float:
+        """The sparsity, once it has been chosen."""
+        assert self.sparsity is not None
+        return self.sparsity
 
     def without_pruning(self) -> "Recipe":
         """Return the fields that matter once the weights are pruned, so that the others stay out of cache keys."""
@@ -145,7 +155,7 @@ class Recipe(BaseModel):
         parts = []
         if self.prune != "none":
             shape = " {}x{}".format(*self.block) if self.prune == "block" else ""
-            parts.append(f"{self.prune}{shape} {self.sparsity:.0%}")
+            parts.append(f"{self.prune}{shape}" + ("" if self.sparsity is None else f" {self.sparsity:.0%}"))
         if self.width:
             parts.append(f"width {self.width}")
         if self.distill_tokens and self.removes_weights:
@@ -157,7 +167,8 @@ class Recipe(BaseModel):
             parts += [name for name, on in options.items() if not on]
         if self.quantize == "int8-static" and self.calibration_method != "minmax":
             parts.append(self.calibration_method)
-        parts += [self.rounding] * (self.rounding != "nearest")
+        if self.rounding == "compensated":
+            parts.append(self.rounding)
         if self.keep_8bit:
             parts.append(f"{len(self.keep_8bit)} in 8 bits")
         if not self.fuse:
@@ -181,6 +192,10 @@ class Recipe(BaseModel):
         fields = self.model_dump(exclude_defaults=True)
         if self.prune != "none":
             fields["sparsity"] = self.sparsity
+        if self.sparsity is None:
+            del fields["sparsity"]
+        if self.quantize != "int4-weights":
+            fields.pop("rounding", None)
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
     __str__ = __repr__

@@ -1,10 +1,5 @@
 """Checks the example inputs that came with a live module, before anything is exported with them."""
 
-from typing import Any
-
-import torch
-from torch.utils._pytree import tree_leaves
-
 from workbench.core import Fault, Finding
 from workbench.models.loading import TaskModule
 from workbench.tasks import MASK
@@ -20,10 +15,8 @@ def check_example(module: TaskModule) -> list[Finding]:
         message = "The attention mask hides the start of the text, or all of it, as token types would."
         fix = f"By position the order is {', '.join(module.by_position)}. " * bool(module.by_position) + BY_NAME
         findings.append(Finding.warning("input-mismatch", message, fix, MASK))
-    results: list[Any] = []
     try:
-        with module.model.register_forward_hook(lambda _, __, result: results.append(result)):
-            module.run(example)
+        module.run(example)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         if excess := too_long(example, getattr(module.model, "config", None)):
             raise Fault("input-mismatch", excess, "Tokenize with truncation=True.") from error
@@ -35,7 +28,4 @@ def check_example(module: TaskModule) -> list[Finding]:
             ) from error
         message = f"The module itself fails on its example: {error}"
         raise Fault("input-mismatch", message, f"Check the shapes and types. {BY_NAME}") from error
-    if (count := sum(map(torch.is_tensor, tree_leaves(results)))) > 1:
-        message = f"The module returns {count} tensors. The first is the one that is exported and checked."
-        findings.append(Finding.info("data", message))
     return findings

@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 
 from workbench.core import Finding, Histogram, Job, Layer, Quality, Recipe, Repair, RunRecord, Weight
-from workbench.core.job import DERIVED, SAMPLE
+from workbench.core.job import SAMPLE
+from workbench.doctor.expectations import loses_too_much, near_chance
 from workbench.tasks import TASKS
 
 FASTER = 1.1
@@ -25,7 +26,7 @@ def unused_options(asked: Recipe) -> list[Finding]:
 
 
 def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
-    """Return a note where a run rests on the bundled sample, or was fitted on the very rows that it is scored on."""
+    """Return a note where a run rests on the bundled sample."""
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
     uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
     if uses and TASKS[job.task].folder == "pictures":
@@ -36,12 +37,7 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     if uses:
         fix = f"Give your own as {'calibration' if uses == ['fitted'] else 'data'}, since other text can fare worse."
         return [Finding.info("bundled-sample", f"This run was {' and '.join(uses)} on the bundled sample.", fix)]
-    if not (recipe.is_fitted and job.calibration.part == DERIVED):
-        return []
-    if job.data.queries:
-        return [Finding.info("data", "This run was fitted on the data's documents, and on no query or judgement.")]
-    message = "This run was fitted on rows of the data, without their labels, so its score may be a little too good."
-    return [Finding.info("data", message, "Give other rows as calibration to rule that out.")]
+    return []
 
 
 def review_size(run: RunRecord, known: tuple[Finding, ...] = (), convolutional: bool = False) -> list[Finding]:
@@ -85,16 +81,12 @@ def _weights(weights: tuple[Weight, ...]) -> list[Finding]:
 
 
 def no_signal(quality: Quality, constant: bool) -> list[Finding]:
-    """Return a warning if the metric could not show a loss. `constant` says that the original never varies."""
+    """Return a warning if the metric cannot show a loss, or the run guesses. A `constant` original never varies."""
     if not constant and not (quality.metric == "Spearman" and quality.baseline == 0):
-        return []
+        return near_chance(quality)
     cause = "The original gives every example the same output" if constant else "The labels or scores do not vary"
     message = f"{cause}, so the {quality.metric} tells nothing here."
     return [Finding.warning("no-signal", message, "Use a trained model, and data whose right answers differ.")]
-
-
-def loses_quality(run: RunRecord) -> bool:
-    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerated(run.quality)
 
 
 def lost_to_length(run: RunRecord) -> Finding:
@@ -113,11 +105,12 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     recipe, quality = run.recipe, run.quality
     change = f"raises {quality.metric} by {quality.drop:.1f}%" if quality.unit == "%" else f"loses {quality.loss}"
     message = f"This run {change}, more than chance explains."
+    finding = Finding.warning if loses_too_much(run) else Finding.info
     if recipe.removes_weights:
         fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
-        return Finding.info("quality-drop", message, fix)
+        return finding("quality-drop", message, fix)
     if recipe.rounding == "compensated":  # 4 bits are expected to cost something
-        return Finding.info("quality-drop", message, "A search finds how many layers need 8 bits to keep a budget.")
+        return finding("quality-drop", message, "A search finds how many layers need 8 bits to keep a budget.")
     if recipe.quantize == "int4-weights" and not run.job.model.is_graph:
         compensate = [Repair(label="Round with compensation", changes={"rounding": "compensated"})]
     else:
@@ -153,14 +146,12 @@ def _outliers(inputs: Histogram | None) -> str:
 
 
 def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
-    if not change or change < 1e-3:
+    """Return a warning for a file from another tool that takes one activation scale from a whole batch."""
+    if not change or change < 1e-3 or not any(name.startswith("DynamicQuantize") for name in run.operators):
         return []
-    static = Repair(label="Use static scales", changes={"quantize": "int8-static"})
-    repairs = (static,) if (run.recipe.target, run.recipe.quantize) == ("onnx", "int8-dynamic") else ()
-    message = f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch."
-    fix = "Dynamic INT8 shares one scale across a batch; static scales and weight-only do not."
-    finding = Finding.warning if run.job.batch_size > 1 and change > 0.25 else Finding.info
-    return [finding("batch-dependent", message, fix, repairs=repairs)]
+    message = f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch, "
+    message += "because this file takes one scale from all the rows."
+    return [Finding.warning("batch-dependent", message, "Quantize its float model here: each token then has a scale.")]
 
 
 def is_slow(run: RunRecord) -> bool:

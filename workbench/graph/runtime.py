@@ -35,14 +35,29 @@ def open_session(
     return ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
+class SessionRunner:
+    """Feeds a batch to a session by name. Calling it gives the first output."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self.session = session
+        self.names = [value.name for value in session.get_inputs()]
+        self.first = session.get_outputs()[0].name
+        self.has_cache = any(name.startswith(PAST) for name in self.names)
+
+    def __call__(self, batch: Batch) -> np.ndarray:
+        if self.first == SPAN_PARTS[0]:
+            return np.stack(self.session.run(SPAN_PARTS, self._feed(batch)), -1)
+        return self.output(self.first, batch)
+
+    def output(self, name: str, batch: Batch) -> np.ndarray:
+        return self.session.run([name], self._feed(batch))[0]
+
+    def _feed(self, batch: Batch) -> Batch:
+        return first_feed(self.session, batch) if self.has_cache else {name: batch[name] for name in self.names}
+
+
 def runner(session: ort.InferenceSession) -> Runner:
-    """Return a function that feeds a batch to the session by name, and gives the first output."""
-    names, first = [value.name for value in session.get_inputs()], session.get_outputs()[0].name
-    if first == SPAN_PARTS[0]:
-        return lambda batch: np.stack(session.run(SPAN_PARTS, {name: batch[name] for name in names}), -1)
-    if any(name.startswith(PAST) for name in names):
-        return lambda batch: session.run([first], first_feed(session, batch))[0]
-    return lambda batch: session.run([first], {name: batch[name] for name in names})[0]
+    return SessionRunner(session)
 
 
 def intermediates(path: Path, batch: Batch) -> Iterator[tuple[ir.Node, np.ndarray]]:

@@ -120,7 +120,7 @@ def operator(answer: Answer, dynamic: Run, static: Run) -> Hint:
         return "The dynamic graph has no operator of that name. Print dynamic.operators to see them all."
     if name in others:
         return "The static graph has that operator too. Look for one that only the dynamic graph needs."
-    return None if "quantize" in name else "That one uses the integers. Which operator makes them, just before it?"
+    return None if name == "reducemax" else "That one is not it. Which operator finds each token's largest value?"
 
 
 @_exercise

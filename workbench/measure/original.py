@@ -1,4 +1,4 @@
-"""Runs the user's own model, which every export is compared with. Importing this brings in PyTorch."""
+"""Runs the user's model as the stages load it, for exports to be compared with. Importing this brings in PyTorch."""
 
 from functools import cached_property
 
@@ -12,6 +12,8 @@ from workbench.models.repairs import quantized_layers
 from workbench.tasks import Batch, Config, Inputs, Runner, Task, saved_config, shape_of
 
 CHANGES = {"full-attention": ("shape-frozen", "Full attention"), "unpack-quantized": ("already-quantized", "Unpacking")}
+
+FURTHER_BATCHES = 4
 
 
 class Original:
@@ -103,3 +105,14 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
             message = f"{name} moves the original's outputs by up to {change:.1%} of the largest."
             findings.append(Finding.info(code, f"{message} The export is verified with it."))
     return cases, findings
+
+
+def further_cases(model: Source, task: Task, cases: list[Case]) -> dict[str, list[Case]]:
+    """Return cases for each output after the first, on the first batches: the example, and some of other shapes."""
+    if model.is_graph or (task.auto_class and not task.also_gives):
+        return {}
+    found: dict[str, list[Case]] = {}
+    for batch, _ in cases[:FURTHER_BATCHES]:
+        for name, expected in Original(model, task).module.further_outputs(batch).items():
+            found.setdefault(name, []).append((batch, expected))
+    return found

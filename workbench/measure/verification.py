@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +15,13 @@ TOLERANCE = 1e-3
 CASES = "cases.npz"
 Case = tuple[Batch, np.ndarray]
 """A batch, and the output that it should give."""
+
+
+@runtime_checkable
+class NamedOutputs(Protocol):
+    """A runner that can also give its further outputs."""
+
+    def output(self, name: str, batch: Batch) -> np.ndarray: ...
 
 
 def save_cases(path: Path, cases: list[Case]) -> None:

@@ -75,6 +75,14 @@ class TaskModule(torch.nn.Module):
         with torch.no_grad():
             return torch.cat([self.model(**row).logits for row in last_token.single_rows(tensors(batch))]).numpy()
 
+    def further_outputs(self, batch: Batch) -> dict[str, np.ndarray]:
+        """Return the outputs that an ONNX export gives after the first."""
+        results: list[Any] = []
+        with self.model.register_forward_hook(lambda _, __, result: results.append(result)):
+            self.run(batch)
+        further = self.task.further_outputs(results[-1]) if results else {}
+        return {name: tensor.numpy() for name, tensor in further.items()}
+
     def example(self) -> Batch:
         given = {k: torch.as_tensor(x).detach().cpu() for k, x in self.given.items() if not isinstance(x, live.PLAIN)}
         return {name: (x.float() if x.is_floating_point() else x).numpy() for name, x in given.items()}
@@ -136,8 +144,10 @@ def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     )
     random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     if task.auto_class == "AutoModel" and pruned.has_trained_pooler(model):
-        model.pooler = None  # the hidden states do not pass through it, and many checkpoints lack it
-        random = [key for key in random if not key.startswith("pooler.")]
+        is_read = "pooler_output" in (task.output, *task.also_gives)
+        if not is_read or any(key.startswith("pooler.") for key in random):  # many checkpoints were saved without it
+            model.pooler = None
+            random = [key for key in random if not key.startswith("pooler.")]
     model.ignored_scales = sorted(filter(QUANTIZATION_STATE.search, report["unexpected_keys"]))
     if random and model.ignored_scales:
         raise Fault(

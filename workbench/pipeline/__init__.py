@@ -9,12 +9,14 @@ from importlib import import_module
 from workbench.core import Job, Recipe, StageFailed, Trial
 from workbench.doctor import messages, outcomes
 from workbench.engine import WORKERS, digest, machine
+from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.generating import verify_cache
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
 from workbench.pipeline.timing import measure_latency
 from workbench.pipeline.transforms import prune
+from workbench.tasks import TASKS
 from workbench.workspace import Run, Session
 
 
@@ -42,6 +44,7 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
 
 def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
     """Return the stored run of this job and recipe, or else make one. A stage that fails gives a run too."""
+    recipe = with_defaults(recipe, job.model, TASKS[job.task])
     run = new_run(job, recipe, trials)
     while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
         run = run.replace(id=digest(run.id)[:12])

@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.core import Finding, Recipe, Source, StageFailed, Verification
 from workbench.engine import Output, stage
 from workbench.measure import verification
-from workbench.measure.verification import CASES, each_case, save_cases
+from workbench.measure.verification import CASES, each_case, load_cases, save_cases
 from workbench.pipeline.loading import Model
 from workbench.targets import ExportRequest, Target, Written
 from workbench.tasks import Encoded, FixedShape, Task
@@ -92,12 +92,16 @@ def calibrate(session: Session, model: Model, exported: Written) -> Output | Non
 def request_for(session: Session, model: Model) -> ExportRequest:
     weights = model.weights.model_copy(update={"repairs": model.recipe.repairs})
     recipe, example = model.recipe, fitted_to_shape(session, model, model.original)
-    return ExportRequest(weights, model.task, example, recipe.lengths, recipe.kv_cache, recipe.kv_cache and recipe.fuse)
+    # The fused attention needs a recent runtime. Only 4-bit files have it, since their 8-bit layers need one too.
+    fuse = bool(recipe.kv_cache) and recipe.fuse and recipe.quantize == "int4-weights"
+    return ExportRequest(weights, model.task, example, recipe.lengths, bool(recipe.kv_cache), fuse)
 
 
 def cases_for(session: Session, model: Model) -> Output:
     """Return the batches that an export is verified on, with the outputs that it must give."""
-    return probe(session, model.weights, model.task, fitted_to_shape(session, model, model.original))
+    as_it_came = model.weights == model.job.model and not any(model.target.fixed_shape(model.recipe))
+    example = fitted_to_shape(session, model, model.original)
+    return probe(session, model.weights, model.task, example, model.checked if as_it_came else None)
 
 
 def fitted_to_shape(session: Session, model: Model, inputs: Encoded) -> Encoded:
@@ -116,11 +120,14 @@ def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
 
 
 @stage("Probing other shapes", torch=True)
-def probe(out: Path, source: Source, task: Task, example: Encoded) -> Output:
+def probe(out: Path, source: Source, task: Task, example: Encoded, checked: Output | None) -> Output:
+    """Write the cases. Those of `checked` lead from a raw example to the checkpoint's own answer."""
     from workbench.measure import original
 
     cases, findings = original.probe(source, task, task.inputs.load(example.folder))
-    save_cases(out / CASES, cases)
+    save_cases(out / CASES, cases + (load_cases(checked.folder / CASES) if checked else []))
+    for name, further in original.further_cases(source, task, cases).items():
+        save_cases(out / f"further-{name}.npz", further)
     return Output(findings=tuple(findings))
 
 
@@ -133,6 +140,13 @@ def write_export(out: Path, target: Target, request: ExportRequest) -> Written:
 def compare(out: Path, target: Target, exported: Written, fuse: bool, cases: Output, threads: int) -> Verified:
     run, findings = target.load_export(exported, fuse, threads)
     result = verification.verify(run, each_case(cases.folder / CASES))
+    further = {path.stem.removeprefix("further-"): path for path in sorted(cases.folder.glob("further-*.npz"))}
+    if isinstance(run, verification.NamedOutputs):
+        for name, path in further.items():
+            verification.verify(partial(run.output, name), each_case(path))
+    elif further.keys() - {"last_hidden_state"}:  # which only the clients of an ONNX file read
+        message = f"A file for {target.title} gives one tensor, so it lacks the model's {', '.join(further)}."
+        findings.append(Finding.info("output-left-out", message, "Export to ONNX, which gives them all."))
     return Verified(verification=result, findings=(*cases.findings, *findings))
 
 

@@ -24,10 +24,13 @@ from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
 from workbench.engine import WORKERS, Output, stage
 from workbench.measure.size import part_of
+from workbench.models import own_code
 from workbench.models.hub import local_source
+from workbench.pipeline.checking import check_checkpoint
 from workbench.targets import TARGETS, Target
 from workbench.targets.onnx import cache_obstacle
 from workbench.tasks import TASKS, Encoded, Task, saved_config
+from workbench.tasks.sentence_settings import require_applied
 from workbench.workspace import Run, Session
 
 
@@ -55,6 +58,8 @@ class Model:
     recipe: Recipe
     """The recipe, with every choice that has been made so far filled in."""
     original: Description
+    checked: Output
+    """Its folder has raw examples as the saved folder reads them, with the checkpoint's own answers."""
     data: Encoded
     calibration: Encoded
     weights: Source
@@ -91,7 +96,7 @@ class Model:
 def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
     target, cured = TARGETS[recipe.target], list[tuple[Finding, Repair]]()
-    from_pytorch = recipe.kv_cache or recipe.rounding != "nearest"
+    from_pytorch = recipe.kv_cache or recipe.rounding == "compensated"
     if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     if reason := target.unavailable():
@@ -115,6 +120,8 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         finding = Finding.error("no-calibration", message, "Give real inputs as calibration=, such as a DataLoader.")
         raise StageFailed(message, finding=finding, stage=describe.title)
 
+    checked = check_checkpoint(session, job.model, TASKS[job.task], original)
+
     def encoded(rows: Rows) -> Encoded:
         task = TASKS[job.task]
         return encode(session, job.model, task, session.file_of(rows)) if task.reads_data else original
@@ -126,8 +133,8 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         recipe = recipe.replace(lengths=TASKS[job.task].inputs.load(data.folder).compile_lengths(job.length)).resolved()
     # A repair that keeps the outputs is left out of all that the export is held against.
     weights = job.model.model_copy(update={"repairs": tuple(name for name in recipe.repairs if name in CHANGE_OUTPUTS)})
-    findings = (*original.findings, *data.findings, *calibration.findings)
-    return Model(job, recipe, original, data, calibration, weights, findings, tuple(cured))
+    findings = (*original.findings, *data.findings, *calibration.findings, *_without_cache(job, recipe))
+    return Model(job, recipe, original, checked, data, calibration, weights, findings, tuple(cured))
 
 
 @stage("Loading the model", torch=True)
@@ -137,10 +144,16 @@ def describe(out: Path, source: Source, task: Task) -> Description:
     from workbench.measure.original import Original
     from workbench.models.repairs import quantized_layers
 
+    if source.kind == "checkpoint":
+        own_code.require_stock(source, task)
+    if task.auto_class:
+        require_applied(saved_config(source.folder), source.name)
     (out / "files").mkdir()
     original = Original(source, task, "eager")
     warnings = [] if source.on_disk else check_example(original.module)
     inputs, notes = task.template(source, original, out / "files")
+    if source.kind == "checkpoint":
+        own_code.require_suppliable(original.module.model, list(inputs.axes), source.name)
     layers, parts = original.bytes_by_layer(), Counter[str]()
     for layer, size in layers.items():
         parts[part_of(layer)] += size
@@ -162,6 +175,15 @@ def encode(out: Path, source: Source, task: Task, rows: ExamplesFile) -> Encoded
     """Turn examples into the model's inputs."""
     inputs, notes = task.encode(source, rows.load())
     return inputs.saved_in(out).model_copy(update={"findings": tuple(notes)})
+
+
+def _without_cache(job: Job, recipe: Recipe) -> list[Finding]:
+    """Return a note for a language model that cannot have a key-value cache."""
+    if recipe.kv_cache or job.model.is_graph or not TASKS[job.task].writes_text:
+        return []
+    reason = cache_obstacle(saved_config(job.model.folder), job.task)
+    message = f"{reason} So this file reads the whole text again for each token that it writes."
+    return [Finding.info("no-cache", message)] if reason else []
 
 
 def _describe(session: Session, job: Job) -> Description:

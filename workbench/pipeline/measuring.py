@@ -10,7 +10,7 @@ import numpy as np
 from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, StageFailed
 from workbench.core.job import SAMPLE
 from workbench.core.progress import in_lanes
-from workbench.doctor import outcomes
+from workbench.doctor import expectations, outcomes
 from workbench.engine import Output, machine, stage
 from workbench.measure import own_metric, quality, size
 from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
@@ -83,9 +83,9 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
 def explain_shortfalls(session: Session, model: Model, built: Written, run: Run) -> Run:
     """Look for the cause where the run loses quality or gains no speed."""
     was_cut = bool(model.recipe.lengths and fitted_to_shape(session, model, model.data).findings)
-    if outcomes.loses_quality(run) and was_cut:
+    if expectations.loses_quality(run) and was_cut:
         run = run.with_findings(outcomes.lost_to_length(run))
-    elif outcomes.loses_quality(run):
+    elif expectations.loses_quality(run):
         layers: list[Layer] = []
         few_pictures = model.task.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
         too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures

@@ -20,7 +20,8 @@ def predict(
     files, original = ModelFiles(folder), answer(Original(job.model, task).run, shape=FixedShape())
     if KEPT.get("run folder") != folder:
         KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
-    ours = [x for x, _ in task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files)]
+    both = list(task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files))
+    ours, original = ([pair[side] for pair in both] for side in (0, 1))
     answers = {name: task.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))}
     return answers, _cuts(job, task, shape, asked) if task.inputs.unit == "tokens" else []
 

@@ -61,7 +61,7 @@ def find_zeros(out: Path, source: Source, task: Task) -> Zeros:
 
 def curve(session: Session, job: Job, block: tuple[int, int], sparsities: Sequence[float]) -> list[Point]:
     """Return the latency of sparse TVM at each sparsity, beside that of dense ONNX Runtime."""
-    shares = sorted({Recipe(prune="block", sparsity=share).sparsity for share in sparsities})
+    shares = sorted({Recipe(prune="block", sparsity=share).share_removed for share in sparsities})
     dense = load(session, job, Recipe().resolved())
     sparse = load(session, job, Recipe(target="tvm", lengths=(dense.timed_length,), block=block).resolved())
     rival, request = quantize(session, dense, export(session, dense)), request_for(session, sparse)

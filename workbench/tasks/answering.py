@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core import Change, Examples
+from workbench.read_input import window_positions
 from workbench.tasks.base import ModelFiles, OutputPairs, Scored, Tensor, kl_divergence
 from workbench.tasks.labels import items
 from workbench.tasks.scoring import RowScore, hellinger, share, softmax, summarise
@@ -17,6 +18,10 @@ from workbench.tasks.tokens import KEY
 
 LONGEST_ANSWER = 30
 CANDIDATES = 20
+OUTSIDE = (-1, -1)
+"""The span of a token that is no part of the context."""
+CONTINUED = (-1, -2)
+"""The span of a window's first token, if another window of the same context follows."""
 
 
 def words(answer: str) -> list[str]:
@@ -36,9 +41,31 @@ def spans(tokens: np.ndarray, context: str, may_abstain: bool = False) -> dict[s
     found = {"": starts[0] * ends[0]} if may_abstain or len(tokens) == 1 else {}
     for first in likeliest[0]:
         for last in likeliest[1][(likeliest[1] >= first) & (likeliest[1] < first + LONGEST_ANSWER)]:
+            if tokens[last, 3] < tokens[first, 3]:  # it would run from the end of one window into the next
+                continue
             answer = context[int(tokens[first, 2]) : int(tokens[last, 3])].strip()
             found[answer] = max(found.get(answer, 0), starts[first] * ends[last])
     return dict(sorted(found.items(), key=lambda item: -item[1])) or {"": 0.0}
+
+
+def joined(windows: list[np.ndarray]) -> np.ndarray:
+    """Return the tokens of a context's windows, end to end.
+
+    Most windows hold no answer, and rightly say so. So the first token is that of the window least sure of it.
+    """
+    no_answer = min((window[0] for window in windows), key=lambda token: token[0] + token[1])
+    return np.vstack([[*no_answer[:2], *OUTSIDE], *(window[1:] for window in windows)], dtype=np.float32)
+
+
+def by_context(outputs: OutputPairs) -> OutputPairs:
+    """Yield one pair of outputs for each context, however many windows it was read in."""
+    our_windows, their_windows = [], []
+    for ours, theirs in outputs:
+        our_windows.append(ours)
+        their_windows.append(theirs)
+        if tuple(theirs[0, 2:]) != CONTINUED:
+            yield joined(our_windows), joined(their_windows)
+            our_windows, their_windows = [], []
 
 
 class Answering(TextTask):
@@ -52,12 +79,27 @@ class Answering(TextTask):
         return [[cell] if (listed := items(cell)) is None else listed for cell in cells]
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
-        encoded = super().tokenize(tokenizer, examples, limit)
-        encoded[KEY] = [
-            [span if part == 1 else (-1, -1) for span, part in zip(row.offsets, row.sequence_ids, strict=True)]
-            for row in encoded.encodings
-        ]
-        return encoded
+        """Return a row for each window of each context. A token's key is its span of characters in the context."""
+        if not examples.pairs:  # calibration text
+            return super().tokenize(tokenizer, examples, limit)
+        whole = tokenizer(examples.texts, examples.pairs, return_attention_mask=True, verbose=False)
+        rows: dict[str, list[Any]] = {name: [] for name in (*whole, KEY)}
+        for index, encoding in enumerate(whole.encodings):
+            inside = [place for place, part in enumerate(encoding.sequence_ids) if part == 1]
+            context = range(inside[0], inside[-1] + 1) if inside else range(len(encoding), len(encoding))
+            offsets = encoding.offsets
+            windows = window_positions(len(encoding), context, limit)
+            for kept in windows:
+                for name in whole:
+                    rows[name].append(np.take(whole[name][index], kept))
+                rows[KEY].append([offsets[place] if place in context else OUTSIDE for place in kept])
+                if kept is not windows[-1]:
+                    rows[KEY][-1][0] = CONTINUED
+        return rows
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        """Leave out the longest text. It is read in windows, which the tokenizer alone does not make."""
+        return [(text, pair) for text, pair in super().checks() if len(text) < 1000]
 
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         import torch
@@ -70,6 +112,9 @@ class Answering(TextTask):
 
     def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
         return np.hstack([np.full_like(theirs[:, :2], -1e4), theirs[:, 2:]])
+
+    def completed(self, outputs: OutputPairs, files: ModelFiles) -> OutputPairs:
+        return by_context(super().completed(outputs, files))
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         may_abstain = not all(examples.labels or ())
@@ -86,7 +131,8 @@ class Answering(TextTask):
             return RowScore((f1[0], 1, exact[0]), (f1[1], 1, exact[1]), same, 1, divergence, None if same else change)
 
         metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
-        return summarise((score_row(i, *pair) for i, pair in enumerate(outputs)), metrics if examples.labels else {})
+        marks = (score_row(index, *pair) for index, pair in enumerate(by_context(outputs)))
+        return summarise(marks, metrics if examples.labels else {})
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         return {answer: float(chance) for answer, chance in spans(rows[0], (asked.pairs or [""])[0]).items()}

@@ -79,13 +79,16 @@ class Task(ABC):
     output = "logits"
     """The name of the export's output."""
     also_gives: tuple[str, ...] = ()
-    """The model's own outputs that an ONNX export has as well, because other libraries read those."""
+    """The model's own outputs that an ONNX export has as well, if the model gives them, because users read those."""
     folder = ""
     """The kind of data that a folder holds for this task, if any. `data.reading.FOLDERS` has a reader for each."""
     tolerance = 1.0
     """The points of quality that quantization alone may lose, beyond the confidence interval."""
     answers_per_row = 1
     """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
+    safe_sparsity = {"structured": 0.2, "magnitude": 0.2, "block": 0.1}
+    """For each kind of pruning, a sparsity that such models survive. docs/pruning.md has the measurements."""
+    writes_text = False
     reads_data = True
     """False where the model's own example is all that it is scored on."""
     most_rows = 20_000
@@ -118,6 +121,14 @@ class Task(ABC):
 
     def can_score(self, config: Config) -> bool:
         return True
+
+    def follows_steps(self) -> bool:
+        """Return whether the export carries out the steps that a sentence-transformers folder lists."""
+        return False
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        """Return the raw examples on which the saved folder is compared with the checkpoint: a text and any second."""
+        return []
 
     def fits_graph(self, model: Source, inputs: Mapping[str, tuple[str, bool]], output: str) -> bool:
         """Return whether it can score an ONNX file. Each input has its type, and whether all its axes are open."""
@@ -169,6 +180,10 @@ class Task(ABC):
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         """Return the one tensor that is exported, from what the model returned."""
         return result[self.output]
+
+    def further_outputs(self, result: Any) -> dict[str, Tensor]:
+        """Return the tensors that an ONNX export gives after the first, by name."""
+        return {name: result[name] for name in self.also_gives if result.get(name) is not None}
 
     def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
         """Return the output's axes that vary, given those of the first input."""

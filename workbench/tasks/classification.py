@@ -19,6 +19,14 @@ def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
     return 100 * float(np.mean(2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))))
 
 
+def chance(answers: np.ndarray, labels: np.ndarray, classes: int) -> float:
+    """Return the percentage of these answers that would be right if they were dealt out to the rows at random."""
+    if len(set(labels)) == 1:  # any order is then as good as the true one, so take an even guess
+        return 100 / classes
+    answer_shares, label_shares = (np.bincount(x, minlength=classes) / len(x) for x in (answers, labels))
+    return 100 * float(answer_shares @ label_shares)
+
+
 def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[Finding]:
     """Return a warning if the original would be far more often right with the labels given to other classes."""
     from scipy.optimize import linear_sum_assignment
@@ -75,6 +83,8 @@ class Classifier(Task):
             figures |= {"metric": "accuracy", "value": 100 * right.mean(), "baseline": 100 * was_right.mean()}
             figures |= {"drop": 100 * (lost - gained) / rows, "interval": paired_interval(lost, gained, rows)}
             figures["others"] = {"macro F1": [macro_f1(each, np.array(labels)) for each in (answers, originals)]}
+        truth = originals if labels is None else np.array(labels)
+        figures["chance"] = [chance(each, truth, len(names)) for each in (answers, originals)]
         changes = []
         for i in changed[:MAX_CHANGES]:
             label, original, answer = names[labels[i]] if labels else None, names[originals[i]], names[answers[i]]
@@ -94,7 +104,7 @@ class Classifier(Task):
 
 class Classification(Classifier, TextTask):
     name = "text-classification"
-    aliases = ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification")
+    aliases: tuple[str, ...] = ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification")
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
     prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
 

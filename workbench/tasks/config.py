@@ -10,6 +10,8 @@ from workbench.tasks import timm
 
 Config = dict[str, Any]
 POOLING = "pooling_steps"
+ADDED_HERE = ("kind", "type", "path", "prompt", "truncate_dim", "stated")
+"""What `read_config` puts into a step, beside the step's own settings."""
 MERGE = (
     "This is a LoRA or other PEFT adapter, which holds only changes to {}. Merge it into that model first: "
     "peft.{}.from_pretrained(ADAPTER).merge_and_unload().save_pretrained('merged'). "
@@ -53,15 +55,22 @@ def read_config(folder: Path) -> Config:
 
 def _read_pooling_step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
     kind, place = module["type"].rpartition(".")[2], folder / module["path"]
-    file = place / ("sentence_bert_config.json" if kind == "Transformer" else "config.json")
+    file = place / "config.json"
+    if kind == "Transformer":  # early releases named the file for the family, as in sentence_roberta_config.json
+        file = min(place.glob("sentence_*_config.json"), default=place / "sentence_bert_config.json")
     file = flat if (flat := folder / flat_name(module["path"], file.name)).exists() else file  # as a run keeps it
     settings = _read(file) if file.exists() or kind in ("Pooling", "Dense") else {}
-    return settings | {"kind": kind, "path": module["path"]}
+    return settings | {"kind": kind, "type": module["type"], "path": module["path"]}
 
 
 def encoder_step(config: Config) -> dict[str, Any]:
     """Return how sentence-transformers feeds the model: its maximum length, its lower-casing and its default prompt."""
     return next((step for step in config.get(POOLING, ()) if step["kind"] == "Transformer"), {})
+
+
+def has_setfit_head(config: Config) -> bool:
+    """Return whether the last of the sentence-transformers steps is a classifier that `models.setfit` put there."""
+    return bool(config.get("setfit_head"))
 
 
 def gives_scores(config: Config) -> bool:

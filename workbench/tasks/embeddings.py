@@ -5,13 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from workbench.core import Examples, Finding, Query, Source
+from workbench.core import Examples, Finding, Query, Source, WorkbenchError
 from workbench.tasks import collection, retrieval
 from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Tensor
-from workbench.tasks.config import POOLING, Config, encoder_step, gives_scores, read_config
+from workbench.tasks.classification import Classification
+from workbench.tasks.config import POOLING, Config, encoder_step, gives_scores, has_setfit_head, read_config
 from workbench.tasks.inputs import Inputs
 from workbench.tasks.ranking import Ranking, Regression, cosine, spearman
 from workbench.tasks.scoring import RowScore, summarise
+from workbench.tasks.sentence_settings import AS_MODULE
+from workbench.tasks.text import TextTask
+from workbench.tasks.tokens import Passages
 
 PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 """The prompts that sentence-transformers looks for, in `encode_query` and in `encode_document`."""
@@ -28,7 +32,7 @@ class Embeddings(Ranking):
         return any(step["kind"] == "Pooling" for step in config.get(POOLING, ()))
 
     def can_score(self, config: Config) -> bool:
-        return not gives_scores(config)
+        return not gives_scores(config) and not has_setfit_head(config)
 
     def sample_file(self, role: str) -> str:
         """Score on another kind of text than was fitted on, so that a model that has narrowed to one kind shows."""
@@ -45,16 +49,19 @@ class Embeddings(Ranking):
         both = (dict.fromkeys((text, collection.opening(text))) for text in found.texts)
         return Examples(texts=[text for pair in both for text in pair])
 
-    def as_read(self, examples: Examples, config: Config) -> Examples:
+    def as_read(self, examples: Examples, config: Config) -> list[Passages]:
         """Return a row for each query and then for each text. The two texts of a pair are two rows."""
-        step = encoder_step(config)
-        pooled = all(each.get("include_prompt", True) for each in config.get(POOLING, ()))
-        named = (step.get("stated", {}).get("prompts") or {}) if examples.queries and pooled else {}
-        query, document = (
-            next((named[x] for x in names if x in named), step.get("prompt")) or "" for names in PROMPT_NAMES.values()
-        )
         texts = [text for pair in zip(*filter(None, (examples.texts, examples.pairs)), strict=True) for text in pair]
-        return Examples(texts=[query + x.text for x in examples.queries] + [document + text for text in texts])
+        if not examples.queries:
+            return super().as_read(Examples(texts=texts), config)
+        queries = [query.text for query in examples.queries]
+        return [_in_role("query", queries, config), _in_role("document", texts, config)]
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        return [(text, pair) for text, pair in super().checks() if pair is None]
+
+    def follows_steps(self) -> bool:
+        return True
 
     def steps(self, config: Config) -> list[Config]:
         mean = {"word_embedding_dimension": config.get("hidden_size") or config.get("dim") or config.get("d_model")}
@@ -80,7 +87,7 @@ class Embeddings(Ranking):
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         if examples.queries:
-            by_cosine = encoder_step(files.config).get("stated", {}).get("similarity_fn_name") != "dot"
+            by_cosine = _ranks_by_cosine(files.config)
             return retrieval.score(retrieval.search(outputs, examples.queries, examples.ids or (), by_cosine), examples)
         first_pairs: list[Any] = []
 
@@ -101,6 +108,25 @@ class Embeddings(Ranking):
         return pair | {"cosine to the original": cosine(rows[0], original[0])}
 
 
+def _in_role(role: str, texts: list[str], config: Config) -> Passages:
+    """Return the texts as `encode_query` or `encode_document` reads them."""
+    step = encoder_step(config)
+    prompts = step.get("stated", {}).get("prompts") or {}
+    prompt = next((prompts[name] for name in PROMPT_NAMES[role] if name in prompts), step.get("prompt")) or ""
+    if prompt and not all(each.get("include_prompt", True) for each in config[POOLING]):
+        raise WorkbenchError(f"The pooling leaves out the {role} prompt, which is not applied here. {AS_MODULE}")
+    return Passages(Examples(texts=texts), prompt, step.get(f"{role}_length"))
+
+
+def _ranks_by_cosine(config: Config) -> bool:
+    """Return whether a search compares vectors by their cosine, and not by their dot product."""
+    similarity = encoder_step(config).get("stated", {}).get("similarity_fn_name") or "cosine"
+    normalised = any(step["kind"] == "Normalize" for step in config.get(POOLING, [])[-1:])
+    if similarity not in ("cosine", "dot") and not (similarity == "euclidean" and normalised):
+        raise WorkbenchError(f"The model ranks by {similarity}, and a search here uses the cosine or the dot product.")
+    return similarity != "dot"
+
+
 def as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[Finding]]:
     """Let the first texts search the second ones. Pairs can keep their order in a model that finds other documents."""
     if len(pairs) < collection.MIN_DOCUMENTS:
@@ -113,17 +139,18 @@ def as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[
     return {retrieval.OVERLAP: (kept, 100)}, [finding] * (100 - kept > retrieval.TOLERATED_OVERLAP)
 
 
-class PooledRegression(Regression):
-    """A sentence-transformers reranker: a bare encoder, whose pooling and last dense step give the score."""
+class PooledHead(TextTask):
+    """A bare encoder, whose pooling and last dense step give the logits."""
 
-    name, aliases, auto_class = "pooled-regression", (), "AutoModel"
+    aliases: tuple[str, ...] = ()
+    auto_class = "AutoModel"
     also_gives = Embeddings.also_gives
 
-    def recognises(self, config: Config) -> bool:
-        return gives_scores(config)
+    def follows_steps(self) -> bool:
+        return True
 
-    def can_score(self, config: Config) -> bool:
-        return gives_scores(config)
+    def recognises(self, config: Config) -> bool:
+        return self.can_score(config)
 
     def steps(self, config: Config) -> list[Config]:
         return config[POOLING]
@@ -133,3 +160,22 @@ class PooledRegression(Regression):
 
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         return Embeddings().result(model, result, inputs)
+
+
+class PooledRegression(PooledHead, Regression):
+    """A sentence-transformers reranker."""
+
+    name = "pooled-regression"
+
+    def can_score(self, config: Config) -> bool:
+        return gives_scores(config)
+
+
+class SetFitClassification(PooledHead, Classification):
+    """A SetFit classifier, whose head `models.setfit` has turned into a dense step."""
+
+    name = "setfit-classification"
+    prompts = ("Text", "")
+
+    def can_score(self, config: Config) -> bool:
+        return has_setfit_head(config)

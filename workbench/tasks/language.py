@@ -111,6 +111,7 @@ class FillMask(Language):
     auto_class, heads = "AutoModelForMaskedLM", ("ForMaskedLM",)
     prompts, example = ("Text with a [MASK]", ""), ("The soup needs a little more [MASK].", "")
     metrics = {"masked accuracy": share}
+    changes_text = True
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         """Tokenize the texts. One with no mask gets some, at random places that are seeded by the text."""
@@ -135,6 +136,7 @@ class NextToken(Language):
     name, aliases = "text-generation", ("causal-lm", "causal-language-model", "language-modeling", "clm")
     auto_class, heads = "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")
     prompts, example = ("Text to continue", ""), ("She put the kettle on and made a cup of", "")
+    writes_text = True
     metrics = {"perplexity": perplexity, "next-token accuracy": share}
 
     def can_score(self, config: Config) -> bool:

@@ -1,5 +1,6 @@
 """Models with no answer to mark: they are scored by how far their output is from the original's."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class Encoder(OutputMatch, TextTask):
     name = "feature-extraction"
     auto_class = "AutoModel"
     output = "last_hidden_state"
+    also_gives = ("pooler_output",)
     reads_meaning = False
 
     def recognises(self, config: Config) -> bool:
@@ -70,6 +72,15 @@ class AnyModel(OutputMatch):
 
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         return first_tensor(result)
+
+    def further_outputs(self, result: Any) -> dict[str, Tensor]:
+        """Return every tensor after the first, named for its key, or for its place if it has none."""
+        import torch
+
+        leaves = torch.utils._pytree.tree_leaves_with_path(result)
+        paths = [(torch.utils._pytree.keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        named = {"_".join(re.findall(r"[A-Za-z0-9]+", path)): leaf for path, leaf in paths[1:]}
+        return {f"output_{name}": leaf for name, leaf in named.items()}
 
     def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
         """Leave every axis open, since nothing is known of how the output follows the inputs."""

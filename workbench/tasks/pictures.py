@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from workbench.core import Examples, Fault, Finding, Query, Source, WorkbenchError, report
+from workbench.read_input import pixel_values
 from workbench.tasks import retrieval, timm
 from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Task, Tensor
 from workbench.tasks.classification import Classifier
@@ -51,13 +52,18 @@ def load_processor(model: Source) -> Any:
             raise Fault("config-mismatch", f"The image processor does not load: {error}", fix, model.name) from error
 
 
-def processed(processor: Any, files: Iterable[tuple[str, bytes]]) -> Iterator[Batch]:
+def processed(model: Source, files: Iterable[tuple[str, bytes]]) -> Iterator[Batch]:
     """Yield each picture as the model takes it. Float16 halves the disk, and is far finer than a pixel's 8 bits."""
     from workbench.tasks.picture_files import decode
 
+    processor = load_processor(model)
+    config = read_config(model.folder)
+    if (config.get("num_channels") or 3) not in (1, 3):
+        message = f"{model.name} reads {config['num_channels']} channels, and a picture has one or three."
+        raise Fault("input-mismatch", message, "Give it as a module with example_inputs.", PIXELS)
     for name, content in files:
         report(name)
-        yield {PIXELS: processor(decode(name, content), return_tensors="np")[PIXELS][0].astype(np.float16)}
+        yield {PIXELS: pixel_values(decode(name, content), processor, config).astype(np.float16)}
 
 
 class PictureTask(Task):
@@ -72,13 +78,19 @@ class PictureTask(Task):
         return list(inputs) == [PIXELS] and output == self.output and (model.tokenizer_folder / PROCESSOR).exists()
 
     def encode(self, model: Source, examples: Examples) -> tuple[Inputs, list[Finding]]:
-        return Pictures.of(processed(load_processor(model), examples.files()), len(examples.texts)), []
+        return Pictures.of(processed(model, examples.files()), len(examples.texts)), []
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
         (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
-        (processor := load_processor(model)).save_pretrained(files)
+        processor = load_processor(model)
+        if read_config(model.folder).get("num_channels") == 1:
+            processor.do_convert_rgb = False
+        processor.save_pretrained(files)
         pictures = [(path.name, path.read_bytes()) for path in sorted(BUNDLED.glob("pictures-calibration/*.jpg"))]
-        return Pictures.of(processed(processor, pictures), len(pictures)), []
+        return Pictures.of(processed(model, pictures), len(pictures)), []
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        return [(str(BUNDLED / "pictures-evaluation" / name), None) for name in ("cat.jpg", "rocket.jpg")]
 
     def output_axes(self, free: dict[int, str], rank: int) -> dict[int, str]:
         return free
@@ -89,7 +101,7 @@ class PictureTask(Task):
         return Examples(texts=[str(path.resolve())])
 
     def ask(self, run: Runner, model: Source, asked: Examples, shape: FixedShape, example: Batch) -> list[np.ndarray]:
-        (batch,) = processed(load_processor(model), [(Path(asked.texts[0]).name, Path(asked.texts[0]).read_bytes())])
+        (batch,) = processed(model, [(Path(asked.texts[0]).name, Path(asked.texts[0]).read_bytes())])
         return [run({PIXELS: np.stack([batch[PIXELS]] * (shape.batch_size or 1), dtype=np.float32)})[0]]
 
 
@@ -115,7 +127,8 @@ class ImageClassification(Classifier, PictureTask):
                 meanings[re.sub(r"[\s_]+", " ", word.strip().casefold())].add(str(index))
         found = {cell: meanings.get(re.sub(r"[\s_]+", " ", cell.casefold()), set()) for cell in given}
         known = {cell: min(ids) for cell, ids in found.items() if len(ids) == 1 and not cell.isdigit()}
-        if len(given) == len(names) and all(re.fullmatch(r"n\d{8}", cell) for cell in given):  # all of ImageNet's
+        all_of_imagenet = len(given) == len(names) and all(re.fullmatch(r"n\d{8}", cell) for cell in given)
+        if all_of_imagenet and not known:  # its classes are numbered in the order of their WordNet ids
             known = {cell: str(index) for index, cell in enumerate(given)}
         return super().read_labels(cells, texts, names, {**known, **mapping})
 

@@ -21,11 +21,11 @@ MODES = {
 
 
 def pool(mode: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    if mode == "cls":
-        return states[:, 0]
     weights = mask[..., None].to(states.dtype)
     if mode == "max":
         return (states + (weights - 1) * 1e9).amax(1)
+    if mode == "cls":  # the first real token, wherever the padding is
+        weights = weights * (weights.cumsum(1) == 1)
     if mode == "weightedmean":
         weights = weights * weights.cumsum(1)
     if mode == "lasttoken":

@@ -12,6 +12,7 @@ from workbench.tasks.base import ModelFiles, OutputPairs, Scored
 from workbench.tasks.config import Config, gives_scores, label_names
 from workbench.tasks.scoring import RowScore, bootstrap_interval, summarise
 from workbench.tasks.text import TextTask
+from workbench.tasks.tokens import Passages
 
 
 def spearman(rows: np.ndarray) -> float:
@@ -70,7 +71,7 @@ class Regression(Ranking):
         asked = [collection.opening(found.texts[row - row % 2]) for row in range(len(found.texts))]
         return Examples(texts=asked, pairs=found.texts)
 
-    def as_read(self, examples: Examples, config: Config) -> Examples:
+    def as_read(self, examples: Examples, config: Config) -> list[Passages]:
         if examples.queries:
             texts = dict(zip(examples.ids or (), examples.texts, strict=True))
             pairs = [(query.text, texts[name]) for query in examples.queries for name in query.candidates]

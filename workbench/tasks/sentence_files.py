@@ -9,10 +9,8 @@ import safetensors.numpy
 from workbench.core import Source
 from workbench.core.files import flat_name
 from workbench.tasks.base import Original
-from workbench.tasks.config import Config
+from workbench.tasks.config import ADDED_HERE, Config
 
-ADDED_HERE = ("kind", "path", "prompt", "truncate_dim", "stated")
-"""What `read_config` puts into a step, beside the step's own settings."""
 WEIGHTS = "model.safetensors"
 
 

@@ -10,12 +10,13 @@ from workbench.tasks import sentence_files
 from workbench.tasks.base import Original, Task
 from workbench.tasks.config import POOLING, Config, encoder_step, has_tokenizer, read_config
 from workbench.tasks.inputs import Inputs
-from workbench.tasks.tokens import TOKENIZED, Tokens
+from workbench.tasks.tokens import TOKENIZED, Passages, Tokens
 
 FILLER = (
     "The first hour is slow and a little dull, but the film finds its feet, and the last scene is a joy. "
     "We waited forty minutes for a cold meal. Nobody said sorry, yet the view from the table was very good."
 )
+UNTIDY = "  Zo\u00eb's CAF\u00c9 took 3.5 hours\u2026\nGood, though! "
 ONE_PASS = ("ForSequenceClassification", "ForQuestionAnswering", "ForTokenClassification", "EncoderModel")
 
 
@@ -23,6 +24,8 @@ class TextTask(Task):
     inputs = Tokens
     reads_meaning = True
     """False where any ids will do, so that the model needs no tokenizer."""
+    changes_text = False
+    """True where rows are scored in another form than they are typed in, such as with words hidden."""
     longest = 4096
     """The most tokens of a text that are read."""
 
@@ -33,10 +36,15 @@ class TextTask(Task):
             "vocab_size" in config and "conv_dim" not in config and (one_pass or not config.get("is_encoder_decoder"))
         )
 
-    def as_read(self, examples: Examples, config: Config) -> Examples:
-        """Return one example for each row that the model reads, after the prompt that the checkpoint asks for."""
-        prompt = encoder_step(config).get("prompt") or ""
-        return examples.model_copy(update={"texts": [prompt + text for text in examples.texts]})
+    def as_read(self, examples: Examples, config: Config) -> list[Passages]:
+        """Return one example for each row that the model reads, with the prompt that the checkpoint asks for."""
+        return [Passages(examples, encoder_step(config).get("prompt") or "")]
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        """Return a plain text, an untidy one, and one too long for any model. A task that takes pairs has one too."""
+        pair = FILLER[:60] if self.needs_pair else None
+        texts = [(self.example[0], pair), (UNTIDY, pair), (" ".join([FILLER] * 120), pair)]
+        return [*texts, (UNTIDY, self.example[0])] if self.prompts[1] else texts
 
     def fits_graph(self, model: Source, inputs: Mapping[str, tuple[str, bool]], output: str) -> bool:
         tokenized = all(name in TOKENIZED and about == ("int64", True) for name, about in inputs.items())

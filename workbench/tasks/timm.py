@@ -3,11 +3,14 @@
 from typing import Any
 
 from workbench.core import WorkbenchError
+from workbench.read_input import TIMM_CROP
 
 DEPTHS = {
     "resnet18": [2, 2, 2, 2], "resnet34": [3, 4, 6, 3], "resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3],
     "resnet152": [3, 8, 36, 3],
 }  # fmt: skip
+RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
+"""The number by which Pillow knows each way of resizing."""
 PROCESSOR = "timm_processor"
 """The key of a converted config that holds the settings of its image processor."""
 _PARTS = {"conv": "convolution", "bn": "normalization"}
@@ -31,6 +34,8 @@ def as_transformers(config: dict[str, Any]) -> dict[str, Any]:
         )
     basic, side = name in ("resnet18", "resnet34"), pictures["input_size"][-1]
     labels = config.get("label_names") or [f"LABEL_{index}" for index in range(config["num_classes"])]
+    shortest = int(side / pictures.get("crop_pct", 0.875))
+    resample = RESAMPLING[pictures.get("interpolation", "bilinear")]
     return {
         "model_type": "resnet",
         "architectures": ["ResNetForImageClassification" if labels else "ResNetModel"],
@@ -39,11 +44,12 @@ def as_transformers(config: dict[str, Any]) -> dict[str, Any]:
         "layer_type": "basic" if basic else "bottleneck",
         "hidden_sizes": [width * (1 if basic else 4) for width in (64, 128, 256, 512)],
         "id2label": dict(enumerate(labels)),
+        TIMM_CROP: {"shortest": shortest, "side": side, "resample": resample},
         PROCESSOR: {
             "image_processor_type": "BitImageProcessor",
-            "size": {"shortest_edge": int(side / pictures.get("crop_pct", 0.875))},
+            "size": {"shortest_edge": shortest},
             "crop_size": {"height": side, "width": side},
-            "resample": 3 if pictures.get("interpolation") == "bicubic" else 2,
+            "resample": resample,
             "image_mean": pictures["mean"],
             "image_std": pictures["std"],
         },

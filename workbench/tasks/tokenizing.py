@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from zlib import crc32
@@ -11,16 +12,20 @@ import transformers
 from tokenizers import normalizers
 
 from workbench.core import Examples, Fault, Source, WorkbenchError
+from workbench.read_input import chat_ids, uses_chat_template
 from workbench.tasks.config import encoder_step, has_tokenizer, padding_id, read_config, sparse_from
 from workbench.tasks.probing import probe_lengths
-from workbench.tasks.tokens import KEY, Tokens
+from workbench.tasks.tokens import KEY, Passages, Tokens
 
 MAX_LENGTH = 4096
 CHUNK_ROWS = 128
 MAX_SPARE_TOKENS = 16
 """A tokenizer may have a few special tokens that the model lacks, as Gemma 3's has one for pictures."""
 OWN_TOKENIZER = "Use the tokenizer that the model was trained with."
-COUNTS_FROM_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
+COUNTS_FROM_PADDING = (
+    "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "mpnet", "roberta", "roberta-prelayernorm",
+    "xlm-roberta", "xlm-roberta-xl", "xmod",
+)  # fmt: skip
 
 
 class Tokenizes(Protocol):
@@ -31,7 +36,7 @@ class Tokenizes(Protocol):
     longest: int
     reads_meaning: bool
 
-    def as_read(self, examples: Examples, config: Any) -> Examples: ...
+    def as_read(self, examples: Examples, config: Any) -> list[Passages]: ...
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any: ...
 
@@ -48,11 +53,16 @@ def load_tokenizer(model: Source) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         message = "The folder holds no tokenizer, as often with a Trainer's checkpoint."
         raise Fault("config-mismatch", message, fix, str(folder))
-    tokenizer.model_max_length = step.get("max_seq_length") or tokenizer.model_max_length
+    stated = _text_options(step).get("max_length") or step.get("max_seq_length")
+    tokenizer.model_max_length = stated or tokenizer.model_max_length
     if step.get("do_lower_case"):
         backend = tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     return tokenizer
+
+
+def _text_options(step: dict[str, Any]) -> dict[str, Any]:
+    return dict(step.get("processing_kwargs", {}).get("text", {}))
 
 
 def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
@@ -68,11 +78,15 @@ def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
     # Optimum needs transformers 4, which knows these settings by their earlier names.
     settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
-    if settings.get("tokenizer_class") == "TokenizersBackend":
+    # There a class such as Llama's also chooses its start and end tokens anew, where the plain one follows the file.
+    # A class that gives token types is kept, because transformers.js tells by the class whether to give them.
+    if settings.get("tokenizer_class") == "TokenizersBackend" or (backend and "token_type_ids" not in tokens.names):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        settings = {name: value for name, value in settings.items() if name not in ("add_bos_token", "add_eos_token")}
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     settings |= {"model_input_names": tokens.names, "padding_side": tokenizer.padding_side}
+    settings["truncation_side"] = tokenizer.truncation_side
     file.write_text(json.dumps(settings, indent=2))
 
 
@@ -95,18 +109,27 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
             raise Fault("config-mismatch", message, OWN_TOKENIZER, str(folder))
     accepted = _accepted_length(config, tokenizer)
     limit = min(accepted or MAX_LENGTH, task.longest)
-    examples = task.as_read(examples, read_config(model.folder))
-    takes, rows, cut = {KEY, *inspect.signature(classes[type(config)].forward).parameters}, [], 0
-    for start in range(0, len(examples.texts), CHUNK_ROWS):
-        chunk = examples.take(range(start, min(start + CHUNK_ROWS, len(examples.texts))))
-        if tokenizer is None:
-            encoded: Any = _arbitrary_ids(chunk.texts, vocabulary, limit)
-        else:
-            encoded = task.tokenize(tokenizer, chunk, limit)
-            cut += sum(bool(encoding.overflowing) for encoding in encoded.encodings or ())
-        names = [name for name in encoded if name in takes]
-        for index in range(len(encoded["input_ids"])):
-            rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
+    takes = {KEY, *inspect.signature(_model_class(classes, config).forward).parameters}
+    step = encoder_step(read_config(model.folder))
+    rows, cut = [], 0
+    for passages in task.as_read(examples, read_config(model.folder)):
+        own_length = None if "max_length" in _text_options(step) else passages.length
+        length = min(own_length, positions_of(config) or MAX_LENGTH) if own_length else limit
+        for start in range(0, len(passages.examples.texts), CHUNK_ROWS):
+            chunk = passages.examples.take(range(start, min(start + CHUNK_ROWS, len(passages.examples.texts))))
+            if tokenizer is None:
+                encoded: Any = _arbitrary_ids(chunk.texts, vocabulary, length)
+            elif uses_chat_template(step):
+                encoded = _as_chats(tokenizer, step, passages.prompt, chunk, length)
+                cut += sum(len(ids) == length for ids in encoded["input_ids"])
+            else:
+                prompted = chunk.model_copy(update={"texts": [passages.prompt + text for text in chunk.texts]})
+                special = _text_options(step).get("add_special_tokens", True)
+                encoded = task.tokenize(tokenizer if special else _without_special_tokens(tokenizer), prompted, length)
+                cut += sum(bool(encoding.overflowing) for encoding in getattr(encoded, "encodings", None) or ())
+            names = [name for name in encoded if name in takes]
+            for index in range(len(encoded["input_ids"])):
+                rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
     if tokenizer and (highest := max(int(row["input_ids"].max(initial=0)) for row in rows)) >= vocabulary:
         token = tokenizer.convert_ids_to_tokens(highest)
         message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
@@ -116,6 +139,7 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         task.auto_class.endswith("SequenceClassification"),
         tokenizer and tokenizer.padding_side == "left",
     )
+    writes = task.auto_class.endswith("CausalLM")
     shapes: dict[str, Any] = {
         "max_length": limit,
         "accepted_length": accepted,
@@ -125,19 +149,42 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         "special_ids": tuple(tokenizer.all_special_ids) if tokenizer else (),
         "pads_left": classifies and getattr(config, "summary_type", None) == "last",
         "end_id": config.eos_token_id if classifies and getattr(config, "is_encoder_decoder", False) else None,
-        "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None,
+        # A model that writes is given its positions when it is padded on the left, and its cache is checked so.
+        "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None and not writes,
     }
     if (sparse := sparse_from(config)) and sparse <= limit:
         shapes["example_length"] = min(sparse - 1 + config.block_size, limit)
     return Tokens(rows=rows, pad_id=padding_id(config), **shapes), cut
 
 
-def _accepted_length(config: Any, tokenizer: Any) -> int | None:
-    """Return the most tokens that the model is given by its own libraries, or None if nothing says."""
+def _model_class(classes: Any, config: Any) -> Any:
+    """Return the class for a config. A few families, such as Funnel, list two, which take the same inputs."""
+    found = classes[type(config)]
+    return found[0] if isinstance(found, tuple | list) else found
+
+
+def _without_special_tokens(tokenizer: Any) -> Any:
+    return partial(tokenizer, add_special_tokens=False)
+
+
+def _as_chats(tokenizer: Any, step: dict[str, Any], prompt: str, examples: Examples, limit: int) -> dict[str, Any]:
+    rows = zip(*filter(None, (examples.texts, examples.pairs)), strict=True)
+    ids = [chat_ids(tokenizer, step, prompt, texts, limit) for texts in rows]
+    return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
+
+
+def positions_of(config: Any) -> int | None:
+    """Return the most tokens that the model has positions for, or None if it has no such limit."""
     positions = getattr(config, "max_position_embeddings", None) or 0  # XLNet has no limit, and says -1
     if positions > 0 and config.model_type in COUNTS_FROM_PADDING:
         positions -= (config.pad_token_id or 0) + 1
-    return min((x for x in (positions, tokenizer.model_max_length if tokenizer else 0) if 0 < x < 10**9), default=None)
+    return positions if positions > 0 else None
+
+
+def _accepted_length(config: Any, tokenizer: Any) -> int | None:
+    """Return the most tokens that the model is given by its own libraries, or None if nothing says."""
+    limits = (positions_of(config), tokenizer.model_max_length if tokenizer else None)
+    return min((limit for limit in limits if limit and limit < 10**9), default=None)
 
 
 def _arbitrary_ids(texts: list[str], vocabulary: int, limit: int) -> dict[str, list[list[int]]]:

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.core import Examples
 from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs
 
 Row = dict[str, Any]
@@ -17,6 +18,14 @@ TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 KEY = "key"
 """In a row, what a task keeps for each token. It is no input of the model's."""
 JOINED_LENGTH = USUAL_FIXED_LENGTH = 128
+
+
+class Passages(NamedTuple):
+    """Examples that are read alike: after one prompt, and cut to one length if that is not the model's usual one."""
+
+    examples: Examples
+    prompt: str = ""
+    length: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

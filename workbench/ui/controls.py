@@ -8,6 +8,7 @@ import ipywidgets as w
 import traitlets
 
 from workbench.core import Recipe, WorkbenchError
+from workbench.pipeline.defaults import safe_sparsity
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
@@ -17,12 +18,13 @@ from workbench.tasks import ANY_MODEL, Config, find_task
 from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
-    "int8-dynamic": ("INT8 dynamic", "8-bit weights; input ranges found on each call."),
+    "int8-dynamic": ("INT8 dynamic", "8-bit weights; a scale is found for each token."),
     "int8-static": ("INT8 static", "8-bit weights; input ranges fixed in advance."),
     "int4-weights": ("INT4 weights", "The smallest file, and the fastest to write text."),
     "fp16": ("FP16", "Half the size, at the same speed."),
 }
 EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
+ROUNDING = {"As suits the model": "auto", "Compensated": "compensated", "Nearest": "nearest"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
 INT8 = ("int8-dynamic", "int8-static")
 
@@ -101,11 +103,12 @@ class Controls(w.VBox):
         self.width = Amount("Narrow", width, Narrowing.about)
         self.distill = Amount("Distil", tokens, Distillation.about)
         self._cannot_narrow: str | None = None
-        self.compensate = Option(
-            w.Checkbox(description="Compensate the rounding", indent=False), "Slower to make, and loses far less."
-        )
+        rounding = w.Dropdown(options=ROUNDING, description="Rounding")
+        self.rounding = Option(rounding, "Compensated loses far less. Language models get it by default.")
         self.cache = Option(_checkbox("Key-value cache"), "Lets it write text.", "It needs ONNX, with no fixed length.")
         self._writes = False
+        self._task = ANY_MODEL
+        self._starting_sparsity = self.sparsity.value
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
         self.floats, self.tables = hint(), hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
@@ -130,7 +133,7 @@ class Controls(w.VBox):
         only_block = "The block shape applies to block pruning only."
         self.block = self.options["block"] = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
-        quantizing = [self.quantize, self.compensate, self.embeddings, self.tables, self.floats]
+        quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self.floats]
         super().__init__(
             [heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill, self.cache]
         )
@@ -142,9 +145,10 @@ class Controls(w.VBox):
     def follow_model(self, config: Config | None, task: str | None) -> None:
         """Offer narrowing only where it works. `config` is None for a model that has not been downloaded yet."""
         self._writes, self._cannot_narrow, whole = False, None, hidden_width(config or {})
+        self._task = ANY_MODEL
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
             if config is not None:
-                found = find_task(config, "", task) if config else ANY_MODEL
+                found = self._task = find_task(config, "", task) if config else ANY_MODEL
                 self._cannot_narrow, self._writes = obstacle(config, found), not cache_obstacle(config, found.name)
         if (whole or 16_384) != self.width.number.max:
             self.width.number.max = max(8, whole or 16_384)
@@ -166,13 +170,14 @@ class Controls(w.VBox):
         self.quantize.update()
         self.prune.update()
         self.options["fuse"].enable(target == "onnx")
+        self._start_sparsity()
         self.sparsity.disabled = self.prune.value == "none"
         show(self.sparsity, not self.sparsity.disabled)
         self.width.update(self._cannot_narrow)
         show(self.width, not self._writes)  # no such model can be narrowed, and the cache takes the room
         show(self.cache, self._writes)
         self.cache.enable(self._writes and target == "onnx" and not self.lengths.value.strip())
-        show(self.compensate, self.quantize.value == "int4-weights")
+        show(self.rounding, self.quantize.value == "int4-weights")
         smaller = self.prune.on.value or self.width.value
         self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
         for name in ("per_channel", "reduce_range", "smooth"):
@@ -181,9 +186,17 @@ class Controls(w.VBox):
         self.floats.value = f"{len(self.keep_float)} layers stay in float, as ticked under Layers."
         show(self.floats, self.keep_float)
 
+    def _start_sparsity(self) -> None:
+        """Move the slider to a value that this kind of model survives, unless the user has moved it."""
+        untouched = self.sparsity.value == self._starting_sparsity
+        self._starting_sparsity = safe_sparsity(self._task, self.prune.kind.value)
+        if untouched:
+            self.sparsity.value = self._starting_sparsity
+
     @property
-    def kv_cache(self) -> bool:
-        return self.cache.control.value and not self.cache.control.disabled
+    def kv_cache(self) -> bool | None:
+        """False if the user has unticked it. Otherwise the model gets a cache if it can have one."""
+        return None if self.cache.control.value else False
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -196,9 +209,7 @@ class Controls(w.VBox):
             width=self.width.value,
             distill_tokens=self.distill.value or 0,
             keep_float=self.keep_float,
-            rounding="compensated"
-            if self.compensate.control.value and self.quantize.value == "int4-weights"
-            else "nearest",
+            rounding=self.rounding.control.value if self.quantize.value == "int4-weights" else "auto",
             kv_cache=self.kv_cache,
             **{name: option.control.value for name, option in self.options.items() if not option.control.disabled},
         )

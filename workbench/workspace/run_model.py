@@ -1,10 +1,12 @@
 """Runs the model in this folder, checks it against its saved answers, and times it on this machine.
 
 pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and model.pt2, or apache-tvm for model.so
+
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
 python run_model.py picture.jpg  (for this, pip install transformers pillow)
-python run_model.py "A prompt" --new-tokens 100 [--chat]  (with a key-value cache; for --chat, pip install transformers)
+python run_model.py "A prompt" --new-tokens 100  (for a language model with a key-value cache)
+python run_model.py "A message" --chat  (for this, pip install transformers jinja2)
 """
 
 import argparse
@@ -25,14 +27,12 @@ import numpy as np
 FOLDER = Path(__file__).parent
 RECIPE = json.loads((FOLDER / "recipe.json").read_bytes())
 ABOUT = json.loads((FOLDER / "export.json").read_bytes())
+READ = runpy.run_path(str(FOLDER / "read_input.py"))
 GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if RECIPE.get("kv_cache") else {}
 TOLERANCE = 0.05
 """Of the largest output. Integer kernels round a little differently from one processor to the next."""
+LONGEST_ANSWER = 30
 Inputs = dict[str, np.ndarray]
-
-
-def release(version: str) -> list[int]:
-    return [int(part) for part in version.split(".")[:2]]
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def open_session() -> Any:
     import onnxruntime
 
     oldest = ABOUT["oldest_onnxruntime"] or "1.19"
-    if release(onnxruntime.__version__) < release(oldest):
+    if READ["release"](onnxruntime.__version__) < READ["release"](oldest):
         sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
     return onnxruntime.InferenceSession(
         next(x for x in (FOLDER / "model.onnx", FOLDER / "onnx/model.onnx") if x.exists())
@@ -89,36 +89,37 @@ def read_texts(given: argparse.Namespace) -> list[str]:
     return [" ".join(words) for words in (given.words, given.pair) if words]
 
 
-def encode(texts: list[str], limit: int) -> Any:
-    import tokenizers
-
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
-    if release(tokenizers.__version__) >= [1, 0]:
-        cut = getattr(tokenizers, "Truncation")(limit)  # noqa: B009 - earlier releases lack it
-        return tokenizer.compile().encode(tuple(texts) if texts[1:] else texts[0], padding=None, truncation=cut)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(limit)
-    return tokenizer.encode(*texts)
-
-
-def tokenize(config: dict[str, Any], *texts: str) -> Inputs:
-    options = json.loads((FOLDER / "tokenizer_config.json").read_bytes())
-    positions = config.get("max_position_embeddings") or 0
-    longest = min(options.get("model_max_length", 512), positions if positions > 0 else 2**20)
-    limit = max(RECIPE["lengths"], default=longest)
-    prompt = (config.get("pooling_steps") or [{}])[0].get("prompt") or ""
-    encoded = encode([prompt + texts[0], *texts[1:]], limit)
-    if len(encoded.ids) == limit:
-        print(f"warning: only the first {limit} tokens of the text are read.")
-    spare = limit - len(encoded.ids) if RECIPE["lengths"] and RECIPE["target"] != "tvm" else 0  # TVM pads by itself
+def as_batch(row: dict[str, list[int]], config: dict[str, Any]) -> Inputs:
+    """Return one text as a batch, padded to the export's length and batch size if those are fixed."""
+    pads = RECIPE["lengths"] and RECIPE["target"] != "tvm"  # TVM pads by itself
+    spare = max(RECIPE["lengths"]) - len(row["input_ids"]) if pads else 0
     sides = (spare, 0) if config.get("summary_type") == "last" else (0, spare)
-    rows = {"input_ids": encoded.ids, "attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
     fills = {"input_ids": config.get("pad_token_id") or 0}
-    padded = {name: np.pad(row, sides, constant_values=fills.get(name, 0)) for name, row in rows.items()}
-    return {name: np.array([row] * (RECIPE["fixed_batch"] or 1), dtype=np.int64) for name, row in padded.items()}
+    padded = {name: np.pad(values, sides, constant_values=fills.get(name, 0)) for name, values in row.items()}
+    return {name: np.array([values] * (RECIPE["fixed_batch"] or 1), np.int64) for name, values in padded.items()}
 
 
-def process(path: Path) -> Inputs:
+def labels_of(logits: np.ndarray, config: dict[str, Any]) -> str:
+    """Return a classifier's answer. With several labels at once, it is each one whose probability is above a half."""
+    if config.get("problem_type") == "multi_label_classification":
+        return ", ".join(config["id2label"][str(index)] for index in np.flatnonzero(logits > 0)) or "(no label)"
+    return str(config["id2label"][str(logits.argmax())])
+
+
+def find_answer(run: Callable[[Inputs], Any], reader: Any, config: dict[str, Any], texts: list[str]) -> str:
+    """Return the span of the context that answers the question best. A long context is read in windows."""
+    best_score, best_ids = -np.inf, []
+    for row, context in reader.windows(*texts):
+        logits = run(as_batch(row, config))[0]
+        for start in context:
+            for end in range(start, min(start + LONGEST_ANSWER, context.stop)):
+                score = logits[start, 0] + logits[end, 1]
+                if score > best_score:
+                    best_score, best_ids = score, row["input_ids"][start : end + 1]
+    return str(reader.tokenizer.decode(best_ids))
+
+
+def process(path: Path, config: dict[str, Any]) -> Inputs:
     """Return a picture as the model takes it: upright, in RGB, on white, and through the model's own processor."""
     from PIL import Image, ImageOps
     from transformers import AutoImageProcessor
@@ -127,19 +128,18 @@ def process(path: Path) -> Inputs:
     if picture.mode.startswith("I"):
         picture = picture.convert("I").point(lambda value: value / 257)
     picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
-    pixels = AutoImageProcessor.from_pretrained(FOLDER, backend="pil")(picture, return_tensors="np")["pixel_values"]
-    return {"pixel_values": pixels.astype(np.float32).repeat(RECIPE["fixed_batch"] or 1, 0)}
+    processor = AutoImageProcessor.from_pretrained(FOLDER, backend="pil")
+    pixels = READ["pixel_values"](picture, processor, config)
+    return {"pixel_values": np.stack([pixels] * (RECIPE["fixed_batch"] or 1))}
 
 
 def write(prompt: str, count: int, chat: bool) -> None:
     """Continue the prompt with the likeliest token each time, and say how fast that went."""
-    import tokenizers
-
-    configs = [
-        json.loads(x.read_bytes()) for x in (FOLDER / "generation_config.json", FOLDER / "config.json") if x.exists()
-    ]
+    files = (FOLDER / "generation_config.json", FOLDER / "config.json")
+    configs = [json.loads(file.read_bytes()) for file in files if file.exists()]
     limit = configs[-1].get("max_position_embeddings") or configs[-1]["n_positions"]
-    ids, ends = list(encode([prompt], limit - 1).ids), GENERATE["end_ids"](*configs)
+    reader = READ["TextReader"](FOLDER, limit - 1)
+    ids = reader.read(prompt)["input_ids"]
     if chat:
         from transformers import AutoTokenizer
 
@@ -147,14 +147,42 @@ def write(prompt: str, count: int, chat: bool) -> None:
         ids = AutoTokenizer.from_pretrained(FOLDER).apply_chat_template(
             message, add_generation_prompt=True, return_dict=False
         )
-    stream, start = GENERATE["greedy"](GENERATE["Writer"](open_session()), ids), timeit.default_timer()
-    new = list(
-        itertools.takewhile(lambda token: token not in ends, itertools.islice(stream, min(count, limit - len(ids))))
-    )
+    ends = GENERATE["end_ids"](*configs)
+    start = timeit.default_timer()
+    stream = itertools.islice(GENERATE["greedy"](GENERATE["Writer"](open_session()), ids), min(count, limit - len(ids)))
+    new = list(itertools.takewhile(lambda token: token not in ends, stream))
     seconds = timeit.default_timer() - start
-    tokenizer: Any = tokenizers.Tokenizer.from_file(str(FOLDER / "tokenizer.json"))
-    print("text:", (tokenizer.compile() if release(tokenizers.__version__) >= [1, 0] else tokenizer).decode(new))
-    print(f"{len(new)} tokens in {seconds:.2f} s, with the prompt")
+    print("text:", reader.tokenizer.decode(new))
+    print(
+        f"{len(new)} tokens in {seconds:.2f} s, with the prompt. Each was the likeliest, with no sampling or penalty."
+    )
+
+
+def answer(run: Callable[[Inputs], Any], texts: list[str], example: Inputs) -> Inputs:
+    """Print the model's answer to a text or a picture, and return the inputs to time it with."""
+    has_picture = (FOLDER / "preprocessor_config.json").exists() and "pixel_values" in example and bool(sys.argv[1:])
+    if has_picture and not Path(texts[0]).is_file():
+        sys.exit(f"There is no picture {texts[0]}. Give the path of one.")
+    if not has_picture and not (FOLDER / "tokenizer_config.json").exists():
+        return example
+    config = json.loads((FOLDER / "config.json").read_bytes())
+    if has_picture:
+        given = process(Path(texts[0]), config)
+    else:
+        reader = READ["TextReader"](FOLDER, max(RECIPE["lengths"], default=None))
+        if "ForQuestionAnswering" in str(config.get("architectures")) and len(texts) == 2:
+            print("answer:", find_answer(lambda x: run({name: x[name] for name in example}), reader, config, texts))
+            return example
+        row = reader.read(*texts)
+        if len(row["input_ids"]) == reader.limit:
+            print(f"warning: only the first {reader.limit} tokens of the text are read.")
+        given = as_batch(row, config)
+    inputs = {name: given[name] for name in example}
+    output = run(inputs)[0]
+    print("output:", output)
+    if output.ndim == 1 and len(output) == len(config.get("id2label", ())) > 1:
+        print("answer:", labels_of(output, config))
+    return inputs
 
 
 def main() -> None:
@@ -182,19 +210,7 @@ def main() -> None:
 
     if GENERATE:
         return write(" ".join(texts), given.new_tokens, given.chat)
-    inputs = cases["0"]
-    has_picture = (FOLDER / "preprocessor_config.json").exists() and bool(sys.argv[1:])
-    if has_picture and not Path(texts[0]).is_file():
-        sys.exit(f"There is no picture {texts[0]}. Give the path of one.")
-    if has_picture or (FOLDER / "tokenizer.json").exists():
-        config = json.loads((FOLDER / "config.json").read_bytes())
-        tokens = process(Path(texts[0])) if has_picture else tokenize(config, *texts)
-        inputs = {name: tokens[name] for name in inputs}
-        output = run(inputs)[0]
-        print("output:", output)
-        if output.ndim == 1 and len(output) == len(config.get("id2label", ())) > 1:
-            print("answer:", config["id2label"][str(output.argmax())])
-
+    inputs = answer(run, texts, cases["0"])
     seconds = timeit.repeat(lambda: run(inputs), number=1, repeat=60)[10:]
     shape = next(iter(inputs.values())).shape
     print(f"median of {len(seconds)} calls at shape {shape}: {1000 * statistics.median(seconds):.1f} ms")

@@ -20,13 +20,13 @@ TRIALS, AIM = 4, 0.9
 def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
     """Try 8 bits for all `layers` first, so that there is an answer however soon the time ends. Then close in on the
     least share of them that must keep 8 bits. The weights are rounded once, and that serves every trial."""
-    base = Recipe(quantize="int4-weights", kv_cache=search.goal.kv_cache)
+    base = Recipe(quantize="int4-weights", rounding="nearest", kv_cache=search.goal.kv_cache)
     if not search.passes(safe := search.attempt(base.replace(keep_8bit=layers, embeddings="int8"))):
         search.attempt(base.replace(quantize="fp16"))
         return
     assert safe
     if not search.goal.kv_cache and search.goal.objective == "latency":  # it reads long texts fastest
-        search.attempt(Recipe(quantize="int8-dynamic"))
+        search.attempt(Recipe(quantize="int8-dynamic", kv_cache=False))
     try:
         base = base.replace(rounding="compensated")
         rounded = rounded_weights(search.session, load(search.session, search.job, base.resolved()))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from workbench.core import Cancelled, Finding, Job, Recipe, StageFailed, Trial, 
 from workbench.engine import Output, stage
 from workbench.measure import timing
 from workbench.pipeline import new_run, run_recipe
+from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import score_of_original
@@ -42,7 +43,7 @@ class Goal:
     max_drop: float
     objective: str
     seconds: float
-    kv_cache: bool = False
+    kv_cache: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_drop, int | float) or not math.isfinite(self.max_drop):
@@ -59,6 +60,8 @@ class Search:
         self.session, self.goal, self.on_run = session, goal, on_run
         self.deadline = time.monotonic() + 0.95 * goal.seconds  # the rest is for reporting on the winner
         self.job, self.report = rows.split(session, settings, goal.max_drop, goal.seconds)
+        usual = with_defaults(Recipe(kv_cache=goal.kv_cache), self.job.model, TASKS[self.job.task])
+        self.goal = replace(goal, kv_cache=usual.kv_cache)
         self.deadline -= 0.05 * goal.seconds * (self.job.task == "text-generation")
         self.trials: list[Any] = []
         self.failures: list[Run] = []

@@ -30,7 +30,7 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     start = next(run for run in search.trials if run.recipe == base.resolved())
     if start.recipe.prune != "none":  # a little less pruning leaves room for narrowing, which then removes more
         roomy = [run for run in search.trials if run.recipe.prune != "none" and search.passes(run, ROOM)]
-        start = max(roomy, key=lambda run: run.recipe.sparsity, default=start)
+        start = max(roomy, key=lambda run: run.recipe.share_removed, default=start)
     base = start.recipe.replace(smooth=False)  # in a narrow model, smoothing costs more time than it saves error
     whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
 

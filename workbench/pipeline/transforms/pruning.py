@@ -18,7 +18,7 @@ class Magnitude(Transform):
     name, about, leaves_zeros = "magnitude", "Zeroes single weights. Only TVM skips them.", True
 
     def apply(self, session: Session, model: Model) -> Model:
-        return with_weights(model, prune_smallest(session, model.weights, model.task, model.recipe.sparsity))
+        return with_weights(model, prune_smallest(session, model.weights, model.task, model.recipe.share_removed))
 
 
 @stage("Pruning", torch=True)
@@ -38,7 +38,9 @@ class Blocks(Transform):
     name, about, leaves_zeros = "block", "Zeroes small tiles, then refits. For TVM.", True
 
     def apply(self, session: Session, model: Model) -> Model:
-        return with_weights(model, prune_blocks(session, Fitting.of(model), model.recipe.block, model.recipe.sparsity))
+        return with_weights(
+            model, prune_blocks(session, Fitting.of(model), model.recipe.block, model.recipe.share_removed)
+        )
 
 
 @stage("Pruning", torch=True)
@@ -60,12 +62,12 @@ class Structured(Transform):
         recipe, ranking = model.recipe, rank_units(session, Fitting.of(model))
         if recipe.heads is None or recipe.neurons is None:
             costs = time_units(session, ranking, model.timed_length, model.job.threads)
-            units = budget.allocate(ranking.sublayers, costs.times, recipe.sparsity * ranking.weights)
+            units = budget.allocate(ranking.sublayers, costs.times, recipe.share_removed * ranking.weights)
         else:
             units = budget.from_recipe(ranking.sublayers, {"heads": recipe.heads, "neurons": recipe.neurons})
         recipe = recipe.model_copy(update=budget.by_kind(ranking.sublayers, units))
         share = budget.removed(ranking.sublayers, units) / ranking.weights
-        if abs(share - recipe.sparsity) > 0.02:  # given counts, coarse units, or a part that could not be pruned
+        if abs(share - recipe.share_removed) > 0.02:  # given counts, coarse units, or a part that could not be pruned
             recipe = recipe.model_copy(update={"sparsity": min(round(share, 2), 0.99)})
         model = with_weights(model, prune_units(session, Fitting.of(model), ranking, units))
         findings = (*model.findings, *ranking.findings)

@@ -29,20 +29,15 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     The tracing exporter is several times quicker than the newer one, and names each node for its module.
     """
     module.names = list(example)
-    shape, free = module.run(example).shape, axes[module.names[0]]
-    axes = axes | {module.output: module.task.output_axes(free, len(shape))}
-    outputs = [module.output, *module.task.also_gives]
+    shapes = {module.output: module.run(example).shape}
+    shapes |= {name: array.shape for name, array in module.further_outputs(example).items()}
+    axes = axes | {name: _open_axes(module, name, axes[module.names[0]], len(shape)) for name, shape in shapes.items()}
+    outputs = list(shapes)
     names: dict[str, Any] = {"input_names": module.names, "output_names": outputs, "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
     file, inputs = io.BytesIO(), tuple(tensors(example).values())
     strides = mock.patch.object(torch.Tensor, "as_strided", _as_strided)
-    with (
-        torch.no_grad(),
-        _shorten_mask(module, example),
-        _without_copying_weights(),
-        strides,
-        _giving_all(module) as shapes,
-    ):
+    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights(), strides, _giving_all(module):
         torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
@@ -65,24 +60,27 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.shape = None  # the runtime infers these itself; stored ones go stale in a rewrite
-    output = model.graph.outputs[0]
-    output.shape = ir.Shape([axes[module.output].get(axis, size) for axis, size in enumerate(shape)])
-    for output, further in zip(model.graph.outputs[1:], shapes, strict=True):
-        output.shape = ir.Shape([free.get(axis, size) for axis, size in enumerate(further)])
+    for output, (name, shape) in zip(model.graph.outputs, shapes.items(), strict=True):
+        output.shape = ir.Shape([axes[name].get(axis, size) for axis, size in enumerate(shape)])
     return model
 
 
+def _open_axes(module: TaskModule, output: str, free: dict[int, str], rank: int) -> dict[int, str]:
+    """Return the axes of an output that vary. Axes of one name are taken to be equal, so an unknown one has its own."""
+    axes = module.task.output_axes(free, rank)
+    return {axis: name if name in free.values() else f"{output}_{axis}" for axis, name in axes.items()}
+
+
 @contextmanager
-def _giving_all(module: TaskModule) -> Iterator[list[list[int]]]:
-    """Make the module return the task's further outputs after its first, and yield a list that gets their shapes."""
-    further, shapes = list[torch.Tensor](), list[list[int]]()
+def _giving_all(module: TaskModule) -> Iterator[None]:
+    """Make the module return the task's further outputs after its first."""
+    further: list[torch.Tensor] = []
 
     def keep(_: Any, __: Any, result: Any) -> None:
-        further[:] = [result[name] for name in module.task.also_gives]
-        shapes[:] = [list(map(int, x.shape)) for x in further]
+        further[:] = module.task.further_outputs(result).values()
 
     with module.model.register_forward_hook(keep), module.register_forward_hook(lambda _, __, x: (x, *further)):
-        yield shapes
+        yield
 
 
 def _shorten_mask(module: TaskModule, example: Batch) -> AbstractContextManager[Any]:

@@ -1,0 +1,157 @@
+"""Turns a text or a picture into a saved model's inputs. A copy goes into every saved folder, for run_model.py.
+
+It imports nothing of the workbench. Every run checks what it gives against the original's own tokenizer or processor.
+"""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Row = dict[str, list[int]]
+"""One text's token ids, attention mask and token types."""
+WINDOW_OVERLAP = 128
+"""Windows of a long context overlap by so many tokens, so that every answer lies whole in one of them."""
+TIMM_CROP = "timm_crop"
+"""The key of a config that says how timm resizes and crops a picture."""
+
+
+def release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
+
+
+class TextReader:
+    """The tokenizer of a saved folder, with the prompt and the template that its checkpoint asks for."""
+
+    def __init__(self, folder: Path, fixed_length: int | None = None) -> None:
+        config = read_json(folder / "config.json")
+        self.folder = folder
+        self.step = (config.get("pooling_steps") or [{}])[0]
+        self.options = self.step.get("processing_kwargs", {}).get("text", {})
+        self.settings = read_json(folder / "tokenizer_config.json")
+        positions = max(config.get("max_position_embeddings") or 0, 0)  # XLNet has no limit, and says -1
+        self.limit = fixed_length or min(self.settings.get("model_max_length", 512), positions or 2**20)
+        self.needs_transformers = uses_chat_template(self.step) or not (folder / "tokenizer.json").exists()
+        self.tokenizer = self._load_tokenizer()
+
+    def _load_tokenizer(self) -> Any:
+        if self.needs_transformers:
+            from transformers import AutoTokenizer
+
+            return AutoTokenizer.from_pretrained(self.folder)
+        import tokenizers
+
+        tokenizer: Any = tokenizers.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        return tokenizer.compile() if release(tokenizers.__version__) >= [1, 0] else tokenizer
+
+    def read(self, text: str, pair: str | None = None) -> Row:
+        """Return one text or a pair as the model takes it, cut to the longest input."""
+        prompt = self.step.get("prompt") or ""
+        if uses_chat_template(self.step):
+            ids = chat_ids(self.tokenizer, self.step, prompt, [text] if pair is None else [text, pair], self.limit)
+            return {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
+        return self.encode(prompt + text, pair, self.limit)
+
+    def encode(self, text: str, pair: str | None, limit: int | None) -> Row:
+        import tokenizers
+
+        special = self.options.get("add_special_tokens", True)
+        if self.needs_transformers:
+            cut = {"truncation": limit is not None, "max_length": limit}
+            return dict(self.tokenizer(text, pair, add_special_tokens=special, return_token_type_ids=True, **cut))
+        side = self.settings.get("truncation_side", "right")
+        if release(tokenizers.__version__) >= [1, 0]:
+            truncation = limit and getattr(tokenizers, "Truncation")(limit, direction=side)  # noqa: B009 - new in 1.0
+            given = text if pair is None else (text, pair)
+            found = self.tokenizer.encode(given, add_special_tokens=special, padding=None, truncation=truncation)
+        else:
+            self.tokenizer.no_padding()
+            self.tokenizer.enable_truncation(limit or 2**30, direction=side)
+            found = self.tokenizer.encode(text, pair, add_special_tokens=special)
+        columns = {"input_ids": found.ids, "attention_mask": found.attention_mask, "token_type_ids": found.type_ids}
+        return {name: list(values) for name, values in columns.items()}
+
+    def windows(self, question: str, context: str) -> list[tuple[Row, range]]:
+        """Return the question beside each window of the context, with the positions of that window's tokens."""
+        whole = self.encode(question, context, None)
+        without_context = self.encode(question, "", None)["input_ids"]
+        count = len(whole["input_ids"]) - len(without_context)
+        start = shared_start(whole["input_ids"], without_context)
+        found = []
+        for kept in window_positions(len(whole["input_ids"]), range(start, start + count), self.limit):
+            inside = [place for place, position in enumerate(kept) if start <= position < start + count]
+            row = {name: [values[position] for position in kept] for name, values in whole.items()}
+            found.append((row, range(inside[0], inside[-1] + 1) if inside else range(0)))
+        return found
+
+
+def window_positions(length: int, context: range, limit: int) -> list[list[int]]:
+    """Return the positions that each window keeps of a question and its context, which are `length` tokens together.
+
+    Every window has all that stands before and after the context. A question that would fill half of it is cut.
+    """
+    if length <= limit:
+        return [list(range(length))]
+    before = list(range(context.start))
+    after = list(range(context.stop, length))
+    if len(before) > limit // 2:
+        before = before[: limit // 2 - 1] + before[-1:]
+    room = max(1, limit - len(before) - len(after))
+    overlap = min(WINDOW_OVERLAP, room // 2)
+    starts = range(0, max(1, len(context) - overlap), room - overlap)
+    return [[*before, *context[start : start + room], *after] for start in starts]
+
+
+def shared_start(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return how many tokens two rows begin with in common."""
+    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def uses_chat_template(step: dict[str, Any]) -> bool:
+    """Return whether sentence-transformers gives this model its texts as the messages of a chat."""
+    return "message" in step.get("modality_config", {})
+
+
+def chat_ids(tokenizer: Any, step: dict[str, Any], prompt: str, texts: Sequence[str], limit: int) -> list[int]:
+    """Return a text or a pair in the chat template. One that is cut keeps the template's closing tokens."""
+    structured = step["modality_config"]["message"].get("format") == "structured"
+    options = step.get("processing_kwargs", {}).get("chat_template", {})
+    roles = ["user"] if len(texts) == 1 else ["query", "document"]
+
+    def render(contents: Sequence[str]) -> list[int]:
+        said = [("system", prompt)] if prompt else []
+        said += zip(roles, contents, strict=True)
+        messages = [{"role": role, "content": [{"type": "text", "text": x}] if structured else x} for role, x in said]
+        return list(tokenizer.apply_chat_template(messages, return_dict=False, **options))
+
+    ids = render(texts)
+    if len(ids) <= limit:
+        return ids
+    one, another = (render([filler] * len(texts)) for filler in ("0", "1 2 3 4"))
+    closing = min(shared_start(one[::-1], another[::-1]), limit)
+    return ids[: limit - closing] + ids[len(ids) - closing :]
+
+
+def pixel_values(picture: Any, processor: Any, config: dict[str, Any]) -> np.ndarray:
+    """Return an RGB picture as the model takes it, with the shape (channels, height, width)."""
+    if config.get("num_channels") == 1:
+        return np.asarray(processor(picture.convert("L"), do_convert_rgb=False)["pixel_values"][0], np.float32)
+    if TIMM_CROP in config:
+        cropped = _crop_as_timm(picture, **config[TIMM_CROP])
+        return np.asarray(processor(cropped, do_resize=False)["pixel_values"][0], np.float32)
+    return np.asarray(processor(picture)["pixel_values"][0], np.float32)
+
+
+def _crop_as_timm(picture: Any, shortest: int, side: int, resample: int) -> Any:
+    """Resize and crop. timm rounds the margin to the nearest pixel, where transformers' processors round it down."""
+    width, height = (int(shortest * size / min(picture.size)) for size in picture.size)
+    left = round((width - side) / 2)
+    top = round((height - side) / 2)
+    return picture.resize((width, height), resample).crop((left, top, left + side, top + side))
