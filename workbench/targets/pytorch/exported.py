@@ -10,6 +10,7 @@ import torch
 from workbench.quantize.modules import Int8Linear
 from workbench.targets.fx_graph import write_outline
 from workbench.tasks import Axes
+from workbench.workspace.torch_files import clean_in_place
 
 LINEAR = Int8Linear
 
@@ -20,6 +21,7 @@ def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path,
     program = torch.export.export(module, (), example, dynamic_shapes=free)
     with path.open("wb") as file:
         torch.export.save(program, file)
+    clean_in_place(path)  # it has the example inputs, and a stack trace for each node
     nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
     steps = [node for node in nodes.values() if node.op == "call_function" and node.users]
     write_outline(steps, [nodes[x] for x in signature.user_inputs], nodes[signature.user_outputs[0]], {}, outline)

@@ -10,6 +10,7 @@ import torch
 
 from workbench.quantize.modules import PackedLinear, choose_engine
 from workbench.tasks import Axes
+from workbench.workspace.torch_files import clean_in_place
 
 MAX_KEPT_BYTES = 4096
 LINEAR = PackedLinear
@@ -37,6 +38,7 @@ def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path,
     traced = torch.jit.trace(module, tuple(example.values()), check_trace=False)
     with path.open("wb") as file:
         torch.jit.save(traced, file)
+    clean_in_place(path)  # PyTorch cannot be told to leave out the paths of the source files
     _write_outline(path, outline)
     return Counter(node.kind() for node in traced.inlined_graph.nodes() if not node.kind().startswith("prim::"))
 
