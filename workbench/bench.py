@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
-from workbench.core.examples import Examples, well_formed
+from workbench.core.examples import well_formed
 from workbench.core.files import nested_name
 from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
-from workbench.models.hub import local_source
+from workbench.models.hub import MODEL_FILE, RARER_FILE, local_source
 from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
@@ -27,6 +27,7 @@ from workbench.pipeline.transforms import prune
 from workbench.targets import TARGETS
 from workbench.tasks import TASKS
 from workbench.workspace import Run, Session, Store, archive, saved_folder
+from workbench.workspace.packed_inputs import ModelFolders
 
 OnRun = Callable[[Run], Any]
 
@@ -66,7 +67,7 @@ class Bench:
 
     @property
     def runs(self) -> list[Run]:
-        """Every run of this workspace, oldest first."""
+        """Every run of this workspace, oldest first. One that cannot be read is a failed run that says why."""
         return self.store.runs()
 
     @property
@@ -107,6 +108,7 @@ class Bench:
         found = next((x for x in self.runs if x.id == run), None) if isinstance(run, str) else require_run(run)
         if found is None:
             raise WorkbenchError(f"There is no run with the id {run!r} in {self.store.folder}. Check workspace=.")
+        found.require_readable()
         with self.working(progress) as session:
             return run_recipe(session, self.settings.job_of(session, found.job), found.recipe.replace(**changes))
 
@@ -167,8 +169,10 @@ class Bench:
         with self.working(progress) as session:
             model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]
-            files: dict[str, Path | bytes] = {nested_name(x.name): x for x in paths if x.name != RESULT}
-            return saved_folder.write(files, Path(folder).expanduser(), run.job.model, saved_folder.PRUNED)
+            files: saved_folder.Files = {nested_name(x.name): x for x in paths if x.name != RESULT}
+            with saved_folder.scratch_folder() as scratch:
+                files = saved_folder.shared_contents(files, scratch)
+                return saved_folder.write(files, Path(folder).expanduser(), run.job.model, saved_folder.PRUNED)
 
     def predict(
         self,
@@ -266,26 +270,27 @@ class Bench:
         self,
         path: str | os.PathLike[str] = "results.zip",
         *,
+        data: bool = False,
         progress: Listener | None = None,
         weights: bool | None = None,
         on_note: Callable[[str], Any] = warnings.warn,
     ) -> Path:
-        """Write every run, with its files, to one zip.
+        """Write every run, with its files, to one zip. It holds none of your rows, unless `data` is True.
 
-        If that would be too large to upload, the largest model files that can be made again are left out, and
+        If it would be too large to upload, the largest model files that can be made again are left out, and
         `on_note` is told. `weights=True` keeps them all, and `weights=False` leaves out all that can be made again.
         """
+        if not isinstance(data, bool):
+            raise WorkbenchError("save_results() takes data=True to include your rows, or data=False to omit them.")
+        path = Path(path).expanduser()
+        folders = ModelFolders(_model_files, _fingerprint)
         with self.working(progress) as session:
-            path, can_rebuild = Path(path).expanduser(), partial(_can_rebuild, self.store)
             try:
-                stripped = archive.save(self.store, path, session.listener, weights, can_rebuild)
+                notes = archive.save(self.store, path, session.listener, folders, weights=weights, with_rows=data)
             except OSError as error:
                 raise WorkbenchError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-        if stripped:
-            on_note(
-                f"To keep the archive small, it lacks the model files of {len(stripped)} of its runs. Each of those "
-                "keeps its figures, and offers to make its file again. save_results(weights=True) keeps every file."
-            )
+        for note in notes:
+            on_note(note)
         return path
 
     def open_results(self, path: str | os.PathLike[str], *, trust: bool = False) -> list[Run]:
@@ -331,12 +336,13 @@ def require_run(run: object) -> Run:
     return run
 
 
-def _can_rebuild(store: Store, run: Run) -> bool:
-    """Return whether all that the run was made from will be at hand wherever its archive is opened."""
-    model, rows = run.job.model, (store.path_of(x) for x in (run.job.data, run.job.calibration))
-    packed = archive.holds_model(store, run) and local_source(str(model.folder))
-    found = model.fingerprint == (packed.fingerprint if packed else model.on_disk and model.folder.name)
-    return found and not model.tokenizer and all(path.exists() and not Examples.load(path).folder for path in rows)
+def _model_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if MODEL_FILE.fullmatch(path.name) or RARER_FILE.fullmatch(path.name)]
+
+
+def _fingerprint(folder: Path) -> str:
+    source = local_source(str(folder))
+    return source.fingerprint if source else ""
 
 
 def _require_trust(run: Run) -> None:

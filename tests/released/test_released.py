@@ -7,6 +7,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import outsider
 import pytest
 import tiny
 import torch
@@ -87,6 +88,15 @@ def test_a_stored_run_is_saved_and_gives_its_stored_answers(stored, target):
 def test_an_archive_opens_whole(stored):
     opened = wb.Workbench("model", workspace="other").open_results("results.zip", trust=True)
     assert [(x.id, x.quality, x.files) for x in opened] == [(x.id, x.quality, x.files) for x in stored.runs[:6]]
+
+
+def test_what_is_shared_of_stored_runs_names_no_folder_of_theirs(stored):
+    places = {run.job.model.folder.parent for run in stored.runs}
+    shared = [stored.save_results("again.zip"), stored.report("report.html"), Path("report.csv")]
+    shared += [run.save(run.id) for run in stored.runs[:4]]
+    assert outsider.find([*places, "site-packages"], *shared) == []
+    opened = wb.Workbench("model", workspace="other").open_results("again.zip")
+    assert [(x.id, x.ok, x.quality) for x in opened] == [(x.id, x.ok, x.quality) for x in stored.runs]
 
 
 def test_a_pruned_folder_loads_and_is_a_model(stored):

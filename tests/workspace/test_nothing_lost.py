@@ -14,6 +14,7 @@ import tiny
 
 import workbench as wb
 from workbench.engine.worker import Worker
+from workbench.ui.app import App
 
 INT8 = wb.Recipe(quantize="int8-dynamic")
 posix = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
@@ -96,6 +97,36 @@ def test_damaged_files_of_a_run_and_of_the_cache_are_made_again(bench, tmp_path,
         path.write_bytes(path.read_bytes()[:999])
     assert tiny.troubles(bench.runs[0].findings) == ["truncated-file"]
     assert bench.run(INT8).save(tmp_path / "out").joinpath("model.onnx").stat().st_size == run.size_bytes
+
+
+def test_a_run_that_cannot_be_read_is_listed_with_the_cause_and_breaks_nothing(
+    open_bench, trained, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
+    bench = open_bench(trained, max_rows=20)
+    first, second = bench.run(), bench.run(INT8)
+    (first.folder / "run.json").write_text("{")
+    (bench.store.folder / "runs" / "0123456789ab").mkdir()
+    (bench.store.folder / "runs" / "0123456789ab" / "run.json").write_text('{"format": 99}')
+    damaged, whole, newer = bench.runs
+    assert (damaged.name, damaged.ok) == ("#1 cannot be read: its run.json is damaged", False)
+    assert (newer.name, newer.ok) == ("#3 cannot be read: a newer release wrote it", False)
+    assert whole == second
+    app = App(bench)
+    app.refresh()
+    assert damaged.name in [row[1] for row in app.results.table.rows]
+    for index in range(len(app.tabs.children)):
+        app.tabs.selected_index = index
+    assert "its run.json is damaged" in bench.report(tmp_path / "report.html").read_text(encoding="utf-8")
+    notes = []
+    archive = bench.save_results(tmp_path / "results.zip", on_note=notes.append)
+    assert "lacks run #1" in notes[0]
+    assert [run.id for run in wb.Workbench(workspace=tmp_path / "other").open_results(archive)] == [second.id]
+    with pytest.raises(wb.WorkbenchError, match="Upgrade"):
+        bench.rerun(newer)
+    bench.delete(newer)
+    assert bench.run().number == 1
+    assert [run.ok for run in bench.runs] == [True, True]
 
 
 def test_an_edited_data_file_with_the_same_size_and_time(open_bench, trained, tmp_path):

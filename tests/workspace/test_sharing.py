@@ -4,6 +4,7 @@ import re
 import shutil
 import zipfile
 
+import outsider
 import pytest
 
 import workbench as wb
@@ -70,12 +71,15 @@ def test_an_archive_that_is_too_large_leaves_out_only_what_can_be_made_again(ben
     (own := bench.store.folder / "uploads" / "mine").mkdir(parents=True)
     for path in trained.iterdir():
         shutil.copy(path, own)
-    (own / "config.json").write_text((own / "config.json").read_text() + " ")
+    config = json.loads((own / "config.json").read_text()) | {"_name_or_path": "/home/ada/mine"}
+    (own / "config.json").write_text(json.dumps(config))
+    (own / "notes.txt").write_text("Ask Ada.")
     runs = [bench.run(INT8), wb.Workbench(own, workspace=bench.store.folder).run(INT8)]
     whole = bench.save_results(tmp_path / "whole.zip", weights=True)
     with pytest.warns(match="lacks the model files of 1 of its runs"):
         small = bench.save_results(tmp_path / "small.zip")
     shutil.rmtree(bench.store.folder)
+    assert outsider.find(["/home/ada", "Ask Ada"], small) == []
 
     other = wb.Workbench(workspace=tmp_path / "other")
     kept, stripped = other.open_results(small, trust=True)

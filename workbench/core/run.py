@@ -24,6 +24,7 @@ from workbench.core.recipe import Recipe
 from workbench.core.record import Record
 
 LEFT_OUT = "weights-left-out"
+DEFAULT_WORKSPACE = Path("workbench-runs")
 
 
 class RunRecord(Record):
@@ -57,6 +58,12 @@ class RunRecord(Record):
     """The first ONNX Runtime that is known to give this file's answers."""
     untrusted: bool = False
     """Whether it came from an untrusted archive. If so, it is never reused, and files that can run code never load."""
+    lacks_rows: bool = False
+    """Whether it came from an archive that left out the user's rows, and with them the answers that changed."""
+    made_up_cases: bool = False
+    """Whether a module's saved cases were made up. Without this they are its example inputs, and drawn from those."""
+    unreadable: str = Field(default="", exclude=True)
+    """Why its record cannot be read, if so. Its id, its number and its folder are then all that is known."""
     stage: str | None = None
     traceback: str | None = None
     seconds: float = 0.0
@@ -81,6 +88,11 @@ class RunRecord(Record):
         return any(finding.code == LEFT_OUT for finding in self.findings)
 
     @property
+    def holds_example(self) -> bool:
+        """Whether its saved cases have values of the user's example inputs, and so must not be shared."""
+        return not self.job.model.on_disk and not self.made_up_cases
+
+    @property
     def fits_no_budget(self) -> bool:
         """Whether it records a search in which nothing went wrong, but no trial met the budget."""
         return self.stage == "Searching"
@@ -88,6 +100,8 @@ class RunRecord(Record):
     @property
     def name(self) -> str:
         """What every list and view calls it: its number and its recipe."""
+        if self.unreadable:
+            return f"#{self.number} cannot be read: {self.unreadable}"
         given = self.job.model.is_graph and not self.recipe.quantizes
         label = "as given" if given else self.recipe.label  # such a file may be quantized already
         kind = "trial: " if self.job.data.part == "choosing" else "search result: " if self.trials else ""
@@ -98,6 +112,12 @@ class RunRecord(Record):
         """What two runs must share, apart from the shape and the threads, for their timings to be compared."""
         machine = [self.environment.get(name) for name in ("cpu", "instructions", "torch", "onnxruntime")]
         return self.job.model.fingerprint, self.job.task, *machine
+
+    @property
+    def named_workspace(self) -> str | None:
+        """The `workspace=` that finds this run, or None if it lies in the default one."""
+        workspace = self.folder.parent.parent
+        return None if workspace.resolve() == DEFAULT_WORKSPACE.resolve() else str(workspace)
 
     def damaged_file(self) -> Path | None:
         """Return a file of this run that is missing or no longer has its content, if there is one."""
@@ -111,7 +131,12 @@ class RunRecord(Record):
                 return path
         return None
 
+    def require_readable(self) -> None:
+        if self.unreadable:
+            raise WorkbenchError(f"{self.findings[0].message} {self.findings[0].fix}")
+
     def require_ok(self, verb: str) -> None:
+        self.require_readable()
         if not self.ok:
             raise WorkbenchError(f"This run failed, so there is no model to {verb}. Its findings say why.")
         if not (self.folder / "run.json").exists():
@@ -126,8 +151,8 @@ class RunRecord(Record):
 
     def code_for(self, repair: Repair) -> str:
         """Return Python that makes this run again with a repair. It needs no variable of the notebook's."""
-        changes, workspace = f", {repair.keywords}" * bool(repair.changes), self.folder.parent.parent
-        options = [f"workspace={str(workspace)!r}"] * (workspace != Path("workbench-runs").resolve())
+        changes = f", {repair.keywords}" if repair.changes else ""
+        options = [f"workspace={self.named_workspace!r}"] if self.named_workspace else []
         if self.job.metric and self.job.metric.name.isidentifier():
             options.append(f"metric={self.job.metric.name}")
         return f"import workbench as wb; wb.Workbench({', '.join(options)}).rerun({self.id!r}{changes})"

@@ -21,6 +21,7 @@ from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import Target, Written
 from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
+from workbench.workspace.made_up_cases import made_up_case
 
 FLOAT_NOISE = 1e-5
 MANY_LAYERS = 200
@@ -71,6 +72,8 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     score_file = score.using(torch=model.target.needs_torch)
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
+    if not job.model.on_disk:
+        run = _with_made_up_cases(session, model, built, scored, run)
     run = run.with_findings(*outcomes.rows_used(job, model.recipe))
     if job.metric:
         session.listener(own_metric.STAGE, None)
@@ -78,6 +81,16 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
         by_own, notes = own_metric.score(session.metric, scored.quality, answered)
         run = run.replace(quality=by_own).with_findings(*notes)
     return run.with_findings(*data.findings, *scored.findings, *outcomes.batch_dependent(run, scored.batch_dependence))
+
+
+def _with_made_up_cases(session: Session, model: Model, built: Written, scored: Output, run: Run) -> Run:
+    """Give a module's run other cases to keep, since those that it was verified on are the user's example inputs."""
+    make_up = make_up_cases.using(torch=model.target.needs_torch)
+    cases = make_up(session, model.target, built, scored, model.job.threads).folder / CASES
+    if not cases.exists():
+        return run
+    sources = tuple(cases if path.name == CASES else path for path in run.sources)
+    return run.replace(sources=sources, made_up_cases=True)
 
 
 def explain_shortfalls(session: Session, model: Model, built: Written, run: Run) -> Run:
@@ -161,6 +174,17 @@ def score(
     )
     findings = (*scored.findings, *outcomes.no_signal(scored.quality, constant))
     return Scores(quality=scored.quality, changes=tuple(scored.changes), findings=findings, batch_dependence=change)
+
+
+@stage("Making up cases", per_cpu=True)
+def make_up_cases(out: Path, target: Target, built: Written, scored: Output, threads: int) -> Output:
+    """Write the file's answers to made-up inputs of the verified shapes. If it takes none, nothing is written."""
+    run = target.load(built.folder, threads)
+    attempts = (made_up_case(run, batch) for batch, _ in each_case(scored.folder / CASES))
+    cases = list(filter(None, attempts))
+    if cases:
+        save_cases(out / CASES, cases)
+    return Output()
 
 
 @stage("Scoring the original")

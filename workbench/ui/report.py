@@ -1,4 +1,4 @@
-"""Runs as one HTML page that needs no network and has no script, and as a CSV table."""
+"""Runs as one HTML page that needs no network and has no script, and as a CSV table. Neither holds a row or a path."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ from workbench.ui.figures import sparing_memory
 from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows
 from workbench.ui.plots import overview
 from workbench.workspace import Run
+from workbench.workspace.shared_record import public_name, shared
 from workbench.workspace.store import write_atomically
 
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>Transformer Workbench report</title>
@@ -48,9 +49,11 @@ def summary(runs: list[Run]) -> str:
 def as_page(runs: list[Run]) -> str:
     page = f"{HEAD}<h1>Transformer Workbench report</h1><p>{datetime.now(UTC):%Y-%m-%d %H:%M} UTC</p>{summary(runs)}"
     for run in runs:
-        machine = ", ".join(f"{name} {value}" for name, value in run.environment.items())
-        page += f"<h2>Run #{run.number}</h2>{as_html(run)}<pre>{escape(run.to_python())}</pre>"
-        page += f"<p><small>Made on {run.created:%Y-%m-%d} with {escape(machine)}.</small></p>"
+        page += f"<h2>Run #{run.number}</h2>{as_html(run)}"
+        if not run.unreadable:
+            machine = ", ".join(f"{name} {value}" for name, value in run.environment.items())
+            page += f"<pre>{escape(run.to_python())}</pre>"
+            page += f"<p><small>Made on {run.created:%Y-%m-%d} with {escape(machine)}.</small></p>"
     return page
 
 
@@ -58,8 +61,10 @@ def as_csv(runs: list[Run]) -> str:
     table = csv.DictWriter(file := io.StringIO(), FIELDS, extrasaction="ignore")
     table.writeheader()
     for run in runs:
-        row = {"run": run.number, "model": run.job.model.name, "task": run.job.task, "data": run.job.data.name}
-        row |= {"recipe": repr(run.recipe), "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}
+        row = {"run": run.number, "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}
+        if not run.unreadable:
+            row |= {"model": public_name(run.job.model), "task": run.job.task, "data": run.job.data.name}
+            row |= {"recipe": repr(run.recipe)}
         row |= {"size_bytes": run.size_bytes, "original_bytes": run.size and run.size.original}
         row |= dict(run.latency or ()) | dict(run.generation or ()) | dict(run.quality or ()) | run.environment
         row |= dict(zip(("drop_low", "drop_high"), run.quality.interval if run.quality else (), strict=False))
@@ -76,7 +81,7 @@ def write_report(chosen: Sequence[Run], path: Path) -> Path:
     """Write the HTML and the CSV. Only an earlier report is replaced: the CSV may have the name of the user's data."""
     if not (isinstance(chosen, list | tuple) and chosen) or not all(isinstance(run, Run) for run in chosen):
         raise WorkbenchError("There are no runs to report on. Make one, or give a list of runs.")
-    runs = on_one_scale(list(chosen))
+    runs = on_one_scale([shared(run) for run in chosen])
     if path.suffix.lower() not in (".html", ".htm"):
         raise WorkbenchError(f"A report's name ends in .html, and {path.name} does not. The CSV is written beside it.")
     files = {path: as_page(runs).encode(), path.with_suffix(".csv"): as_csv(runs).encode("utf-8-sig")}

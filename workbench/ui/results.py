@@ -135,8 +135,11 @@ class Results(w.VBox):
         return "It was timed again."
 
     def _pack(self, layout: str) -> None:
-        if run := self.current:
-            self.download.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
+        """Deliver through the button that was pressed, because only that one is waiting for a file."""
+        control = self.for_hub if layout == "hub" else self.download
+        run = self.current
+        if run:
+            control.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
 
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
@@ -149,8 +152,8 @@ def _zip(run: Run, layout: str, folder: Path, progress: Listener) -> Path:
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("model-*.zip"):
         earlier.unlink()
-    path, files = folder / f"model-{run.id}.zip", saved_folder.contents(run, layout)
-    with zipfile.ZipFile(path, "w") as archive:
+    path = folder / f"model-{run.id}.zip"
+    with saved_folder.contents(run, layout) as files, zipfile.ZipFile(path, "w") as archive:
         for index, (name, content) in enumerate(files.items()):
             progress("Packing the download", index / len(files))
             if isinstance(content, Path):

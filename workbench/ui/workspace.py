@@ -25,19 +25,27 @@ class Workspace(w.VBox):
         )
         self.save = Download(label="Download results", hint="Every run, to open on another machine")
         self.save.on_msg(lambda *_: activity.start(self._save))
+        self.with_rows = w.Checkbox(description="Include my rows of data", indent=False, layout={"width": "auto"})
+        self.with_rows.tooltip = "Whoever gets the archive can then read your data, and run on it again"
         self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, ARCHIVE)
         self.archive.path.placeholder, self.archive.layout.flex = "a results.zip from elsewhere", "1"
         self.archive.on_upload = lambda: activity.start(self._open)
         self.add = activity.button("Open", "Add that archive's runs to this workspace", self._open)
-        rows = [w.HBox([self.save, self.clear]), w.HBox([self.archive, self.add])]
+        rows = [w.HBox([self.save, self.with_rows, self.clear]), w.HBox([self.archive, self.add])]
         super().__init__([heading("Workspace"), self.usage, *rows])
 
     def update(self) -> None:
         self.usage.value = escape(disk_text(self._bench.disk_use()))
 
     def _save(self) -> str:
-        path, notes = self._bench.store.downloads / "results.zip", list[str]()
-        self.save.deliver(self._bench.save_results(path, progress=self._activity.progress, on_note=notes.append))
+        notes: list[str] = []
+        path = self._bench.save_results(
+            self._bench.store.downloads / "results.zip",
+            data=self.with_rows.value,
+            progress=self._activity.progress,
+            on_note=notes.append,
+        )
+        self.save.deliver(path)
         return " ".join(notes)
 
     def _open(self) -> str:

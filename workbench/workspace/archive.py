@@ -6,78 +6,193 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.core import Finding, Listener, Repair, WorkbenchError
+from workbench.core.files import checksum
 from workbench.core.run import LEFT_OUT
+from workbench.workspace.packed_inputs import (
+    MODEL_FILE,
+    Members,
+    ModelFolders,
+    pack_model,
+    pack_rows,
+    unpack_model,
+    unpack_rows,
+    with_model,
+)
 from workbench.workspace.run import Run
-from workbench.workspace.saved_folder import own_files
-from workbench.workspace.store import MEASURED, Store, record_of, write_atomically
+from workbench.workspace.saved_folder import CASES, made_up_cases, own_files
+from workbench.workspace.shared_files import shared_file
+from workbench.workspace.shared_record import is_from_hub, is_private, shared
+from workbench.workspace.store import MEASURED, Store, record_of
 
-MARK, FORMATS = "workbench.json", (1, 2)
-"""Format 2 may hold models, and runs without their weights. An archive that has neither is written in format 1."""
-MAX_BYTES, MAX_UPLOAD_BYTES = 20 * 10**9, 500 * 10**6
-MODEL_FILE = r"\w[\w.-]*\.(json|txt|safetensors)"
+MARK = "workbench.json"
+FORMATS = (1, 2, 3)
+"""Format 2 may hold models, and runs without their weights. Format 3 may hold pictures and tensors, and runs without
+their rows. An archive is written in the first format that holds it."""
+MAX_BYTES = 20 * 10**9
+MAX_UPLOAD_BYTES = 500 * 10**6
 MEMBER = re.compile(
-    rf"runs/[0-9a-f]{{12}}/\.?\w[\w.-]*|examples/[0-9a-f]{{20}}\.examples\.json|models/[0-9a-f]+/{MODEL_FILE}"
+    rf"runs/[0-9a-f]{{12}}/\.?\w[\w.-]*|examples/[0-9a-f]{{20}}\.(examples\.json|zip)|models/[0-9a-f]+/{MODEL_FILE}"
 )
 WEIGHTS = re.compile(r"model\.(onnx|pt).*|weights\.npz")
 
 
-def holds_model(store: Store, run: Run) -> bool:
-    """Return whether the run's model lies in the workspace, in files that an archive can take along."""
-    folder = run.job.model.folder
-    inside = run.job.model.kind == "checkpoint" and folder.parent == store.folder / "uploads" and folder.is_dir()
-    return inside and all(re.fullmatch(MODEL_FILE, path.name) for path in folder.iterdir())
+@dataclass
+class Packed:
+    """A run as an archive holds it."""
+
+    run: Run
+    files: Members
+    """Its own files, and those of its rows and its model, which other runs may have too."""
+    has_rows: bool
+    can_rebuild: bool
+    """Whether all that it was made from will be at hand wherever the archive is opened."""
+    stripped: bool = False
+
+    def leave_weights_out(self) -> None:
+        message = "This run's model file was left out of its archive, to keep that small. Its figures are all here."
+        rebuild = Repair(label="Make the model again", changes={})
+        note = Finding.info(LEFT_OUT, message, "Run its recipe again to get the file.", repairs=(rebuild,))
+        for name in filter(WEIGHTS.fullmatch, self.run.files):
+            self.files.pop(f"runs/{self.run.id}/{name}", None)
+        kept = {name: size for name, size in self.run.files.items() if not WEIGHTS.fullmatch(name)}
+        self.run = self.run.replace(files=kept).with_findings(note)
+        self.stripped = True
+
+
+class Packer:
+    """Gathers what an archive holds of each run. Files that differ from the workspace's are written to `scratch`."""
+
+    def __init__(self, store: Store, folders: ModelFolders, with_rows: bool, scratch: Path) -> None:
+        self._store = store
+        self._folders = folders
+        self._with_rows = with_rows
+        self._scratch = scratch
+        self._rows: dict[str, Members] = {}
+        self._models: dict[tuple[Path, str], tuple[str, Members]] = {}
+
+    def pack(self, run: Run) -> Packed:
+        model = run.job.model
+        key = model.folder, model.fingerprint
+        if key not in self._models:
+            self._models[key] = pack_model(self._store, model, self._folders, self._scratch)
+        fingerprint, model_files = self._models[key]
+        row_files, has_rows = self._rows_of(run)
+        record, run_files = self._own_files(run)
+        record = with_model(shared(record, with_rows=self._with_rows), fingerprint=fingerprint)
+        has_model = (bool(model_files) or is_from_hub(model)) and not model.tokenizer
+        can_rebuild = run.ok and not run.lacks_weights and has_model and has_rows
+        return Packed(record, run_files | row_files | model_files, has_rows, can_rebuild)
+
+    def _rows_of(self, run: Run) -> tuple[Members, bool]:
+        """Return the files of the run's rows that may go into the archive, and whether those are all its rows."""
+        files: Members = {}
+        complete = True
+        for rows in (run.job.data, run.job.calibration):
+            if is_private(rows) and not self._with_rows:
+                complete = False
+                continue
+            if rows.digest not in self._rows:
+                self._rows[rows.digest] = pack_rows(self._store, rows, self._scratch)
+            files |= self._rows[rows.digest]
+            complete = complete and bool(self._rows[rows.digest])
+        return files, complete
+
+    def _own_files(self, run: Run) -> tuple[Run, Members]:
+        """Return the run's files as they may be shared, and its record with their sizes and checksums."""
+        paths = own_files(run) if run.ok else []  # a damaged file cannot be looked through
+        files = {path.name: shared_file(path, self._scratch) for path in paths}
+        if run.holds_example and CASES in files and not self._with_rows:
+            cases = made_up_cases(run, self._scratch)
+            if cases:
+                files[CASES] = cases
+                run = run.replace(made_up_cases=True)
+            else:
+                del files[CASES]
+        sizes = {name: path.stat().st_size for name, path in files.items()}
+        checksums = {name: checksum(path) for name, path in files.items()}
+        if (run.folder / MEASURED).is_file():
+            files[MEASURED] = run.folder / MEASURED
+        members = {f"runs/{run.id}/{name}": path for name, path in files.items()}
+        return run.replace(files=sizes, checksums=checksums), members
 
 
 def save(
-    store: Store, path: Path, progress: Listener, weights: bool | None, can_rebuild: Callable[[Run], bool]
-) -> list[Run]:
-    """Write every run to a zip, and return those whose weights were left out. `weights` is as in `save_results`.
+    store: Store, path: Path, progress: Listener, folders: ModelFolders, *, weights: bool | None, with_rows: bool
+) -> list[str]:
+    """Write the runs to a zip, and return notes on what it lacks. `weights` is as in `save_results`.
 
     Only an earlier archive is replaced, once the new one is whole.
     """
     if path.exists() and not (zipfile.is_zipfile(path) and zipfile.Path(path, MARK).exists()):
         raise WorkbenchError(f"{path} is there already, and is no archive of results. Choose another name.")
-    files, stripped = _members(store, runs := store.runs()), list[Run]()
-    for run in sorted(runs, key=lambda run: -(run.size_bytes or 0)):
-        fits = sum(file.stat().st_size for file in files.values()) <= 0.9 * MAX_UPLOAD_BYTES
-        if not (fits if weights is None else weights) and run.ok and not run.lacks_weights and can_rebuild(run):
-            stripped.append(_without_weights(run))
-            for name in ("run.json", *filter(WEIGHTS.fullmatch, run.files)):
-                del files[f"runs/{run.id}/{name}"]
-    is_plain = not any(x.lacks_weights for x in (*runs, *stripped)) and not any(holds_model(store, x) for x in runs)
+    runs = store.runs()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        with zipfile.ZipFile(partial := Path(folder, path.name), "w", strict_timestamps=False) as archive:
-            archive.writestr(MARK, json.dumps({"format": FORMATS[not is_plain]}))
-            for run in stripped:
-                archive.writestr(f"runs/{run.id}/run.json", record_of(run))
-            for index, name in enumerate(sorted(files)):
-                progress("Packing the results", index / len(files))
-                archive.write(files[name], name)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        packer = Packer(store, folders, with_rows, Path(scratch))
+        packed = []
+        for index, run in enumerate(runs):
+            progress("Gathering the results", index / len(runs))
+            if not run.unreadable:
+                packed.append(packer.pack(run))
+        if not weights:
+            _make_room(packed, 0.9 * MAX_UPLOAD_BYTES if weights is None else 0)
+        partial = Path(scratch, "partial")
+        _write(packed, partial, progress)
         partial.replace(path)
-    return stripped
+    return _notes(runs, packed, with_rows)
 
 
-def _members(store: Store, runs: list[Run]) -> dict[str, Path]:
-    """Return the files that belong to these runs, by their names in an archive."""
-    paths = [run.folder / name for run in runs for name in ("run.json", MEASURED, *run.files)]
-    paths += [store.path_of(rows) for run in runs for rows in (run.job.data, run.job.calibration)]
-    files = {path.relative_to(store.folder).as_posix(): path for path in paths}
-    for model in (run.job.model for run in runs if holds_model(store, run)):
-        files |= {f"models/{model.fingerprint}/{path.name}": path for path in model.folder.iterdir()}
-    return {name: path for name, path in files.items() if MEMBER.fullmatch(name) and path.is_file()}
+def _members(packed: list[Packed]) -> Members:
+    return {name: path for each in packed for name, path in each.files.items() if MEMBER.fullmatch(name)}
 
 
-def _without_weights(run: Run) -> Run:
-    message = "This run's model file was left out of its archive, to keep that small. Its figures are all here."
-    rebuild = Repair(label="Make the model again", changes={})
-    note = Finding.info(LEFT_OUT, message, "Run its recipe again to get the file.", repairs=(rebuild,))
-    files = {name: size for name, size in run.files.items() if not WEIGHTS.fullmatch(name)}
-    return run.replace(files=files).with_findings(note)
+def _make_room(packed: list[Packed], limit: float) -> None:
+    """Leave out the model files that can be made again, the largest first, until the archive is within the limit."""
+    for each in sorted(packed, key=lambda each: -(each.run.size_bytes or 0)):
+        if each.can_rebuild and sum(path.stat().st_size for path in _members(packed).values()) > limit:
+            each.leave_weights_out()
+
+
+def _write(packed: list[Packed], path: Path, progress: Listener) -> None:
+    files = _members(packed)
+    with zipfile.ZipFile(path, "w", strict_timestamps=False) as archive:
+        archive.writestr(MARK, json.dumps({"format": _format(packed)}))
+        for each in packed:
+            archive.writestr(f"runs/{each.run.id}/run.json", record_of(each.run))
+        for index, name in enumerate(sorted(files)):
+            progress("Packing the results", index / len(files))
+            archive.write(files[name], name)
+
+
+def _format(packed: list[Packed]) -> int:
+    names = list(_members(packed))
+    if not all(each.has_rows for each in packed) or any(name.endswith(".zip") for name in names):
+        return 3
+    if any(each.run.lacks_weights for each in packed) or any(name.startswith("models/") for name in names):
+        return 2
+    return 1
+
+
+def _notes(runs: list[Run], packed: list[Packed], with_rows: bool) -> list[str]:
+    notes = [
+        f"The archive lacks run #{run.number}, which cannot be read because {run.unreadable}."
+        for run in runs
+        if run.unreadable
+    ]
+    stripped = sum(each.stripped for each in packed)
+    if stripped:
+        notes.append(
+            f"To keep the archive small, it lacks the model files of {stripped} of its runs. Each of those "
+            "keeps its figures, and offers to make its file again. save_results(weights=True) keeps every file."
+        )
+    without_rows = sum(not each.has_rows for each in packed)
+    if with_rows and without_rows:
+        notes.append(f"The archive lacks the rows of {without_rows} of its runs, because they are no longer at hand.")
+    return notes
 
 
 def open_into(store: Store, path: Path, trust: bool) -> list[Run]:
@@ -92,34 +207,28 @@ def open_into(store: Store, path: Path, trust: bool) -> list[Run]:
                 raise WorkbenchError(f"{path} was written by a newer release. Upgrade Transformer Workbench.")
             archive.extractall(folder, members)
             given = Store(Path(folder))
-            if len(runs := given.runs()) < len(list(given.folder.glob("runs/*"))):
+            runs = given.runs()
+            if any(run.unreadable for run in runs):
                 raise WorkbenchError(f"A run in {path} is damaged, or is from a newer release. Nothing was opened.")
-            for file in given.folder.glob("examples/*"):
-                if not (copy := store.folder / "examples" / file.name).exists():
-                    write_atomically(copy, file.read_bytes())
-            return [_add(store, _with_model(store, run, given.folder / "models"), trust) for run in runs]
+            unpack_rows(store, given.folder)
+            return [_add(store, unpack_model(store, run, given.folder), trust) for run in runs]
     except (FileNotFoundError, IsADirectoryError):
         raise WorkbenchError(f"There is no file {path}. Check the path.") from None
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError):
         raise WorkbenchError(f"{path} is not a whole archive of results. Save or download it again.") from None
 
 
-def _with_model(store: Store, run: Run, models: Path) -> Run:
-    """Move the run's model into the workspace if the archive has it. Its fingerprint is checked when it is used."""
-    model = run.job.model
-    if model.kind != "checkpoint" or model.fingerprint not in (path.name for path in models.glob("*")):
-        return run
-    if not (folder := store.folder / "uploads" / f"model-{model.fingerprint}").exists():
-        folder.parent.mkdir(exist_ok=True)
-        (models / model.fingerprint).rename(folder)
-        (models / model.fingerprint).mkdir()  # other runs may have the same model
-    return run.replace(job=run.job.model_copy(update={"model": model.model_copy(update={"folder": folder})}))
-
-
 def _add(store: Store, run: Run, trust: bool) -> Run:
-    if held := store.get(run.id):
-        ours, theirs = ((x.ok, x.ok and not x.lacks_weights) for x in (held, run))
-        if theirs < ours or (theirs == ours and not (run.ok and trust and held.untrusted)):
+    """Store the run, unless the workspace has it already and would gain nothing by this copy."""
+    held = store.get(run.id)
+    if held:
+        gains_trust = run.ok and trust and held.untrusted
+        if _wholeness(run) < _wholeness(held) or (_wholeness(run) == _wholeness(held) and not gains_trust):
             return held
     files = [path for path in (*own_files(run), run.folder / MEASURED) if path.is_file() and path.name != "run.json"]
     return store.add(run.replace(untrusted=not trust), files)
+
+
+def _wholeness(run: Run) -> tuple[bool, ...]:
+    """Return what two copies of a run are ranked by, the most important first."""
+    return not run.unreadable, run.ok, run.ok and not run.lacks_weights, not run.lacks_rows

@@ -16,7 +16,8 @@ class Run(RunRecord):
 
         With `layout="hub"` the graph goes in `onnx/`, and the README is a model card.
         """
-        written = saved_folder.write(saved_folder.contents(self, layout), Path(folder).expanduser(), self.job.model)
+        with saved_folder.contents(self, layout) as files:
+            written = saved_folder.write(files, Path(folder).expanduser(), self.job.model)
         for finding in self.findings:
             if finding.code == "version-unsupported":
                 warnings.warn(f"{finding.message} {finding.fix}", stacklevel=2)
@@ -24,7 +25,10 @@ class Run(RunRecord):
 
     def to_python(self) -> str:
         """Return the Python that gives this run: the stored one in its own workspace, and a new one elsewhere."""
-        job, workspace = self.job, self.folder.parent.parent
+        if self.unreadable:
+            return f"# {self.findings[0].message}\n"
+        job = self.job
+        workspace = self.folder.parent.parent
         data, calibration = (rows.file(workspace) for rows in (job.data, job.calibration))
         options = {
             "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
@@ -35,7 +39,7 @@ class Run(RunRecord):
             "batch_size": job.batch_size if job.batch_size != 1 else None,
             "length": job.length,
             "threads": job.threads,
-            "workspace": None if workspace == Path("workbench-runs").resolve() else str(workspace),
+            "workspace": self.named_workspace,
         }
         model = repr(job.model.name) if job.model.on_disk else "model, example_inputs=example_inputs"
         arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])

@@ -5,23 +5,33 @@ import io
 import json
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from workbench.core import RunRecord, Source, WorkbenchError
 from workbench.core.files import NESTED, nested_name
 from workbench.workspace import readme
+from workbench.workspace.shared_files import shared_file
+from workbench.workspace.shared_record import shared
 
 SCRIPT, GENERATE = (Path(__file__).with_name(name) for name in ("run_model.py", "generate.py"))
 RECIPE, ABOUT, README = "recipe.json", "export.json", "README.md"
+CASES = "cases.npz"
+GENERATION = "generation_config.json"
+MAKE_UP_CASES = Path(__file__).with_name("made_up_cases.py")
 LAYOUTS = ("flat", "hub")
 SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
 EXPORT, PRUNED = ".exported.json", ".pruned.json"
 """Each kind of save lists the files that it wrote, with their hashes, under a name of its own."""
 DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
 TVM_CODE = ("model.so", "tvm_model.py")
+Files = dict[str, Path | bytes]
+"""Each file of a folder by its path there, as a file to copy or as its content."""
 
 
 def own_files(run: RunRecord) -> list[Path]:
@@ -41,30 +51,77 @@ def check_layout(layout: str, target: str) -> None:
         raise WorkbenchError(f"The Hub's layout is for ONNX, and the target is {target}. Leave the layout out.")
 
 
-def contents(run: RunRecord, layout: str = "flat") -> dict[str, Path | bytes]:
-    """Return the saved folder's files by their paths in it. The run's graph for Netron stays in the workspace."""
+@contextmanager
+def contents(run: RunRecord, layout: str = "flat") -> Iterator[Files]:
+    """Yield the saved folder's files by their paths in it. Some are copies, which last until the block ends."""
     run.require_ok("save")
     check_layout(layout, run.recipe.target)
-    shipped = [path for path in own_files(run) if path.stem != "graph" and path.name != "relax.txt"]
+    with scratch_folder() as scratch:
+        files = shared_contents(_runnable_files(run), scratch)
+        if run.holds_example:
+            cases = made_up_cases(run, scratch)
+            if not cases:
+                raise WorkbenchError(
+                    "This run's saved cases are its example inputs, and others cannot be made up for it here. "
+                    "Delete the run and run its recipe again. The module must take random inputs, ones or zeros."
+                )
+            files[CASES] = cases
+        files[README] = readme.text(run, layout).encode()
+        yield _for_the_hub(files) if layout == "hub" else files
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder for clean copies of files."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise WorkbenchError(f"The files cannot be gathered: {error}. Check the free disk space.") from None
+
+
+def shared_contents(files: Files, scratch: Path) -> Files:
+    """Return the files, with a clean copy in the place of each that holds something private."""
+    return {name: shared_file(x, scratch) if isinstance(x, Path) else x for name, x in files.items()}
+
+
+def _runnable_files(run: RunRecord) -> Files:
+    """Return the model and all that its script needs. The run's graph for Netron stays in the workspace."""
+    paths = [path for path in own_files(run) if path.stem != "graph" and path.name != "relax.txt"]
+    paths += [SCRIPT, GENERATE] if run.recipe.kv_cache else [SCRIPT]
+    cautions = [x for x in shared(run).findings if x.severity == "warning" or x.code == "partly-checked"]
     about = {
         "format": 1,
         "oldest_onnxruntime": run.oldest_runtime,
         "checked_length": run.verification and run.verification.longest,
         "checked_shape": run.verification and run.verification.largest,
-        "warnings": [
-            f"{x.message} {x.fix}" for x in run.findings if x.severity == "warning" or x.code == "partly-checked"
-        ],
+        "warnings": [f"{finding.message} {finding.fix}" for finding in cautions],
     }
-    written = {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
-    graphs = "onnx/" * (layout == "hub")
-    copied = {
-        graphs * x.name.startswith("model.onnx") + nested_name(x.name): x
-        for x in (*shipped, SCRIPT, *[GENERATE] * run.recipe.kv_cache)
-    }
-    return {**copied, **written, README: readme.text(run, layout).encode()}
+    files: Files = {nested_name(path.name): path for path in paths}
+    return files | {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
 
 
-def write(files: dict[str, Path | bytes], folder: Path, source: Source, kind: str = EXPORT) -> Path:
+def _for_the_hub(files: Files) -> Files:
+    """Put the graph in onnx/. Optimum looks for the generation settings only beside it, and others only at the top."""
+    placed = {f"onnx/{name}" if name.startswith("model.onnx") else name: content for name, content in files.items()}
+    if GENERATION in files:
+        placed[f"onnx/{GENERATION}"] = files[GENERATION]
+    return placed
+
+
+def made_up_cases(run: RunRecord, scratch: Path) -> Path | None:
+    """Return a file of made-up cases for a run that holds its example inputs, or None if its model cannot run here.
+
+    The model runs in a process of its own, so that the notebook never imports PyTorch.
+    """
+    if run.untrusted and run.recipe.target != "onnx":  # loading it could run code
+        return None
+    folder = write(_runnable_files(run), Path(tempfile.mkdtemp(dir=scratch)), run.job.model)
+    result = subprocess.run([sys.executable, "-P", MAKE_UP_CASES, folder], capture_output=True)
+    return folder / CASES if result.returncode == 0 else None
+
+
+def write(files: Files, folder: Path, source: Source, kind: str = EXPORT) -> Path:
     """Write the files and return the folder.
 
     Only files that an earlier save of this kind wrote are replaced or removed, and none that the source model needs.

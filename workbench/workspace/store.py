@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import threading
 import uuid
@@ -18,9 +19,12 @@ from workbench.core.files import checksum
 from workbench.engine import WORKERS
 from workbench.engine.cache import Cache, disk_use
 from workbench.engine.stages import StageRunner
+from workbench.workspace.paths import last_part
 from workbench.workspace.run import Run
+from workbench.workspace.unreadable import damaged_run, newer_run
 
 FORMAT = 1
+RUN_ID = re.compile(r"[0-9a-f]{12}")
 MEASURED = ".measured.json"
 """The file in a run's folder that holds the measurements of its layers."""
 OLD_ATTENTION_RUNTIME = "1.22"
@@ -77,12 +81,22 @@ class Store:
             yield Session(self.cache, cancel, listener, self)
 
     def runs(self) -> list[Run]:
-        """Return every run that can be read, oldest first. The others are left on disk."""
-        runs = [self._read(path.parent.name) for path in self._runs.glob("[!.]*/run.json")]
-        return self._numbered(sorted(filter(None, runs), key=lambda run: run.created))
+        """Return every run, oldest first. One that cannot be read is a failed run that gives the cause."""
+        numbered = self._numbered(self._read_all())
+        runs = [run for run in numbered if not run.unreadable]
+        for run in numbered:
+            if run.unreadable:  # its age is unknown, so its number gives its place
+                runs.insert(sum(other.number < run.number for other in runs), run)
+        return runs
 
     def get(self, run_id: str) -> Run | None:
-        return self._numbered([run])[0] if (run := self._read(run_id)) else None
+        folder = self._runs / run_id
+        return self._numbered([_read(folder)])[0] if folder.is_dir() else None
+
+    def _read_all(self) -> list[Run]:
+        folders = self._runs.glob("[!.]*/")
+        runs = [_read(folder) for folder in folders if RUN_ID.fullmatch(folder.name) or (folder / "run.json").exists()]
+        return sorted(runs, key=lambda run: run.created.timestamp())
 
     def _numbered(self, runs: list[Run]) -> list[Run]:
         """Return the runs with their numbers. A run gets the next one when it is first seen, and none is used twice."""
@@ -95,21 +109,12 @@ class Store:
 
         ids = known()
         if not {run.id for run in runs} <= set(ids):
-            stored = filter(None, (self._read(path.parent.name) for path in self._runs.glob("[!.]*/run.json")))
-            new = [run.id for run in sorted(stored, key=lambda run: run.created)]
+            new = [run.id for run in self._read_all()]
             with suppress(OSError), FileLock(self.folder / ".numbers.lock"):  # the workspace may be read-only
-                write_atomically(file, json.dumps(ids := list(dict.fromkeys(known() + new))).encode())
+                ids = list(dict.fromkeys(known() + new))
+                write_atomically(file, json.dumps(ids).encode())
             ids = list(dict.fromkeys(ids + new + [run.id for run in runs]))
         return [run.replace(number=ids.index(run.id) + 1) for run in runs]
-
-    def _read(self, run_id: str) -> Run | None:
-        folder = self._runs / run_id
-        try:
-            stored = json.loads((folder / "run.json").read_bytes())
-            run = Run(**stored["run"], folder=folder) if stored["format"] == FORMAT else None
-            return _check_files(run) if run and run.id == run_id else None
-        except (OSError, ValueError, KeyError, TypeError, WorkbenchError):
-            return None
 
     def add(self, run: Run, files: Sequence[Path]) -> Run:
         """Copy the files in, then rename the folder into place, so that no half-written run shows as done."""
@@ -185,7 +190,15 @@ class Session(StageRunner):
     """The user's own metric, if there is one."""
 
     def file_of(self, rows: Rows) -> ExamplesFile:
-        return ExamplesFile(path=self.store.path_of(rows))
+        """Return the file of these rows, or ask for the data if the workspace lacks them."""
+        path = self.store.path_of(rows)
+        if not path.exists():
+            raise WorkbenchError(
+                f"This needs the rows of {last_part(rows.name)}, which are not in this workspace. An archive leaves "
+                "them out unless it is saved with data=True. Give the same data as data= or in the Data box, "
+                "with the same columns, labels and calibration data, and try again."
+            )
+        return ExamplesFile(path=path)
 
 
 def record_of(run: Run) -> bytes:
@@ -195,6 +208,19 @@ def record_of(run: Run) -> bytes:
 
 def _write_record(run: Run, folder: Path) -> None:
     write_atomically(folder / "run.json", record_of(run))
+
+
+def _read(folder: Path) -> Run:
+    try:
+        stored = json.loads((folder / "run.json").read_bytes())
+        if stored["format"] > FORMAT:
+            return newer_run(folder)
+        run = Run(**stored["run"], folder=folder)
+        if run.id != folder.name:
+            raise ValueError("The record is that of another run.")
+        return _check_files(run)
+    except (OSError, ValueError, KeyError, TypeError, WorkbenchError) as error:
+        return damaged_run(folder, error)
 
 
 def _check_files(run: Run) -> Run:
