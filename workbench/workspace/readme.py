@@ -1,9 +1,11 @@
 """The saved folder's README: what was measured, and the lines that load the model in each client."""
 
+import json
 import re
-from pathlib import PurePath
+from typing import Any
 
 from workbench.core import RunRecord, card
+from workbench.workspace.shared_record import is_from_hub, public_name, shared
 
 OPTIMUM = {
     "text-classification": ("SequenceClassification", "text-classification", '"A fine film."'),
@@ -43,39 +45,58 @@ TENSORS = {
 }
 HUB_TASKS = {"embeddings": "sentence-similarity", "regression": "text-ranking", "pooled-regression": "text-ranking"}
 HUB_TASKS["image-embeddings"] = "image-feature-extraction"
+NOTES = ("quality-drop", "index", "bundled-sample")
+"""The codes of the findings that are listed under the figures, though they are no warnings."""
+THRESHOLD = 0.5
+"""The probability above which a multi-label classifier gives a label."""
+INSTALL = {
+    "sentence-transformers": 'pip install "sentence-transformers[onnx]"',
+    "Optimum": 'pip install "optimum-onnx[onnxruntime]"',
+    "transformers.js": "npm install @huggingface/transformers",
+}
+RUNTIMES = {"torchscript": "torch numpy", "torch-export": "torch numpy", "tvm": '"apache-tvm>=0.27,<0.28" numpy'}
 
 
 def text(run: RunRecord, layout: str) -> str:
     """Return the README. For the Hub it is a model card, which opens with the fields that the Hub reads."""
-    model = run.job.model
-    from_hub = model.on_disk and model.folder.name == model.fingerprint
-    name = model.name if from_hub else PurePath(model.name).name  # a folder's path is nobody else's business
-    figures = "".join(f"| {' | '.join(map(_plain, figure))} |\n" for figure in card.headlines(run))
-    cautions = [
-        x for x in run.findings if x.severity == "warning" or x.code in ("quality-drop", "index", "bundled-sample")
-    ]
+    public = shared(run)
+    name = public_name(run.job.model)
+    warnings = [finding for finding in public.findings if finding.severity == "warning"]
+    notes = [finding for finding in public.findings if finding.severity != "warning" and finding.code in NOTES]
+    figures = "".join(f"| {' | '.join(map(_plain, figure))} |\n" for figure in card.headlines(public))
+    placeholders = "Below, `folder` is the path of this folder, or its name on the Hub."
+    if _takes_pictures(run):
+        placeholders += " `picture` is the path of a picture."
     parts = [
         f"# {_plain(name)}: {_plain(run.recipe.label)}",
-        f"{_plain(card.verdict(run))} The licence of the original model applies to this one.",
+        *(f"> **Warning:** {_plain(f'{finding.message} {finding.fix}')}" for finding in warnings),
+        f"{_plain(card.verdict(public))} The licence of the original model applies to this one.",
         f"| Measured | Against the original | Setting |\n|---|---|---|\n{figures}".strip(),
-        _plain(" ".join([*card.small_print(run), f"Timed on {run.environment.get('cpu', 'one CPU')}."])),
-        "\n".join(f"- {_plain(finding.message)}" for finding in cautions),
-        "## Use it\n\nBelow, `folder` is the path of this folder, or its name on the Hub."
-        + " `picture` is the path of a picture." * run.job.task.startswith("image"),
-        *(f"### {client}\n\n```{language}\n{code}\n```" for client, language, code in clients(run, layout)),
+        _plain(" ".join([*card.small_print(public), f"Timed on {run.environment.get('cpu', 'one CPU')}."])),
+        "\n".join(f"- {_plain(finding.message)}" for finding in notes),
+        f"## Use it\n\n{placeholders}",
+        *(_section(run, *client) for client in clients(run, layout)),
         "## The recipe\n\nIt was made with Transformer Workbench.",
         f"```json\n{run.recipe.model_dump_json(exclude_defaults=True)}\n```",
     ]
-    return (
-        (_hub_fields(run, name if from_hub else None) if layout == "hub" else "")
-        + "\n\n".join(filter(None, parts))
-        + "\n"
-    )
+    body = "\n\n".join(filter(None, parts)) + "\n"
+    if layout != "hub":
+        return body
+    return _hub_fields(run, name if is_from_hub(run.job.model) else None) + body
+
+
+def _section(run: RunRecord, client: str, language: str, code: str) -> str:
+    install = INSTALL.get(client)
+    if install and client == "Optimum" and _takes_pictures(run):
+        install += " pillow"
+    needs = f"It needs `{install}`.\n\n" if install else ""
+    return f"### {client}\n\n{needs}```{language}\n{code}\n```"
 
 
 def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
     """Return the name, the language and the lines of each client that can load this folder."""
-    task, found = run.job.task, []
+    task = run.job.task
+    found = []
     pooled = task not in ("embeddings", "pooled-regression") or "modules.json" in run.files  # 0.1.0 left it out
     fixed = run.recipe.lengths or run.recipe.fixed_batch
     if run.recipe.target == "onnx" and pooled and not fixed:
@@ -88,36 +109,89 @@ def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
             found.append(("Optimum", "python", _optimum(run, layout)))
         if layout == "hub" and task in TENSORS:
             found.append(("transformers.js", "js", WITH_TENSORS.format_map(TENSORS[task])))
-        elif layout == "hub" and task in JAVASCRIPT:
-            code = 'import { pipeline } from "@huggingface/transformers";\n\n'
-            code += f'const ask = await pipeline("{task}", folder, {{ dtype: "fp32" }});\n'
-            found.append(("transformers.js", "js", f"{code}console.log(await ask({JAVASCRIPT[task]}));"))
-    return [*found, ("With the runtime alone", "sh", "python run_model.py  # also checks the saved answers here")]
+        elif layout == "hub" and task in JAVASCRIPT and not (_takes_pictures(run) and _is_multi_label(run)):
+            found.append(("transformers.js", "js", _javascript_pipeline(run)))
+    return [*found, ("With the runtime alone", "sh", _script(run))]
 
 
 def _optimum(run: RunRecord, layout: str) -> str:
     kind, pipeline, question = OPTIMUM[run.job.task]
-    options = ', subfolder="onnx"' * (layout == "hub") + ", use_cache=False" * (
-        kind == "CausalLM" and not run.recipe.kv_cache
-    )
-    reader = "image_processor" if question == "picture" else "tokenizer"
+    options = ', subfolder="onnx"' if layout == "hub" else ""
+    if kind == "CausalLM" and not run.recipe.kv_cache:
+        options += ", use_cache=False"
+    reader = "image_processor" if _takes_pictures(run) else "tokenizer"
+    asking = f"print(ask({question}))"
+    if _is_multi_label(run):
+        every_label = f'top_k={_label_count(run)}, function_to_apply="sigmoid"'
+        asking = f'print([label for label in ask({question}, {every_label}) if label["score"] > {THRESHOLD}])'
     return (
         f"from optimum.onnxruntime import ORTModelFor{kind}\nfrom transformers import pipeline\n\n"
         f"model = ORTModelFor{kind}.from_pretrained(folder{options})\n"
-        f'ask = pipeline("{pipeline}", model=model, {reader}=folder)\nprint(ask({question}))'
+        f'ask = pipeline("{pipeline}", model=model, {reader}=folder)\n{asking}'
     )
+
+
+def _javascript_pipeline(run: RunRecord) -> str:
+    """Return the lines for transformers.js. Its pipeline has a sigmoid for a text's labels, but not for a picture's."""
+    task = run.job.task
+    answer = f"await ask({JAVASCRIPT[task]})"
+    if _is_multi_label(run):
+        every_label = f"await ask({JAVASCRIPT[task]}, {{ top_k: {_label_count(run)} }})"
+        answer = f"({every_label}).filter((label) => label.score > {THRESHOLD})"
+    return (
+        'import { pipeline } from "@huggingface/transformers";\n\n'
+        f'const ask = await pipeline("{task}", folder, {{ dtype: "fp32" }});\nconsole.log({answer});'
+    )
+
+
+def _script(run: RunRecord) -> str:
+    """Return each way of using run_model.py, after the line that installs what it needs."""
+    runtime = RUNTIMES.get(run.recipe.target, f'"onnxruntime>={run.oldest_runtime or "1.19"}"')
+    has_tokenizer = "tokenizer.json" in run.files
+    lines = [
+        f"pip install {runtime} tokenizers" if has_tokenizer else f"pip install {runtime}",
+        "python run_model.py  # checks the saved answers on this machine, and times the model",
+    ]
+    if _takes_pictures(run):
+        lines += ["", "pip install transformers pillow", "python run_model.py picture.jpg"]
+    elif run.recipe.kv_cache:
+        lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]
+        lines += ["pip install transformers jinja2", 'python run_model.py "A question" --chat  # by its chat template']
+    elif has_tokenizer:
+        lines += ['python run_model.py "A text"', 'python run_model.py "A first text" --pair "A second text"']
+    return "\n".join(lines)
+
+
+def _takes_pictures(run: RunRecord) -> bool:
+    return run.job.task.startswith("image")
+
+
+def _config(run: RunRecord) -> dict[str, Any]:
+    return json.loads((run.folder / "config.json").read_bytes()) if "config.json" in run.files else {}
+
+
+def _is_multi_label(run: RunRecord) -> bool:
+    classifies = run.job.task in ("text-classification", "image-classification")
+    return classifies and _config(run).get("problem_type") == "multi_label_classification"
+
+
+def _label_count(run: RunRecord) -> int:
+    config = _config(run)
+    return len(config.get("id2label", ())) or config.get("num_labels", 2)
 
 
 def _hub_fields(run: RunRecord, base_model: str | None) -> str:
     from huggingface_hub import ModelCardData
 
     task = run.job.task
+    library = "sentence-transformers" if task in SENTENCE_TRANSFORMERS else "transformers"
+    found = [name for name, _, _ in clients(run, "hub")]
     fields = ModelCardData(
         base_model=base_model,
         base_model_relation="quantized" if base_model and run.recipe.quantizes else None,
-        library_name="sentence-transformers" if task in SENTENCE_TRANSFORMERS else "transformers",
+        library_name=library if task in SENTENCE_TRANSFORMERS or task in OPTIMUM else None,
         pipeline_tag=HUB_TASKS.get(task, task) if task in HUB_TASKS or task in OPTIMUM else None,
-        tags=["onnx", "transformers.js"],
+        tags=["onnx", "transformers.js"] if "transformers.js" in found else ["onnx"],
     )
     return f"---\n{fields.to_yaml()}\n---\n\n"
 
