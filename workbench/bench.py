@@ -120,12 +120,12 @@ class Bench:
         time_budget: float = DEFAULT_SECONDS,
         progress: Listener | None = None,
         on_run: OnRun | None = None,
-        kv_cache: bool = False,
+        kv_cache: bool | None = None,
     ) -> Run:
         """Return the run of least "latency" or "size" that loses at most `max_drop` points, in `time_budget` seconds.
 
         `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
-        With `kv_cache`, a language model is searched for as one that writes.
+        A language model is searched for as one that writes, unless `kv_cache` is False.
         """
         goal = Goal(max_drop, objective, time_budget, kv_cache)
         with self.working(progress) as session:

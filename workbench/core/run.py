@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from workbench.core.errors import Finding, Repair, WorkbenchError
 from workbench.core.files import checksum
@@ -73,6 +73,12 @@ class RunRecord(Record):
     """Its number in its workspace, which never changes. It is 0 until the run is stored."""
     sources: tuple[Path, ...] = Field(default=(), exclude=True)
     """Until the run is stored, the files in the cache that are to be copied to its folder."""
+
+    @field_validator("recipe")
+    @classmethod
+    def _as_it_was_made(cls, recipe: Recipe) -> Recipe:
+        """A record from before a field existed lacks it. That run had no cache, and was rounded to nearest."""
+        return recipe.resolved()
 
     @property
     def ok(self) -> bool:

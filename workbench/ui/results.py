@@ -9,7 +9,7 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core import Listener, Recipe, WorkbenchError
-from workbench.core.card import figures_html, html_table
+from workbench.core.card import figures_html, html_table, warnings_html
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
 from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows, trials_table
@@ -90,7 +90,7 @@ class Results(w.VBox):
         self.details.layout.max_height = "84px" if run and run.ok else "280px"
         self.table.layout.order = "0" if run and run.ok else "1"  # a failure's reason comes first
         deleted = f"<b>Deleted {escape(', '.join(x.name for x in self._deleted))}.</b> Undo brings it back."
-        self.headline.value = figures_html(run) if run else deleted if self._deleted else WELCOME
+        self.headline.value = warnings_html(run) + figures_html(run) if run else deleted if self._deleted else WELCOME
         self.plot.value = self.unplotted.value = ""
         if run and run.ok:
             chosen = [other for other in self.runs if other.ok and (not ticked or other in ticked or other is run)]

@@ -50,13 +50,15 @@ class TryIt(w.VBox):
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
             return
-        given = {"": "the example inputs", "Picture": "the picture at this path"}.get(task.prompts[0], "what you type")
+        given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(task.prompts[0], "what you type")
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
         )
         if (count := run.quality.changed) is None:
             return
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""
+        if run.lacks_rows and count:
+            listed = ". Its archive left the rows out"
         self.title.value = f"{count:,} of {run.quality.rows:,} rows got another answer{listed}"
         rows = [[change.text, change.label or "", change.original, change.answer] for change in run.changes]
         header, pictures = ["Example", "Label", "Original", "This run"], [change.picture for change in run.changes]

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from workbench import read_input
 from workbench.core import RunRecord, Source, WorkbenchError
 from workbench.core.files import NESTED, nested_name
 from workbench.workspace import readme
@@ -20,6 +21,7 @@ from workbench.workspace.shared_files import shared_file
 from workbench.workspace.shared_record import shared
 
 SCRIPT, GENERATE = (Path(__file__).with_name(name) for name in ("run_model.py", "generate.py"))
+READ_INPUT = Path(read_input.__file__)
 RECIPE, ABOUT, README = "recipe.json", "export.json", "README.md"
 CASES = "cases.npz"
 GENERATION = "generation_config.json"
@@ -88,7 +90,7 @@ def shared_contents(files: Files, scratch: Path) -> Files:
 def _runnable_files(run: RunRecord) -> Files:
     """Return the model and all that its script needs. The run's graph for Netron stays in the workspace."""
     paths = [path for path in own_files(run) if path.stem != "graph" and path.name != "relax.txt"]
-    paths += [SCRIPT, GENERATE] if run.recipe.kv_cache else [SCRIPT]
+    paths += [SCRIPT, READ_INPUT, GENERATE] if run.recipe.kv_cache else [SCRIPT, READ_INPUT]
     cautions = [x for x in shared(run).findings if x.severity == "warning" or x.code == "partly-checked"]
     about = {
         "format": 1,
