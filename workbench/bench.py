@@ -55,11 +55,12 @@ class Bench:
         header_row: int | None = None,
         encoding: str | None = None,
         metric: Callable[..., float] | None = None,
+        trust: bool = False,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
             model, data, calibration, task, batch_size, length, threads, example_inputs, tokenizer, columns, labels,
-            max_rows, sheet, header_row, encoding, metric,
+            max_rows, sheet, header_row, encoding, metric, trust,
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))

@@ -132,11 +132,11 @@ def chat_ids(tokenizer: Any, step: dict[str, Any], prompt: str, texts: Sequence[
         return list(tokenizer.apply_chat_template(messages, return_dict=False, **options))
 
     ids = render(texts)
-    if len(ids) <= limit:
+    if len(ids) < limit:
         return ids
     one, another = (render([filler] * len(texts)) for filler in ("0", "1 2 3 4"))
     closing = min(shared_start(one[::-1], another[::-1]), limit)
-    return ids[: limit - closing] + ids[len(ids) - closing :]
+    return ids[: limit - closing] + one[len(one) - closing :]
 
 
 def pixel_values(picture: Any, processor: Any, config: dict[str, Any]) -> np.ndarray:

@@ -13,7 +13,7 @@ from workbench.core import Finding, Job, Source, StageFailed, WorkbenchError
 from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
 from workbench.measure import own_metric
-from workbench.models import hub, live
+from workbench.models import hub, live, setfit
 from workbench.tasks import ANY_MODEL, MODULE_WITH_DATA, TASKS, Task, find_task, read_config, saved_config, task_name
 from workbench.workspace import Session
 
@@ -46,6 +46,8 @@ class Settings:
     """The number of the row that names the columns, 0 if there is none, or None to find it."""
     encoding: str | None = None
     metric: Callable[..., float] | None = None
+    trust: bool = False
+    """Whether a pickle that comes with the model may be loaded, which can run any code."""
     _loaders: dict[int, sources.Loader] = field(default_factory=dict, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
@@ -99,6 +101,8 @@ class Settings:
         self.check()
         if isinstance(self.model, str):
             model = self.source(session, self.model.strip(), weights)
+            if setfit.is_setfit(model.folder) and not self._embedder_alone():
+                model = self._with_setfit_head(session, self.source(session, model.name))
         else:
             if live.is_module(self.model):
                 model = live.snapshot(self.model, self.example_inputs, session.store.cache)
@@ -111,6 +115,18 @@ class Settings:
         if not task.reads_data and (self.data is not None or self.calibration is not None):
             raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
         return model, task
+
+    def _embedder_alone(self) -> bool:
+        return bool(self.task) and task_name(self.task) in ("embeddings", "feature-extraction")
+
+    def _with_setfit_head(self, session: Session, model: Source) -> Source:
+        """Return a copy of a SetFit model in the workspace, which holds its head as tensors."""
+        if not self.trust:
+            raise setfit.untrusted(model)
+        folder = session.store.folder / "uploads" / f"setfit-{model.fingerprint}"
+        if not folder.exists():
+            session.call("Reading the SetFit head", partial(setfit.convert, model, folder), torch=True)
+        return self.source(session, str(folder)).model_copy(update={"name": model.name})
 
     def read_options(self, model: Source, task: Task, role: str = "evaluation") -> ReadOptions:
         return ReadOptions(

@@ -137,6 +137,10 @@ class Arrays(Inputs):
                 batch[name] = real.astype(array.dtype)
             elif name == "token_type_ids" and array.shape == real.shape and array.any():
                 batch[name] = second_half(real).astype(array.dtype)
+            elif "mask" not in name and array.dtype.kind in "iu" and array.ndim > 2:
+                # The whole numbers of one position, such as a box's corners, are valid only together.
+                positions = self.given[name].reshape(-1, array.shape[-1])
+                batch[name] = rng.choice(positions, array.shape[:-1])
             elif "mask" not in name and array.dtype != bool and array.ndim:
                 batch[name] = rng.choice(self.given[name].ravel(), array.shape)
         return batch

@@ -104,7 +104,12 @@ class Classifier(Task):
 
 class Classification(Classifier, TextTask):
     name = "text-classification"
-    aliases: tuple[str, ...] = ("classification", "sequence-classification", "sentiment-analysis", "zero-shot-classification")
+    aliases: tuple[str, ...] = (
+        "classification",
+        "sequence-classification",
+        "sentiment-analysis",
+        "zero-shot-classification",
+    )
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
     prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
 

@@ -175,6 +175,7 @@ class SetFitClassification(PooledHead, Classification):
     """A SetFit classifier, whose head `models.setfit` has turned into a dense step."""
 
     name = "setfit-classification"
+    heads = ()
     prompts = ("Text", "")
 
     def can_score(self, config: Config) -> bool:

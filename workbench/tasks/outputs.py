@@ -88,7 +88,9 @@ class AnyModel(OutputMatch):
 
     def question(self, text: str, pair: str | None) -> Examples:
         if text:
-            raise WorkbenchError("This model has no tokenizer. Leave the text out to try made-up inputs like its example.")
+            raise WorkbenchError(
+                "This model has no tokenizer. Leave the text out to try made-up inputs like its example."
+            )
         return Examples(texts=[])
 
     def ask(self, run: Runner, model: Source, asked: Examples, shape: FixedShape, example: Batch) -> list[np.ndarray]:

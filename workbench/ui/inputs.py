@@ -104,14 +104,17 @@ class Inputs(w.VBox):
         task = task_name(settings.task) if settings.task else ""
         self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
+        self.trust = w.Checkbox(settings.trust, description="Trust this model", indent=False)
+        trusting = [self.trust, hint("Needed for a SetFit model, whose head can run code as it loads.")]
         fitting = [self.calibration, hint("Pruning and INT8 are fitted on this. It needs no labels.")]
         timing = [self.batch_size, self.length, self.threads]
         about_timing = hint("Latency is timed with these. Length 0 is the data's median.")
-        self.advanced = [self.task, self.tokenizer, *fitting, *timing, about_timing]
+        self.advanced = [self.task, self.tokenizer, *trusting, *fitting, *timing, about_timing]
         about = hint("The file or folder that quality is scored on.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
         named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
-        self.controls = (*named, *timing)
+        self.controls = (*named, self.trust, *timing)
+        on_change(lambda: setattr(self.trust, "value", False), self.model, self.other)  # trust is in one model
         on_change(self._apply, *self.controls)
 
     def _apply(self) -> None:
@@ -121,4 +124,5 @@ class Inputs(w.VBox):
         settings.data, settings.calibration = self.data.value, self.calibration.value
         settings.task, settings.tokenizer = self.task.value or None, self.tokenizer.value.strip(' "') or None
         settings.batch_size, settings.threads = self.batch_size.value, self.threads.value
+        settings.trust = self.trust.value
         settings.length = self.length.value or None

@@ -50,7 +50,9 @@ class TryIt(w.VBox):
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
             return
-        given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(task.prompts[0], "what you type")
+        given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(
+            task.prompts[0], "what you type"
+        )
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
         )

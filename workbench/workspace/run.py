@@ -34,6 +34,7 @@ class Run(RunRecord):
             "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
             "data": data,
             "calibration": calibration,
+            "trust": job.task == "setfit-classification",
             "tokenizer": job.model.tokenizer and job.model.tokenizer.name,
             **job.data.options,
             "batch_size": job.batch_size if job.batch_size != 1 else None,
@@ -45,9 +46,12 @@ class Run(RunRecord):
         arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])
         if job.metric:
             arguments += f", metric={job.metric.name if job.metric.name.isidentifier() else 'metric'}"
+        recipe = self.recipe
+        if job.task != "text-generation":  # no other model would be given a cache
+            recipe = recipe.model_copy(update={"kv_cache": None})
         return (
             f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
-            f"run = bench.run(wb.{self.recipe!r})\nrun.save('out')\n"
+            f"run = bench.run(wb.{recipe!r})\nrun.save('out')\n"
         )
 
     def __repr__(self) -> str:

@@ -180,6 +180,8 @@ def answer(run: Callable[[Inputs], Any], texts: list[str], example: Inputs) -> I
     inputs = {name: given[name] for name in example}
     output = run(inputs)[0]
     print("output:", output)
+    if "Classification" in str(config.get("architectures")):  # a config leaves out the two labels that are the default
+        config.setdefault("id2label", {"0": "LABEL_0", "1": "LABEL_1"})
     if output.ndim == 1 and len(output) == len(config.get("id2label", ())) > 1:
         print("answer:", labels_of(output, config))
     return inputs
