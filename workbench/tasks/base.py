@@ -86,8 +86,8 @@ class Task(ABC):
     """The points of quality that quantization alone may lose, beyond the confidence interval."""
     answers_per_row = 1
     """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
-    safe_sparsity = {"structured": 0.2, "magnitude": 0.2, "block": 0.1}
-    """For each kind of pruning, a sparsity that such models survive. docs/pruning.md has the measurements."""
+    safe_sparsity = {"structured": 0.1, "magnitude": 0.2, "block": 0.05}
+    """For each kind of pruning, a sparsity that such models survive. docs/benchmarks.md has the measurements."""
     writes_text = False
     reads_data = True
     """False where the model's own example is all that it is scored on."""

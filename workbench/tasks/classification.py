@@ -111,6 +111,7 @@ class Classification(Classifier, TextTask):
         "zero-shot-classification",
     )
     auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
+    safe_sparsity = {"structured": 0.5, "magnitude": 0.3, "block": 0.3}
     prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
 
 

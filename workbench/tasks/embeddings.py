@@ -175,6 +175,7 @@ class SetFitClassification(PooledHead, Classification):
     """A SetFit classifier, whose head `models.setfit` has turned into a dense step."""
 
     name = "setfit-classification"
+    safe_sparsity = Embeddings.safe_sparsity
     heads = ()
     prompts = ("Text", "")
 

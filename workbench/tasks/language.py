@@ -39,6 +39,7 @@ class Language(TextTask):
     """A token's key is the id that should be predicted there, or -1."""
 
     answers_per_row, longest, most_rows, tolerance = 10, 1024, 1000, 2.0
+    safe_sparsity = {"structured": 0.02, "magnitude": 0.1, "block": 0.02}
     metrics: Any
 
     def has_tied_head(self, config: Config) -> bool:

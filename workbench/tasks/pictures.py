@@ -70,6 +70,7 @@ class PictureTask(Task):
     inputs, folder, sample, sample_labels = Pictures, "pictures", "pictures-{}", frozenset({"no model's label"})
     prompts, example = ("Picture", ""), (str(BUNDLED / "pictures-evaluation" / "cat.jpg"), "")
     most_rows, trial_rows = 2000, 400
+    safe_sparsity = {"structured": 0.05, "magnitude": 0.2, "block": 0.05}
 
     def takes(self, config: Config) -> bool:
         return "vocab_size" not in config and bool({"num_channels", "image_size"} & config.keys())

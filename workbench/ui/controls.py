@@ -97,7 +97,7 @@ class Controls(w.VBox):
         self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
         transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS if each.name}
         self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
-        self.sparsity = w.FloatSlider(0.5, min=0.05, max=0.95, step=0.05, readout_format=".0%", description="Sparsity")
+        self.sparsity = w.FloatSlider(0.5, min=0.01, max=0.95, step=0.01, readout_format=".0%", description="Sparsity")
         width = w.BoundedIntText(384, min=8, max=16_384, step=32, description="to width")
         tokens = w.BoundedIntText(200_000, min=1, max=10**10, step=1, description="on tokens")
         self.width = Amount("Narrow", width, Narrowing.about)
