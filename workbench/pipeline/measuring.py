@@ -113,10 +113,9 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
     return run
 
 
-def score_of_original(session: Session, model: Model) -> float | None:
-    """Return the original's own score on the model's data, or None if the data has no labels."""
-    answers = answer(session, model.job.model, model.task, model.data, None)
-    return score_answers(session, model.task, model.original, session.file_of(model.job.data), answers).quality.baseline
+def answer_with_original(session: Session, model: Model) -> None:
+    """Put the original's outputs on the model's data into the cache."""
+    answer(session, model.job.model, model.task, model.data, None)
 
 
 class Zipped(Output):
@@ -185,11 +184,3 @@ def make_up_cases(out: Path, target: Target, built: Written, scored: Output, thr
     if cases:
         save_cases(out / CASES, cases)
     return Output()
-
-
-@stage("Scoring the original")
-def score_answers(out: Path, task: Task, original: Description, rows: ExamplesFile, answers: Output) -> Scores:
-    with np.load(answers.folder / quality.OUTPUTS) as saved:
-        pairs = ((saved[str(index)],) * 2 for index in range(len(saved)))
-        scored = task.score(pairs, rows.load(), ModelFiles(original.folder / "files"))
-    return Scores(quality=scored.quality, changes=(), batch_dependence=None)

@@ -131,7 +131,7 @@ class Answering(TextTask):
             return RowScore((f1[0], 1, exact[0]), (f1[1], 1, exact[1]), same, 1, divergence, None if same else change)
 
         metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
-        marks = (score_row(index, *pair) for index, pair in enumerate(by_context(outputs)))
+        marks = (score_row(index, *pair) for index, pair in enumerate(outputs))
         return summarise(marks, metrics if examples.labels else {})
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:

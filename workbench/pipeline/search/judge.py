@@ -8,14 +8,12 @@ from divergence to points, and each is judged by its divergence at that rate.
 import math
 from collections.abc import Sequence
 
-from workbench.core import Quality, Training
+from workbench.core import Quality
 
 SPARSITY_STEP = 0.02
 MAX_SPARSITY = 0.94
 DOUBLING = 0.11
 """Until two trials have measured it, the loss is taken to double with this much more sparsity."""
-MOST_OVERSTATED = 1.35
-"""docs/search.md gives the measurements behind this."""
 QUERY_MARGIN = 1.25
 """A drop that rests on judged queries counts so many times, since a hundred of them leave it uncertain by a point."""
 
@@ -51,18 +49,3 @@ def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
             guess = min(guess, high - (higher - high) * (drops[high] - max_drop) / (drops[higher] - drops[high]))
     guess = min(max(math.floor(guess / SPARSITY_STEP) * SPARSITY_STEP, low + SPARSITY_STEP), high - SPARSITY_STEP)
     return round(guess, 2) if round(high - low, 2) > SPARSITY_STEP else None
-
-
-def known_by_heart(choosing: float | None, reporting: float | None) -> bool:
-    """Return whether the original's scores show that it was trained on the choosing rows: it all but never errs there,
-    and errs at least three times as often on the reporting rows."""
-    return choosing is not None and reporting is not None and 100 - choosing < min(3, (100 - reporting) / 3 - 0.5)
-
-
-def overstatement(training: Training | None) -> float:
-    """Return how many times too high a trial's drop reads on rows that the original knows by heart.
-
-    Distillation cannot recover such answers, and new text does not ask for them. So its gain hardly shows on those
-    rows, and is taken from its own test, on text that is new to the original.
-    """
-    return min(MOST_OVERSTATED, training.before / max(training.after, 1e-12)) if training and training.kept else 1

@@ -17,7 +17,7 @@ from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
-from workbench.pipeline.measuring import score_of_original
+from workbench.pipeline.measuring import answer_with_original
 from workbench.pipeline.search import bits, judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
@@ -68,7 +68,7 @@ class Search:
         self.settled: dict[str, float] = {}
         """The drops as they stood when pruning ended. Later trials must not undo a choice that there is no
         time to redo."""
-        self.known_by_heart = self.convolutional = False
+        self.convolutional = False
         self.config = saved_config(self.job.model.folder)
         narrows = self.job.model.kind == "checkpoint" and not obstacle(self.config, TASKS[self.job.task])
         self.whole_width = hidden_width(self.config) if narrows and hidden_width(self.config) >= widths.MIN_WIDTH else 0
@@ -105,25 +105,28 @@ class Search:
             f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
             f"On the rows that chose it, its estimated drop is {drops[winner.id]:g}."
         )
-        if (excess := self.overstatement(winner)) > 1:
-            message += (
-                " The original seems to have been trained on those rows, where a distilled model loses more than on "
-                f"new text, so the drop there was divided by {excess:.1f}, for the gain in the distillation's own test."
-            )
         job = self._report_job(Finding.info("search", message), *notes)
-        return run_recipe(self.session, job, winner.recipe, trials)
+        return self._held_to_budget(run_recipe(self.session, job, winner.recipe, trials))
+
+    def _held_to_budget(self, result: Run) -> Run:
+        """Return the result with a warning if it surely loses more than the budget. A loss within it is expected."""
+        if not result.ok or result.quality is None:
+            return result
+        quality = result.quality
+        notes = [x.model_copy(update={"severity": "info"}) if x.code == "quality-drop" else x for x in result.findings]
+        result = result.replace(findings=tuple(note for note in notes if note.code != "budget-missed"))
+        if quality.interval[0] > self.goal.max_drop:
+            message = f"On the rows that it is reported on, this result loses {quality.loss}, "
+            message += f"which is more than the budget of {self.goal.max_drop:g}."
+            fix = "Give calibration rows that are more like the data, or a smaller budget."
+            result = result.with_findings(Finding.warning("budget-missed", message, fix))
+        return self.session.store.update(result)
 
     def drops(self) -> dict[str, float]:
         answers = retrieval.TOP if self.job.data.queries else TASKS[self.job.task].answers_per_row
         estimates = zip(self.trials, judge.estimates([run.quality for run in self.trials], answers), strict=True)
-        return {
-            run.id: judge.rounded(drop / self.overstatement(run), run.quality) for run, drop in estimates
-        } | self.settled
-
-    def overstatement(self, run: Run) -> float:
-        if self.job.data.queries and self.job.data.labelled:
-            return 1 / judge.QUERY_MARGIN
-        return judge.overstatement(run.training) if self.known_by_heart else 1
+        margin = judge.QUERY_MARGIN if self.job.data.queries and self.job.data.labelled else 1
+        return {run.id: judge.rounded(drop * margin, run.quality) for run, drop in estimates} | self.settled
 
     def seconds_left(self) -> float:
         """Return the time left for trials. It goes by their stored times, so that a resumed search plans alike."""
@@ -153,9 +156,8 @@ class Search:
             return
         length, self.convolutional = model.timed_length, model.original.convolutional
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
-        elsewhere = None
         with suppress(StageFailed):  # done now, so that little is left to do when the time has run out
-            elsewhere = score_of_original(self.session, model)
+            answer_with_original(self.session, model)
         if self.job.task == "text-generation" and not self.job.model.is_graph:
             return bits.fewest_bits(self, tuple(name for name in model.original.modules if name and "." not in name))
         if (base := self._quantization()) is None:
@@ -163,9 +165,6 @@ class Search:
         best = base if self.job.model.is_graph or self.convolutional else self._pruning(base) or base
         self.settled = self.drops()
         if self.whole_width and self.seconds_left() > 0.3 * self.goal.seconds:
-            first = self.trials[0].quality
-            if first.metric == "accuracy" and not first.own:
-                self.known_by_heart = judge.known_by_heart(first.baseline, elsewhere)
             best = widths.narrowest(self, best) or best
         if best.quantize == "int8-dynamic" and self.goal.objective == "latency":
             self.attempt(best.replace(quantize="int8-static", embeddings=best.embeddings))

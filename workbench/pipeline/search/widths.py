@@ -4,7 +4,6 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from workbench.core import Recipe
-from workbench.pipeline.search import judge
 
 if TYPE_CHECKING:
     from workbench.pipeline.search.trials import Search
@@ -34,11 +33,10 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     base = start.recipe.replace(smooth=False)  # in a narrow model, smoothing costs more time than it saves error
     whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
 
-    def width_for(tokens: int, left: float) -> int:
-        excess = 1 + search.known_by_heart * (judge.MOST_OVERSTATED - 1) * min(1, tokens / WELL_TRAINED)
+    def width_for(left: float) -> int:
         drops = search.drops()
         by_width = {width: drops[run.id] for width, run in untrained.items()}
-        return next_width(by_width, whole, drops[start.id], AIM * search.goal.max_drop * excess / left)
+        return next_width(by_width, whole, drops[start.id], AIM * search.goal.max_drop / left)
 
     width = whole // 2 // WIDTH_STEP * WIDTH_STEP
     tokens = int(max(1000, round(min(weights / 8, search.goal.seconds * FIRST_WORK / weights), -3)))
@@ -46,8 +44,8 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
         if not (run := search.attempt(base.replace(width=width))):
             return None
         untrained[width] = run
-        width = width_for(8 * tokens, loss_left(1, tokens, 8 * tokens))
-    safe = width_for(tokens, 0.9)  # the first distillation should pass too, in case the long one does not
+        width = width_for(loss_left(1, tokens, 8 * tokens))
+    safe = width_for(0.9)  # the first distillation should pass too, in case the long one does not
     width = safe if safe <= 0.75 * whole else min(untrained, key=lambda tried: abs(tried - width))
     while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
         pace, overhead = run.training.tokens / run.training.seconds, run.seconds - run.training.seconds
@@ -55,7 +53,7 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
             break
         divergences = {tried: each.quality.divergence for tried, each in untrained.items()}
         before = expected(divergences, whole, start.quality.divergence, width)
-        chosen = width_for(planned, loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
+        chosen = width_for(loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
         slower = max(0.9, (1 + chosen / width) / 2)  # a wider student takes longer, and the teacher does not
         width, tokens = chosen, int(round(planned / slower, -3))
     if run and not search.passes(run) and search.passes(run, NEAR_MISS) and run.recipe.embeddings == "int4":
