@@ -38,7 +38,9 @@ def read(tmp_path, content, name="data.csv", encoding="utf-8", **wanted):
     ],
 )
 def test_files_as_people_save_them(tmp_path, content, encoding):
-    examples = read(tmp_path, content, encoding=encoding)
+    (tmp_path / "data.csv").write_bytes(content.encode(encoding))
+    named = None if encoding.startswith("utf-8") else encoding
+    examples = reading.read(tmp_path / "data.csv", WANTED.model_copy(update={"encoding": named}))[0]
     assert (examples.texts, examples.labels) == (TEXTS, [1, 0, 0])
 
 
@@ -145,7 +147,8 @@ def test_what_is_left_out_is_counted():
     rows = [("", 1), ("no label", None), ("hidden", -1), *((f"text {n}", n % 2) for n in range(9))]
     examples, notes = reading.read(rows, WANTED.model_copy(update={"max_rows": 4, "labels": {"-1": None}}))
     assert len(examples.texts) == 4
-    for part in ("1 of the 12 rows of your list hold no text", "2 of the 12 rows", "sample of 4 of the 9"):
+    counted = ("hold no text", "hold no label", "are left out of the score, because their label is '-1'")
+    for part in (*(f"1 of the 12 rows of your list {what}" for what in counted), "sample of 4 of the 9"):
         assert any(part in note.message for note in notes)
 
 

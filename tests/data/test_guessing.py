@@ -73,7 +73,7 @@ def test_rows_that_resemble_a_header_or_a_total_are_kept(write):
         ("comment,review,label\n" + lines("{text},{text},{label}"), "hold the text.*columns="),
         ("text,class,target\n" + lines("{text},0,{label}"), "hold the label.*columns="),
         ("Opinion,Verdict\nwhat a very odd film,n/a\n" + lines("{text},{label}"), "Line 2 .* 'n/a'"),
-        ("Opinion,Verdict\n" + lines(",{label}"), "hold the text"),
+        ("Opinion,Verdict\n" + lines(",{label}"), "No column .* hold the text"),
         ("label,text\n" + lines("{label},{text}, and so say all of us"), "Line 2 .* 3 columns"),
         ("text,label\na,-1\nb,0\nc,1\n", "'-1': 'NEGATIVE', '0': None, '1': 'POSITIVE'"),
     ],
@@ -109,15 +109,46 @@ def test_json_splits_and_arrays(write):
         assert reading.read(write(json.dumps(content), "a.jsonl"), options())[0].texts == TEXTS
 
 
-@pytest.mark.parametrize(("encoding", "text"), [("cp1250", "świetny film"), ("cp1254", "çok kötü değil")])
-def test_encodings(write, encoding, text):
-    for saved in (encoding, "utf-8", "utf-16"):
-        assert reading.read(write(f"text\n{text}", encoding=saved), options(encoding=encoding))[0].texts == [text]
-    path = write(f"text\n{text}", encoding=encoding)
-    assert "encoding=" in reading.read(path, options())[1][0].message
-    for name in ("ascii", "klingon"):
-        with pytest.raises(WorkbenchError, match=name):
-            reading.read(path, options(encoding=name))
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(("name", "content"), [("a.csv", "text\nświetny film"), ("a.json", '["świetny film"]')])
+def test_text_is_utf8_or_in_the_encoding_that_is_named(write, encoding, name, content):
+    assert reading.read(write(content, name, "utf-8-sig"), options())[0].texts == ["świetny film"]
+    path = write(content, name, encoding)
+    assert reading.read(path, options(encoding=encoding))[0].texts == ["świetny film"]
+    with pytest.raises(WorkbenchError, match=f"{name} is not text .* UTF-8.*encoding=.*--encoding.*Data tab"):
+        reading.read(path, options())
+    for wrong in ("ascii", "klingon"):
+        with pytest.raises(WorkbenchError, match=wrong):
+            reading.read(path, options(encoding=wrong))
+
+
+@pytest.mark.parametrize(
+    "cell", ["2024-03-0{n}", "{n} March 2024", "Mon, {n} Mar 2024 10:15 PM", "2024年3月{n}日", "A-102{n}", "${n}.50"]
+)
+@pytest.mark.parametrize("header", ["", "When,label\n", "When,Verdict\n"])
+def test_a_table_with_no_text_is_refused(write, header, cell):
+    with pytest.raises(WorkbenchError, match=r"No column of data\.csv seems to hold the text"):
+        reading.read(write(header + lines(f'"{cell}",{{label}}')), options())
+
+
+@pytest.mark.parametrize("texts", [["Loved it in 2019", "Dull since 2020"], ["2024年最好的电影", "很无聊"]])
+def test_texts_that_mention_a_date_are_texts(texts):
+    assert reading.read(texts, options())[0].texts == texts
+
+
+def test_numbers_with_leading_zeros_that_count_from_one_are_no_ids():
+    three = options(names=["a", "b", "c"])
+    with pytest.raises(WorkbenchError, match="the label '01'"):
+        reading.read([("a film", "01"), ("a play", "02")], three)
+    assert reading.read([("a film", "00"), ("a play", "02")], three)[0].labels == [0, 2]
+
+
+def test_a_workbook_with_splits_is_scored_on_its_test_sheet(tmp_path):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame(RECORDS[:3]).to_excel(book, sheet_name="Training", index=False)
+        pd.DataFrame(RECORDS[3:]).to_excel(book, sheet_name="Testing", index=False)
+    found = reading.read_with_splits(tmp_path / "a.xlsx", options())
+    assert (found.examples.texts, found.training_split) == (TEXTS[3:], "Training")
 
 
 @pytest.mark.parametrize("dtype", ["str", "category"])
@@ -157,7 +188,10 @@ def test_the_data_tab_can_correct_a_file_that_cannot_be_read(write, monkeypatch)
     bench = SimpleNamespace(settings=settings, model_name="tiny", preview=preview)
     tab = panel.DataPanel(bench, SimpleNamespace(start=lambda work: work(), progress=None), None)
     tab.preview()
-    for name, value, problem in (("Encoding", "cp1250", "cp1252"), ("Sheet", "test", "no sheet")):
+    for name, value, problem in (
+        ("Encoding", "cp1250", "not text in the encoding UTF-8"),
+        ("Sheet", "test", "no sheet"),
+    ):
         assert problem in tab.summary.value
         next(x for x in tab.columns.children if x.description == name).value = value
     assert "ťuk" in tab.rows.value

@@ -138,6 +138,17 @@ def test_pictures_open_as_people_see_them():
         saved(Image.new("1", (9000, 9000)), "PNG")
 
 
+def test_a_phones_heic_and_a_tiff_of_floats_open_as_the_plain_picture():
+    plain = CROPS[0].convert("RGB")
+    assert np.abs(saved(plain, "HEIF", quality=95) - plain).mean() < 3
+    grey = np.array(plain.convert("L"))
+    np.testing.assert_array_equal(saved(Image.fromarray(grey / np.float32(255)), "TIFF")[..., 0], grey)
+    np.testing.assert_array_equal(saved(Image.fromarray(grey.astype(np.uint16) * 257), "TIFF")[..., 0], grey)
+    for kind, cause in ((np.int32, "32-bit integers"), (np.float32, "floats outside 0 to 1")):
+        with pytest.raises(picture_files.Unreadable, match=f"x holds .*{cause}"):
+            saved(Image.fromarray(grey.astype(kind)), "TIFF")
+
+
 def test_folders_zips_and_metadata_give_the_same_labels_and_name_what_is_unreadable(tmp_path):
     folder = by_class(tmp_path / "pets" / "test", ["Sea_Lion", "tabby", "tabby"])
     by_class(tmp_path / "pets" / "train", ["tabby"])
@@ -145,7 +156,8 @@ def test_folders_zips_and_metadata_give_the_same_labels_and_name_what_is_unreada
         (folder / junk).parent.mkdir(exist_ok=True)
         (folder / junk).write_bytes(CAT.read_bytes()[:2000])
     examples, notes = read(folder, OPTIONS)
-    assert (examples.labels, notes[0].message[-14:]) == ([1, 0, 0], "tabby/cut.jpg.")
+    assert examples.labels == [1, 0, 0]
+    assert "1 of the 4 pictures were skipped. tabby/cut.jpg cannot be read" in notes[0].message
     zipped = read(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "pets"), OPTIONS)[0]
     (folder / "Metadata.csv").write_text(
         "My pets;\n\nLabel;File_Name\n0;00.png\n1;tabby\\01.PNG\n1;02.PNG\n1;gone.jpg\n"

@@ -11,7 +11,7 @@ import transformers
 
 import workbench as wb
 from workbench.core import Examples, Query
-from workbench.data import ReadOptions
+from workbench.data import ReadOptions, judgements
 from workbench.data.reading import read
 from workbench.tasks import TASKS, collection, retrieval
 
@@ -114,7 +114,7 @@ def as_trec(folder):
 def from_a_spreadsheet(folder):
     file = folder / "qrels/test.tsv"
     file.write_bytes(
-        ("Judgements;;\n" + file.read_text().replace("\t", ";") + "\n;;\n").replace("\n", "\r\n").encode("utf-16")
+        ("Judgements;;\n" + file.read_text().replace("\t", ";") + "\n;;\n").replace("\n", "\r\n").encode("utf-8-sig")
     )
 
 
@@ -128,10 +128,51 @@ def zipped(folder):
     return shutil.make_archive(folder.with_name("packed"), "zip", folder.parent, folder.name)
 
 
-@pytest.mark.parametrize("change", [as_trec, from_a_spreadsheet, packed, zipped])
+def beside_a_readme(folder):
+    (folder.parent / "README.md").write_text("A collection")
+    return folder.parent
+
+
+@pytest.mark.parametrize("change", [as_trec, from_a_spreadsheet, packed, zipped, beside_a_readme])
 def test_a_collection_reads_the_same_however_it_was_saved(beir, change):
     clean = read(beir, OPTIONS)[0]
     assert read(change(beir) or beir, OPTIONS)[0] == clean
+
+
+@pytest.mark.parametrize(
+    ("header", "line"),
+    [
+        ("query-id\tcorpus-id\tscore\tannotator", "{query}\t{name}\t{grade}\t7"),
+        ("Relevance,Doc ID,Note,Query ID", '{grade},{name},"sure, I think",{query}'),
+        (",qid,docno,label", "5,{query},{name},{grade}.0"),
+        ("", "{query}\t{name}\t{grade}e0"),
+        ("", "{name};{query};{grade},0"),
+        ("", "{query}\t{grade}\t{name}"),
+        ("A\tB\tC\tD", "{query}\t{name}\t{grade}\tchecked"),
+        ("", "{query} Q0 {name} {grade}"),
+    ],
+)
+def test_judgements_are_read_in_any_order_of_columns(beir, header, line):
+    clean = read(beir, OPTIONS)[0]
+    lines = [line.format(query=x, name=name, grade=grade) for x in JUDGED for name, grade in JUDGED[x].items()]
+    (beir / "qrels/test.tsv").write_text("\n".join([header, *lines]))
+    assert read(beir, OPTIONS)[0] == clean
+
+
+def test_ids_that_are_numbers_are_not_taken_for_grades():
+    expected = {"1": {"2": 1, "31": 2}, "2": {"1": 1}, "3": {"40": 1}}
+    for line in ("{0}\t{1}\t{2}", "{0} 0 {1} {2}", "{0} 4.5 {1} {2}", "{0}\t{2}\t{1}"):
+        lines = [line.format(query, *pair) for query, grades in expected.items() for pair in grades.items()]
+        assert judgements.read(enumerate(lines, 1), "qrels", expected.keys()) == expected
+
+
+def test_a_collection_is_read_in_the_encoding_that_is_named(beir):
+    clean = read(beir, OPTIONS)[0]
+    for file in [*beir.glob("*.jsonl"), beir / "qrels/test.tsv"]:
+        file.write_text(file.read_text(), encoding="utf-16")
+    with pytest.raises(wb.WorkbenchError, match=r"not text in the encoding UTF-8.*encoding="):
+        read(beir, OPTIONS)
+    assert read(beir, OPTIONS.model_copy(update={"encoding": "utf-16"}))[0] == clean
 
 
 @pytest.mark.parametrize(
@@ -140,6 +181,9 @@ def test_a_collection_reads_the_same_however_it_was_saved(beir, change):
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"body": 1}', "Line 2 of corpus.jsonl"),
         ("corpus.jsonl", '{"_id": 1, "text": "a"}\n{"_id": 2, "text": "b"}', "same ids"),
         ("qrels/test.tsv", "q1\td1\t1\nq2\td2\tyes", "Line 2 of qrels/test.tsv"),
+        ("qrels/test.tsv", "q1\td1\thigh\nq2\td2\t1", "Line 1 of qrels/test.tsv has the grade 'high'"),
+        ("qrels/test.tsv", "qid\tdocid\trel\nq1\td1\t0.5\nq2\td2\t1", "Line 2 .* the grade '0.5'"),
+        ("qrels/test.tsv", "q1\td1\t1\t3\nq2\td2\t1\t4", "Cannot tell which columns"),
         ("qrels/test.tsv", "other\td1\t1", "No query"),
     ],
 )

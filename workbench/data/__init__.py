@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from html import escape
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from workbench.core import Finding, Record, WorkbenchError
+from workbench.core import Examples, Finding, Record, WorkbenchError
 from workbench.core.card import finding_html, html_table
 from workbench.core.folders import files_in
 from workbench.core.job import SAMPLE
@@ -20,6 +20,8 @@ Data = Any
 """A file or folder, a list, a dict of columns, a DataFrame or a Dataset. None is the bundled sample."""
 SAMPLES = Path(__file__).parents[1] / "samples"
 ROLES = ("text", "pair", "label")
+SUBFOLDERS = "subfolders"
+"""What stands for the column of labels where pictures are sorted into a folder for each class."""
 MAX_BYTES = 100_000_000
 MAX_ROWS = 1_000_000
 MAX_CELL = 100_000
@@ -46,6 +48,13 @@ class ReadOptions(BaseModel, arbitrary_types_allowed=True):
     """A module's example inputs by name, which its data must be like."""
 
 
+class Reading(NamedTuple):
+    examples: Examples
+    notes: list[Finding]
+    training_split: str | None = None
+    """The name of the data's training split, if it has one besides the split that was read."""
+
+
 class Preview(Record):
     """How the data is read: its first rows, the column for each role, and the model's label for each of the file's.
 
@@ -58,11 +67,15 @@ class Preview(Record):
     rows: list[list[str]]
     count: int | None
     labels: dict[str, str | None] = {}
+    left_out: list[str] = []
+    """Those of `labels` whose rows are left out. Any other that is None has yet to be mapped."""
     model_labels: list[str] = []
+    label_sources: list[str] = []
+    """What pictures' labels can be read from: the columns of their metadata, or their subfolders."""
     notes: list[str]
     problem: str | None
     sheets: list[str] = []
-    """A workbook's sheets or a JSON file's splits, with the one that was read first."""
+    """A workbook's sheets, or the splits of a JSON file or of pictures, with the one that was read first."""
     header_row: int = 0
     """The number of the row that names the columns, or 0."""
     pictures: list[str] = []
@@ -87,6 +100,13 @@ def is_path(data: Data) -> bool:
 def is_folder(data: Data) -> bool:
     """Return whether the data is a folder, or a zip of one."""
     return is_path(data) and (Path(data).expanduser().is_dir() or Path(data).suffix.lower() == ".zip")
+
+
+def is_same(data: Data, other: Data) -> bool:
+    """Return whether the two are one file, or one object."""
+    if is_path(data) and is_path(other):
+        return Path(data).expanduser().resolve() == Path(other).expanduser().resolve()
+    return data is other
 
 
 def check(data: Data, for_module: bool = False) -> None:

@@ -2,7 +2,6 @@
 
 import gzip
 import heapq
-import io
 import json
 import random
 import re
@@ -11,10 +10,13 @@ from typing import Any
 
 from workbench.core import Examples, Query, WorkbenchError
 from workbench.core.folders import Folder
-from workbench.data import ReadOptions
+from workbench.data import ReadOptions, judgements
+from workbench.data.text import read_lines
 from workbench.tasks import collection
 
-MAX_DOCUMENTS, MAX_QUERIES, MAX_LINE = 10_000_000, 1000, 10_000_000
+MAX_DOCUMENTS = 10_000_000
+MAX_QUERIES = 1000
+CORPUS = ("corpus.jsonl", "corpus.jsonl.gz")
 MAX_CHARACTERS = 30_000
 """A document is cut to this, which is more than the 4,096 tokens that are ever read."""
 SPLITS = ("test", "dev", "validation", "train")
@@ -23,12 +25,14 @@ LAYOUT = "A collection is a folder with corpus.jsonl and, if you have them, quer
 
 def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     """Return the documents and the queries. The corpus is streamed, and only a sample of a large one is held."""
-    if not (corpus := folder.find("corpus.jsonl", "corpus.jsonl.gz")):
+    folder = _around_corpus(folder)
+    corpus = folder.find(*CORPUS)
+    if not corpus:
         raise WorkbenchError(f"{folder.name} has no corpus.jsonl. {LAYOUT}")
     queries, notes = _queries(folder, options) if options.role == "evaluation" else ({}, [])
     needed, rng, count = {name for query in queries.values() for name in query.judged} | {*queries}, random.Random(0), 0
     kept, lottery = dict[str, tuple[int, str]](), list[tuple[float, int, str, str]]()
-    for count, (name, text) in enumerate(_records(folder, corpus), 1):
+    for count, (name, text) in enumerate(_records(folder, corpus, options.encoding), 1):
         if count > MAX_DOCUMENTS:
             raise WorkbenchError(f"{folder.name} has more than {MAX_DOCUMENTS:,} documents. Give a sample of it.")
         if name in needed:
@@ -58,6 +62,16 @@ def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     return examples, notes
 
 
+def _around_corpus(folder: Folder) -> Folder:
+    """Return the subfolder that holds the corpus. An archive may have it beside a README."""
+    if folder.find(*CORPUS):
+        return folder
+    places = sorted({name.rpartition("/")[0] for name in folder.files if name.lower().rpartition("/")[2] in CORPUS})
+    if len(places) > 1:
+        raise WorkbenchError(f"{folder.name} holds several collections: {', '.join(places)}. Give one of them.")
+    return folder.below(f"{places[0]}/") if places else folder
+
+
 def _queries(folder: Folder, options: ReadOptions) -> tuple[dict[str, Query], list[str]]:
     """Return the queries that have a relevant document, or all of them if there are no judgements."""
     file, qrels = folder.find("queries.jsonl", "queries.jsonl.gz"), _judgements_file(folder, options.sheet)
@@ -65,8 +79,9 @@ def _queries(folder: Folder, options: ReadOptions) -> tuple[dict[str, Query], li
         if qrels:
             raise WorkbenchError(f"{folder.name} has judgements, but no queries.jsonl. {LAYOUT}")
         return {}, []
-    judged = _judgements(folder, qrels) if qrels else {}
-    texts = {name: text for name, text in _records(folder, file) if text and (name in judged or not qrels)}
+    asked = dict(_records(folder, file, options.encoding))
+    judged = judgements.read(_lines(folder, qrels, options.encoding), qrels, asked.keys()) if qrels else {}
+    texts = {name: text for name, text in asked.items() if text and (name in judged or not qrels)}
     if not texts:
         cause = f"has a relevant document in {qrels}. Check that both use the same ids" if qrels else "has a text"
         raise WorkbenchError(f"No query in {file} {cause}.")
@@ -88,24 +103,9 @@ def _judgements_file(folder: Folder, split: str | None) -> str | None:
     return chosen or next(iter(files), None)
 
 
-def _judgements(folder: Folder, file: str) -> dict[str, dict[str, int]]:
-    """Read lines of a query's id, a document's id and a grade. TREC's form has an unused second column."""
-    found: dict[str, dict[str, int]] = {}
-    for index, (number, line) in enumerate(_lines(folder, file)):
-        separator = next((mark for mark in "\t,;" if mark in line), None)
-        if not (cells := [cell for each in line.split(separator) if (cell := each.strip(' "'))]):
-            continue
-        if len(cells) in (3, 4) and re.fullmatch(r"-?\d+(\.0*)?", cells[-1]):
-            if (grade := int(float(cells[-1]))) > 0:
-                found.setdefault(cells[0], {})[cells[-2]] = grade
-        elif index > 1 or found:  # a title and a header may come first
-            raise WorkbenchError(f"Line {number} of {file} is not a query's id, a document's id and a whole number.")
-    return found
-
-
-def _records(folder: Folder, file: str) -> Iterator[tuple[str, str]]:
+def _records(folder: Folder, file: str, encoding: str | None) -> Iterator[tuple[str, str]]:
     """Yield each record's id, and its title and text as one."""
-    for number, line in _lines(folder, file):
+    for number, line in _lines(folder, file, encoding):
         try:
             record: dict[str, Any] = {key.lower(): value for key, value in json.loads(line).items()}
             text = " ".join(str(part).strip() for part in (record.get("title"), record["text"]) if part)
@@ -114,14 +114,7 @@ def _records(folder: Folder, file: str) -> Iterator[tuple[str, str]]:
             raise WorkbenchError(f'Line {number} of {file} is not a JSON object with an "_id" and a "text".') from None
 
 
-def _lines(folder: Folder, file: str) -> Iterator[tuple[int, str]]:
+def _lines(folder: Folder, file: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     with folder.open(file) as packed:
         raw: Any = gzip.GzipFile(fileobj=packed) if file.lower().endswith(".gz") else packed
-        encoding = json.detect_encoding(raw.peek(4)[:4])
-        text = io.TextIOWrapper(raw, encoding)
-        try:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-                if line.strip():
-                    yield number, line.strip()
-        except UnicodeError:
-            raise WorkbenchError(f"{file} is not text in the encoding {encoding}. Save it as UTF-8.") from None
+        yield from read_lines(raw, file, encoding)

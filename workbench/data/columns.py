@@ -19,6 +19,13 @@ PAIRS = (
 )
 INDEX = re.compile(r"|id|idx|index|no|nr|unnamed0")
 DATE = re.compile(r"\d[-/.]\d\d?[-/.]\d|\d:\d\d|[ ,-](19|20)\d\d\b")
+NO_WORD = re.compile(
+    r"\d+[年月日]|(?<![!-~])[!-~]*\d[!-~]*|\b(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    r"|sep(t|tember)?|oct(ober)?|(nov|dec)(ember)?|(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?"
+    r"|[ap]m|at|utc|gmt|true|false)\b",
+    re.I,
+)
+"""The parts of dates, times, amounts and codes such as A-1023."""
 TOTAL = re.compile(r"((grand |sub)?totals?( rows| count)?|sum|(?P<word>average|mean|count))[ :]*(\d[\d.,]*)?", re.I)
 SAMPLE_ROWS, TITLE_ROWS = 1000, 20
 
@@ -146,8 +153,11 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     problem = " and the ".join(unclear) or _assign_by_content(settled, free, columns, wanted)
     roles = {role: settled.get(role) if takes[role] else None for role in takes}
     if problem:
+        cause = f"Cannot tell which columns of {table.name} hold the {problem}."
+        if roles["text"] is None and not any(_may_be_text(column, wanted) for column in columns):
+            cause = f"No column of {table.name} seems to hold the text: there are only dates, numbers, codes or labels."
         problem = (
-            f"Cannot tell which columns of {table.name} hold the {problem}. They are {', '.join(names[:20])}. "
+            f"{cause} They are {', '.join(names[:20])}. "
             f"Choose them under Data, or with columns={{'text': ..., 'label': ...}} or --columns."
         )
     return Columns(names, rows, roles, problem, number)
@@ -167,10 +177,9 @@ def _assign_by_content(
         several = [x for x in columns[index] if " " in x and not (x.istitle() and x.count(" ") < 3)]
         return len(several) > len(columns[index]) / 2 and sum(map(len, columns[index])) > 12 * len(set(columns[index]))
 
-    texts = [index for index in free if prose(index)]
+    texts = [index for index in free if prose(index) and _has_words(columns[index])]
     if "text" not in roles:
-        worded = [index for index in free if not all(NUMBER.fullmatch(x) for x in columns[index] if x)]
-        worded = [index for index in worded if not _are_labels(columns[index], wanted)] or worded
+        worded = [index for index in free if _may_be_text(columns[index], wanted)]
         ranked = sorted(texts or worded, key=size)[-2:]
         lopsided = len(ranked) == 2 and size(ranked[1]) > (3 if texts else 1.5) * size(ranked[0])
         # Two texts are a pair if they are alike in length and always there. Without prose, one column must stand out.
@@ -191,6 +200,17 @@ def _assign_by_content(
         roles["label"] = left[0] if len(left) == 1 else None
         return "label" if len(left) > 1 else None
     return None
+
+
+def _has_words(column: Sequence[str]) -> bool:
+    """Return whether at least half of the filled cells hold a word that is no part of a date, an amount or a code."""
+    rests = [NO_WORD.sub("", cell[:200]) for cell in column if cell]
+    worded = sum(any(map(str.isalpha, rest)) for rest in rests)
+    return worded > 0 and 2 * worded >= len(rests)
+
+
+def _may_be_text(column: Sequence[str], wanted: ReadOptions) -> bool:
+    return _has_words(column) and not _are_labels(column, wanted)
 
 
 def _are_labels(column: Sequence[str], wanted: ReadOptions) -> bool:

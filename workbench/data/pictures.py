@@ -2,102 +2,148 @@
 
 import re
 import zlib
-from pathlib import PurePosixPath
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 from workbench.core import Examples, WorkbenchError, track
 from workbench.core.folders import Folder
-from workbench.data import ReadOptions
-from workbench.data.table import SPLITS, read_table
-from workbench.tasks.labels import BadLabel, is_left_out
+from workbench.data import SUBFOLDERS, ReadOptions, metadata, picture_layout
+from workbench.data.picture_layout import Layout
+from workbench.tasks.labels import MAX_OFFERED, NUMBER, BadLabel, is_left_out, is_mapped, left_out_note, lookup, offer
 from workbench.tasks.picture_files import MAX_BYTES, Unreadable, decode
 
-PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|heif|p[pg]m)$", re.I)
-METADATA = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv")
+MAX_NAMED = 10
+WITHOUT_LABELS = "To score without labels, choose none as the label in the Data tab, or give columns={'label': None}."
+
+
+@dataclass
+class Written:
+    """The pictures' labels as the user wrote them."""
+
+    source: str | None = None
+    """A column of the metadata, or SUBFOLDERS."""
+    cells: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[str]:
+        return list(dict.fromkeys(self.cells.values()))
 
 
 def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     """Return the pictures' names. Each is decoded once here, so that an unreadable one is named before the run."""
-    prefix, notes = _split(folder, options)
-    names = [name for name in folder.files if name.startswith(prefix) and PICTURE.search(name)]
-    if not names:
-        raise WorkbenchError(f"{folder.name} holds no pictures. Give a folder of JPEG or PNG files.")
-    labelled = options.labelled and options.columns.get("label", "") is not None
-    cells = _label_cells(folder, prefix, names, options, notes) if labelled else {}
-    cells = {name: cell for name, cell in cells.items() if cell and not is_left_out(cell, options.labels)}
-    if cells and len(cells) < len(names):
-        notes.append(
-            f"{len(names) - len(cells):,} pictures of {folder.name} have no label that counts, and were skipped."
-        )
-    names, labels = list(cells) or names, None
-    try:
-        mapping: dict = options.labels
-        labels = options.task.read_labels(list(cells.values()), names, options.names, mapping) if cells else None
-    except BadLabel as bad:
-        without = "To score without labels, give columns={'label': None}."
-        raise WorkbenchError(f"{names[bad.index]} of {folder.name} has {bad} {without}") from None
-    examples = Examples(texts=names, labels=labels)
-    if len(names) > options.max_rows and options.role == "evaluation":
-        notes.append(f"Only a seeded sample of {options.max_rows:,} of the {len(names):,} pictures is used.")
-    if len(names) > options.max_rows or options.role == "calibration":
+    layout = picture_layout.find(folder, options)
+    written = written_labels(folder, layout, options)
+    examples, label_notes = _labelled(folder, layout.names, written, options)
+    notes = [*layout.notes, *written.notes, *label_notes]
+    count = len(examples.texts)
+    if count > options.max_rows and options.role == "evaluation":
+        notes.append(f"Only a seeded sample of {options.max_rows:,} of the {count:,} pictures is used.")
+    if count > options.max_rows or options.role == "calibration":
         examples = examples.shuffled(options.max_rows)
-    checksums = {row: x for row, name in enumerate(track(examples.texts)) if (x := _checksum(folder, name)) is not None}
-    if unreadable := [name for row, name in enumerate(examples.texts) if row not in checksums]:
-        listed = ", ".join(unreadable[:10]) + f" and {len(unreadable) - 10:,} more" * (len(unreadable) > 10)
-        if not checksums:
-            raise WorkbenchError(f"No picture of {folder.name} can be read: {listed}. Save them as JPEG or PNG.")
-        notes.append(f"These cannot be read as pictures, and were skipped: {listed}.")
+    examples, skipped = _readable(folder, examples)
+    return examples, notes + skipped
+
+
+def label_sources(folder: Folder, layout: Layout, options: ReadOptions) -> list[str]:
+    """Return what the labels could be read from: the columns of the metadata, or else the subfolders."""
+    file = metadata.find(folder, layout.place)
+    if file:
+        return list(metadata.read(folder, file, options).columns)
+    return [SUBFOLDERS] if layout.subfolders() else []
+
+
+def written_labels(folder: Folder, layout: Layout, options: ReadOptions) -> Written:
+    if not options.labelled or options.columns.get("label", "") is None:
+        return Written()
+    file = metadata.find(folder, layout.place)
+    if not file:
+        subfolders = layout.subfolders()
+        return Written(SUBFOLDERS, subfolders) if subfolders else Written()
+    table = metadata.read(folder, file, options)
+    column = table.label_column(options)
+    cells = table.columns[column] if column else {}
+    return Written(column, {name: cells[name] for name in layout.names if cells.get(name)}, table.notes)
+
+
+def offered_labels(written: Written, options: ReadOptions) -> dict[str, str | None]:
+    """Return the model's name for each of the user's labels, or None where the user has to say."""
+    if not options.names or len(written.values) > MAX_OFFERED:
+        return {}
+    known: dict[str, str | None] = {}
+    for value in written.values:
+        if not NUMBER.fullmatch(value) and not is_mapped(value, options.labels):
+            with suppress(BadLabel):  # the task knows a class by more names than one
+                (index,) = options.task.read_labels([value], [""], options.names, {})
+                known[value] = options.names[index]
+    offered = offer(written.values, options.names, known | options.labels)
+    return offered | dict.fromkeys(_doubtful_numbers(written, options))
+
+
+def _doubtful_numbers(written: Written, options: ReadOptions) -> list[str]:
+    """Return the subfolders that would pass for class numbers, but may as well count months, batches or cameras.
+
+    Numbers are trusted where there is a folder for every class, or the model's classes have nothing but numbers.
+    """
+    if written.source != SUBFOLDERS or not options.names:
+        return []
+    found = lookup(written.values, options.names, options.labels)
+    numbers = {value: index for value, index in found.items() if value.isdigit() and index is not None}
+    unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in options.names)
+    if unnamed or len(set(numbers.values())) == len(options.names):
+        return []
+    return [
+        value
+        for value, index in numbers.items()
+        if not is_mapped(value, options.labels) and not re.match(rf"0*{int(value)}\b", options.names[index])
+    ]
+
+
+def _labelled(folder: Folder, names: list[str], written: Written, options: ReadOptions) -> tuple[Examples, list[str]]:
+    """Return the pictures that have a label, or all of them if none has, with notes on those that are left out."""
+    left_out = [value for value in written.values if is_left_out(value, options.labels)]
+    cells = {name: cell for name, cell in written.cells.items() if cell not in left_out}
+    if not cells:
+        return Examples(texts=names), []
+    doubtful = _doubtful_numbers(written, options)
+    if doubtful:
+        raise WorkbenchError(
+            f"The subfolder {doubtful[0]!r} of {folder.name} is a number, which need not be the model's number for "
+            f"that class. Map each subfolder to a class in the Data tab, with labels= or with --labels, as in "
+            f"labels={{{doubtful[0]!r}: {options.names[0]!r}}}. {WITHOUT_LABELS}"
+        )
+    kept = list(cells)
+    mapping: dict[str, Any] = options.labels
+    try:
+        labels = options.task.read_labels(list(cells.values()), kept, options.names, mapping)
+    except BadLabel as bad:
+        raise WorkbenchError(f"{kept[bad.index]} of {folder.name} has {bad} {WITHOUT_LABELS}") from None
+    notes = []
+    if len(written.cells) < len(names):
+        notes.append(f"{len(names) - len(written.cells):,} pictures of {folder.name} have no label, and were skipped.")
+    if left_out:
+        notes.append(left_out_note(len(written.cells) - len(cells), f"{len(names):,} pictures", left_out))
+    return Examples(texts=kept, labels=labels), notes
+
+
+def _readable(folder: Folder, examples: Examples) -> tuple[Examples, list[str]]:
+    """Return the pictures that can be decoded, with their checksums, and a note that names the others."""
+    checksums: dict[int, int] = {}
+    causes = []
+    for row, name in enumerate(track(examples.texts)):
+        with folder.open(name) as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise WorkbenchError(f"{name} is larger than {MAX_BYTES // 10**6} MB. Scale it down, or leave it out.")
+        try:
+            decode(name, content, 8)
+            checksums[row] = zlib.crc32(content)
+        except Unreadable as error:
+            causes.append(str(error))
+    listed = " ".join(causes[:MAX_NAMED])
+    if not checksums:
+        raise WorkbenchError(f"No picture of {folder.name} can be read. {causes[0]}")
+    notes = [f"{len(causes):,} of the {len(examples.texts):,} pictures were skipped. {listed}"] if causes else []
     found = {"folder": folder.path, "checksums": list(checksums.values())}
     return examples.take(list(checksums)).model_copy(update=found), notes
-
-
-def _checksum(folder: Folder, name: str) -> int | None:
-    with folder.open(name) as file:
-        if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise WorkbenchError(f"{name} is larger than {MAX_BYTES // 10**6} MB. Scale it down, or leave it out.")
-    try:
-        decode(name, content, 8)
-    except Unreadable:
-        return None
-    return zlib.crc32(content)
-
-
-def _split(folder: Folder, options: ReadOptions) -> tuple[str, list[str]]:
-    """Return the subfolder to read, where the pictures are divided into such as train and test."""
-    tops = {name.partition("/")[0] for name in folder.files if PICTURE.search(name)}
-    if not tops or not {top.lower() for top in tops} <= set(SPLITS) or folder.find(*METADATA):
-        return "", []
-    order = (str(options.sheet).lower(), *(SPLITS[::-1] if options.role == "calibration" else SPLITS))
-    chosen = min(tops, key=lambda top: order.index(top.lower()))
-    return f"{chosen}/", [f"{folder.name} holds {', '.join(sorted(tops))}, of which {chosen} was read."]
-
-
-def _label_cells(
-    folder: Folder, prefix: str, names: list[str], options: ReadOptions, notes: list[str]
-) -> dict[str, str]:
-    """Return each picture's label as it is written."""
-    if not (file := folder.find(*(prefix.lower() + name for name in METADATA))):
-        parts = {name: name.removeprefix(prefix).split("/") for name in names}
-        return {name: path[0] for name, path in parts.items() if path[1:]}
-    rows = [cells for _, cells in read_table(folder.files[file], options).rows]
-    known = {PurePosixPath(name).name.casefold(): name for name in names}
-    known = (known if len(known) == len(names) else {}) | {x.removeprefix(prefix).casefold(): x for x in names}
-
-    def picture(cell: str) -> str | None:
-        return known.get(cell.replace("\\", "/").removeprefix("./").casefold())
-
-    named = max(range(len(rows[0])), key=lambda column: sum(bool(picture(row[column])) for row in rows))
-    header = [] if PICTURE.search(rows[0][named]) else [re.sub(r"[\W_]", "", x.casefold()) for x in rows.pop(0)]
-    if len(missing := [row[named] for row in rows if not picture(row[named])]) == len(rows):
-        raise WorkbenchError(f"No row of {file} names a picture of {folder.name}. Give it a column file_name.")
-    if missing:
-        notes.append(f"{len(missing):,} rows of {file} name no picture that is there, such as {missing[0]!r}.")
-    asked = re.sub(r"[\W_]", "", (options.columns.get("label") or "").casefold())
-    patterns = [re.escape(asked)] if asked else ["label", options.task.label_column]
-    matches = [at for x in patterns for at, cell in enumerate(header) if re.fullmatch(x, cell)]
-    others = [column for column in range(len(rows[0])) if column != named]
-    if not matches and (asked or len(others) > 1):
-        raise WorkbenchError(
-            f"It is not clear which column of {file} is the label. Name it with columns={{'label': ...}}."
-        )
-    cells = {picture(row[named]): row[column] for column in (matches or others)[:1] for row in rows}
-    return {name: cells[name] for name in names if name in cells}

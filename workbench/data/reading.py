@@ -1,16 +1,30 @@
 """Turns a table into examples, and says what was left out on the way."""
 
 from collections import Counter
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from workbench.core import Examples, Finding, WorkbenchError
 from workbench.core.folders import opened
-from workbench.data import ROLES, Data, Preview, ReadOptions, beir, is_folder, is_path, name_of, pictures
+from workbench.data import (
+    ROLES,
+    Data,
+    Preview,
+    Reading,
+    ReadOptions,
+    beir,
+    is_folder,
+    is_path,
+    name_of,
+    picture_layout,
+    pictures,
+    splits,
+)
 from workbench.data.columns import Columns, find_columns
 from workbench.data.table import BadSheet, Table, from_memory, read_table
-from workbench.tasks.labels import TAG, BadLabel, is_left_out, offer, with_hidden
+from workbench.tasks.labels import TAG, BadLabel, is_left_out, left_out_note, offer, with_hidden
 from workbench.tasks.picture_files import thumbnail
 
 SHOWN = 8
@@ -19,62 +33,79 @@ FOLDERS = {"collection": beir.read, "pictures": pictures.read}
 
 
 def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
+    found = read_with_splits(data, options)
+    return found.examples, found.notes
+
+
+def read_with_splits(data: Data, options: ReadOptions) -> Reading:
     if is_folder(data):
-        examples, notes = _folder(Path(data).expanduser(), options)
+        examples, notes, sheets = _folder(Path(data).expanduser(), options)
     elif options.task.folder == "pictures":
         raise WorkbenchError(f"{options.task.name} reads a folder or a zip of pictures, and not {name_of(data)}.")
     else:
         table = _table(data, options)
-        examples, notes = _examples(table, find_columns(table, options), options), table.notes
+        examples = _examples(table, find_columns(table, options), options)
+        notes = table.notes
+        sheets = table.sheets
     if options.role == "evaluation":
         examples, added = options.task.for_scoring(examples, options.max_rows)
         notes += added
     elif examples.ids:
         examples = options.task.for_calibration(examples)
-    return examples, [Finding.info("data", note) for note in notes]
+    training = splits.for_training(sheets, scored=sheets[0]) if sheets else None
+    return Reading(examples, [Finding.info("data", note) for note in notes], training)
 
 
-def _folder(path: Path, options: ReadOptions) -> tuple[Examples, list[str]]:
+def _folder(path: Path, options: ReadOptions) -> tuple[Examples, list[str], list[str]]:
+    """Return the examples, the notes, and the names of the splits with the one that was read first."""
     if not options.task.folder:
         raise WorkbenchError(f"{path.name} is a folder or a zip, and {options.task.name} reads one file. Give that.")
     with opened(path) as folder:
-        return FOLDERS[options.task.folder](folder, options)
+        examples, notes = FOLDERS[options.task.folder](folder, options)
+        sheets = picture_layout.find(folder, options).splits if options.task.folder == "pictures" else []
+    return examples, notes, sheets
 
 
 def _preview_folder(data: Data, options: ReadOptions) -> Preview:
-    """Return the first queries and documents. A folder has no columns to choose."""
-    found, notes, problem = Examples(texts=[]), list[Finding](), None
+    shown = Preview(task=options.task.name, header=[], rows=[], count=None, notes=[], problem=None)
+    if options.task.folder == "pictures" and is_folder(data):
+        shown = _with_picture_choices(shown, Path(data).expanduser(), options)
     try:
         found, notes = read(data, options)
     except WorkbenchError as error:
-        problem = str(error)
-    if found.folder:
-        return _preview_pictures(found, notes, options)
+        return shown.model_copy(update={"problem": str(error)})
+    shown = shown.model_copy(update={"count": len(found.texts), "notes": [note.message for note in notes]})
+    return _with_pictures(shown, found, options) if found.folder else _with_collection(shown, found)
+
+
+def _with_collection(shown: Preview, found: Examples) -> Preview:
+    """Add the first queries and documents. A collection has no columns to choose."""
     rows = [["query", x.text[:200], str(len(x.judged) or "")] for x in found.queries[: SHOWN // 2]]
     rows += [["document", text[:200], ""] for text in found.texts[: SHOWN // 2]]
-    counts = [f"They are documents, searched by {len(found.queries):,} queries."]
-    return Preview(
-        task=options.task.name,
-        header=["Kind", "Text", "Relevant documents"],
-        rows=rows,
-        count=len(found.texts) or None,
-        notes=counts + [note.message for note in notes],
-        problem=problem,
-    )
+    notes = [f"They are documents, searched by {len(found.queries):,} queries.", *shown.notes]
+    return shown.model_copy(update={"header": ["Kind", "Text", "Relevant documents"], "rows": rows, "notes": notes})
 
 
-def _preview_pictures(found: Examples, notes: list[Finding], options: ReadOptions) -> Preview:
+def _with_pictures(shown: Preview, found: Examples, options: ReadOptions) -> Preview:
     first = found.shuffled(SHOWN)
     labels = [options.names[x] if options.names else f"class {x + 1}" for x in first.labels or ()] or [""] * SHOWN
-    return Preview(
-        task=options.task.name,
-        header=["Picture", "Label"],
-        rows=[[name, label] for name, label in zip(first.texts, labels, strict=False)],
-        pictures=[thumbnail(*file) for file in first.files()],
-        count=len(found.texts),
-        notes=[note.message for note in notes],
-        problem=None,
-    )
+    rows = [[name, label] for name, label in zip(first.texts, labels, strict=False)]
+    thumbnails = [thumbnail(*file) for file in first.files()]
+    return shown.model_copy(update={"header": ["Picture", "Label"], "rows": rows, "pictures": thumbnails})
+
+
+def _with_picture_choices(shown: Preview, path: Path, options: ReadOptions) -> Preview:
+    """Add the splits and labels that the user can choose among, as far as the folder can be read."""
+    choices: dict[str, Any] = {"model_labels": options.names}
+    with suppress(WorkbenchError), opened(path) as folder:  # reading the pictures meets the same fault, and says so
+        layout = picture_layout.find(folder, options)
+        choices["sheets"] = layout.splits
+        choices["label_sources"] = pictures.label_sources(folder, layout, options)
+        written = pictures.written_labels(folder, layout, options)
+        choices["columns"] = {"label": written.source}
+        choices["labels"] = pictures.offered_labels(written, options)
+        choices["left_out"] = [label for label in choices["labels"] if is_left_out(label, options.labels)]
+    return shown.model_copy(update=choices)
 
 
 def preview(data: Data, options: ReadOptions) -> Preview:
@@ -90,13 +121,15 @@ def preview(data: Data, options: ReadOptions) -> Preview:
     except WorkbenchError as error:
         problem, table.sheets = str(error), error.sheets if isinstance(error, BadSheet) else table.sheets
     values, mapping = _labels(columns, options)
+    offered = offer(values, options.names, mapping) if options.task.name == "text-classification" else {}
     return Preview(
         task=options.task.name,
         header=columns.names,
         columns={role: None if index is None else columns.names[index] for role, index in columns.roles.items()},
         rows=[[cell[:200] for cell in cells] for _, cells in columns.rows[:SHOWN]],
         count=count,
-        labels=offer(values, options.names, mapping) if options.task.name == "text-classification" else {},
+        labels=offered,
+        left_out=[label for label in offered if is_left_out(label, mapping)],
         model_labels=options.names,
         notes=table.notes,
         problem=problem,
@@ -157,9 +190,17 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
     rows = [row for row, fault in zip(columns.rows, faults, strict=True) if not fault]
     if not rows:
         raise WorkbenchError(f"No row of {name} has a {' and a '.join(at)}. Add one example on each line.")
-    for role, count in Counter(filter(None, faults)).items():
-        what = {"pair": "second text", "label": "label that counts"}.get(role, role)
-        table.notes.append(f"{count:,} of the {len(faults):,} rows of {name} hold no {what} and were skipped.")
+    skipped = Counter(filter(None, faults))
+    total = f"{len(faults):,} rows of {name}"
+    if "label" in skipped:
+        unwanted = [row[at["label"]] for (_, row), fault in zip(columns.rows, faults, strict=True) if fault == "label"]
+        left_out = [label for label in unwanted if label]
+        skipped["label"] -= len(left_out)
+        if left_out:
+            table.notes.append(left_out_note(len(left_out), total, list(dict.fromkeys(left_out))))
+    for role, count in (+skipped).items():
+        what = "second text" if role == "pair" else role
+        table.notes.append(f"{count:,} of the {total} hold no {what} and were skipped.")
     if options.labelled and len(at) < len(columns.names) and not options.sample:
         taken = ", ".join(f"{role} from {columns.names[index]!r}" for role, index in at.items())
         table.notes.append(f"Of the {len(columns.names)} columns of {name}, these were read: {taken}.")

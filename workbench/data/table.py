@@ -1,10 +1,10 @@
 """Reads a file of any format, or data in memory, into one form: numbered rows of text cells."""
 
-import codecs
 import json
+import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
@@ -16,11 +16,12 @@ import pyarrow.parquet
 
 from workbench.core import WorkbenchError
 from workbench.core.examples import well_formed
-from workbench.data import MAX_BYTES, MAX_CELL, MAX_ROWS, ReadOptions
+from workbench.data import MAX_BYTES, MAX_CELL, MAX_ROWS, ReadOptions, splits
 from workbench.data.delimited import read_cells
+from workbench.data.text import read_text
 
 MAX_UNPACKED = 5 * MAX_BYTES
-SPLITS = ("test", "validation", "valid", "val", "dev", "eval", "train")
+NOT_BLANK = re.compile(r"\S")
 Row = tuple[int, list[str]]
 
 
@@ -72,53 +73,47 @@ def from_memory(data: Any, name: str, label_names: Sequence[str] = ()) -> Table:
     return _table(frame, name, named, header_row=0)
 
 
-def _decoded(path: Path, options: ReadOptions) -> tuple[str, list[str]]:
-    """Return the file's text, with a note if its encoding was not certain."""
-    raw, named, notes = path.read_bytes(), options.encoding, []
-    encoding: str = json.detect_encoding(raw)  # UTF-8, unless the first bytes show UTF-16 or UTF-32
-    fix = "Name its encoding under Data, with encoding='cp1250' or with --encoding, or save it as UTF-8."
-    # Only ISO 2022, which is full of escape characters, passes for UTF-8 without being it.
-    if encoding == "utf-8" and (raw.decode(errors="ignore").encode() != raw or (raw.isascii() and b"\x1b$" in raw)):
-        encoding = named or "cp1252"
-        notes = [] if named else [f"{path.name} is not UTF-8, and was read as cp1252. Do letters look wrong? {fix}"]
-    try:
-        codecs.lookup(named or encoding)
-        text = raw.decode(encoding).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    except LookupError:
-        raise WorkbenchError(f"There is no text encoding {named!r}. Give one such as cp1250 or shift_jis.") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise WorkbenchError(f"{path.name} is not text in the encoding {encoding}. {fix}")
-    _require_at_most(path.name, text.count("\n") if path.suffix.lower() != ".json" else 0, 0)
-    return text, notes
+def _decoded(path: Path, options: ReadOptions) -> str:
+    text = read_text(path.open("rb"), path.name, options.encoding)
+    if path.suffix.lower() != ".json":
+        _require_at_most(path.name, text.count("\n"), 0)
+    return text
 
 
 def _text(path: Path, options: ReadOptions) -> Table:
-    text, notes = _decoded(path, options)
+    text = _decoded(path, options)
     if text.lstrip().startswith(('{"', "[{", "[\n", "{\n")):
         raise WorkbenchError(f"{path.name} looks like JSON. Give it a name that ends in .json or .jsonl.")
-    table = _table(read_cells(text, path.name), path.name, unit="Line", header_row=options.header_row)
-    return replace(table, notes=notes + table.notes)
+    return _table(read_cells(text, path.name), path.name, unit="Line", header_row=options.header_row)
 
 
 def _json(path: Path, options: ReadOptions) -> Table:
     """Read a file that holds one JSON value, or one on each line."""
-    (text, notes), values, end, decoder = _decoded(path, options), list[Any](), 0, json.JSONDecoder()
-    while (start := json.decoder.WHITESPACE.match(text, end).end()) < len(text):  # type: ignore[attr-defined]
-        value, end = decoder.raw_decode(text, start)
+    values: list[Any] = []
+    for value in _json_values(_decoded(path, options)):
         values += value if _is_records(value) else [value]
     one = values[0] if len(values) == 1 and not _is_records(value) else None
     parts = {key: x for key, x in one.items() if x and isinstance(x, list | dict)} if isinstance(one, dict) else {}
-    splits = {key: x for key, x in parts.items() if key.casefold() in SPLITS or all(map(_is_records, parts.values()))}
-    if len(splits) > 1 or {key.casefold() for key in splits} & set(SPLITS):
-        order = SPLITS[::-1] if options.role == "calibration" else SPLITS
-        usual = next((key for name in order for key in splits if key.casefold() == name), None)
-        table = _sheet(splits, usual, path.name, options, lambda split: _records(split, path.name))
+    if all(map(_is_records, parts.values())):
+        named = list(parts)
     else:
-        whole = isinstance(one, list) and len(set(map(type, one))) == 1  # and not one row, such as ["dull", 0]
-        table = _records(one if one and (whole or (parts and path.suffix.lower() == ".json")) else values, path.name)
-    return replace(table, notes=notes + table.notes)
+        named = splits.among(parts) or [key for key in parts if splits.is_plain(key)]
+    if len(named) > 1 or any(map(splits.kind_of, named)):
+        usual = splits.usual(named, options.role)
+        return _sheet({key: parts[key] for key in named}, usual, path.name, options, lambda x: _records(x, path.name))
+    whole = isinstance(one, list) and len(set(map(type, one))) == 1  # and not one row, such as ["dull", 0]
+    return _records(one if one and (whole or (parts and path.suffix.lower() == ".json")) else values, path.name)
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    decoder = json.JSONDecoder()
+    end = 0
+    while True:
+        start = NOT_BLANK.search(text, end)
+        if not start:
+            return
+        value, end = decoder.raw_decode(text, start.start())
+        yield value
 
 
 def _is_records(value: Any) -> bool:
@@ -160,7 +155,8 @@ def _workbook(path: Path, options: ReadOptions) -> Table:
             _require_at_most(path.name, 0, sum(entry.file_size for entry in archive.infolist()))
     sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
     sheets = {title: sheet.set_axis(sheet.index + 1) for title, sheet in sheets.items() if not sheet.empty} or sheets
-    return _sheet(sheets, None, path.name, options, lambda x: _table(x, path.name, header_row=options.header_row))
+    usual = splits.usual(splits.among(sheets), options.role)
+    return _sheet(sheets, usual, path.name, options, lambda x: _table(x, path.name, header_row=options.header_row))
 
 
 def _sheet(sheets: dict, usual: str | None, name: str, options: ReadOptions, read: Callable[[Any], Table]) -> Table:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def items(cell: str) -> list[str] | None:
 
 def _key(label: str) -> str:
     """Return a label in normal form, so that 1, 1.0 and 1E+00 are the same label."""
-    label = label.strip().casefold()
+    label = unicodedata.normalize("NFC", label).strip().casefold()
     return f"{round(float(label.replace(',', '.')), 6) + 0.0:.15g}" if NUMBER.fullmatch(label) else label
 
 
@@ -47,8 +48,11 @@ def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, st
     keys = {value: _key(value) for value in dict.fromkeys(values)}
     numbers = {x for x in (*keys.values(), *given) if NUMBER.fullmatch(x) and (x != "-1" or given.get(x, x))}
     counted = {key.split()[0]: index for key, index in by_name.items() if re.match(r"\d+\b", key)}  # as in "4 stars"
+    padded = any(re.fullmatch(r"0\d+", value) for value in keys)
     if numbers <= counted.keys() and len(counted) == len(names):
         known = by_name | counted
+    elif padded and "0" not in numbers:  # 01, 02 and so on count from one, which ids do not
+        known = by_name
     elif numbers <= by_id.keys() or min(map(float, numbers)) == 0:
         known = by_name | by_id
     else:  # on a scale such as 1 to 5 or -1 to 1, the label 1 is no id
@@ -70,6 +74,16 @@ def is_left_out(value: str, mapping: Mapping[str, str | None]) -> bool:
     return any(target is None and _key(label) == _key(value) for label, target in mapping.items())
 
 
+def is_mapped(value: str, mapping: Mapping[str, str | None]) -> bool:
+    return _key(value) in map(_key, mapping)
+
+
+def left_out_note(count: int, total: str, labels: Sequence[str]) -> str:
+    """Return the sentence that says how many examples were left out for their labels. `total` is as in "80 rows"."""
+    listed = " or ".join(map(repr, labels[:10]))
+    return f"{count:,} of the {total} are left out of the score, because their label is {listed}."
+
+
 def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, str | None]:
     """Return the model's name for each of the file's labels, or a suggestion where the labels are not the model's."""
     found = lookup(values, names, mapping)
@@ -82,6 +96,10 @@ def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str
     if any(name is None and key not in chosen for key, name in offered.items()):
         suggested = zip(order, _suggestions(order, names, found), strict=True)
         offered |= {key: name for key, name in suggested if key not in chosen and not (chosen and offered[key])}
+    open_keys = [key for key, name in offered.items() if name is None and key not in chosen]
+    unused = [name for name in names if name not in offered.values()]
+    if len(order) == len(names) and len(open_keys) == len(unused) == 1:  # one label is left, and so is one class
+        offered[open_keys[0]] = unused[0]
     return {distinct[key]: name for key, name in offered.items()}
 
 
@@ -101,7 +119,9 @@ def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str |
     found = lookup(values, names, mapping)
     if unknown := [value for value, index in found.items() if index is None]:
         unknown.sort(key=lambda value: _key(value) in map(str, range(len(names))))  # name one that is no id
-        guess = offer([*values, *mapping], names, mapping)
+        offered = offer([*values, *mapping], names, mapping)
+        # The middle of a scale is rightly left out, but a word that is merely unknown is not.
+        guess = {x: name for x, name in offered.items() if name or NUMBER.fullmatch(x) or is_left_out(x, mapping)}
         choices = ", ".join(f"{index} or {name}" for index, name in enumerate(names[:12]))
         fix = f"Use {choices}, or map your labels to those under Data, with labels= or with --labels."
         fix += " A label that is mapped to None has its rows left out."

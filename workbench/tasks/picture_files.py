@@ -2,18 +2,24 @@
 
 import base64
 import io
+import re
 
+import numpy as np
+import pillow_heif
 from PIL import Image, ImageOps
 
 from workbench.core import WorkbenchError
 
 MAX_PIXELS, MAX_BYTES = 64_000_000, 200_000_000
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
+PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|heif|p[pg]m)$", re.I)
 THUMBNAIL = 96
+
+pillow_heif.register_heif_opener()
 
 
 class Unreadable(WorkbenchError):
-    """The file is damaged, or is in a format that Pillow lacks."""
+    """The file is damaged, is in a format that Pillow lacks, or holds numbers that are no shades."""
 
 
 def decode(name: str, content: bytes, at_least: int | None = None) -> Image.Image:
@@ -26,18 +32,30 @@ def decode(name: str, content: bytes, at_least: int | None = None) -> Image.Imag
         if at_least:
             picture.draft("RGB", (at_least, at_least))
         ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):  # 16 bits of grey, which a plain conversion would clip to white
-            picture = picture.convert("I").point(lambda value: value / 257)
+        if picture.mode == "F" or picture.mode.startswith("I"):
+            picture = _in_eight_bits(name, picture)
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture.convert("RGB")
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, ValueError, SyntaxError, EOFError):
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError):
         raise Unreadable(f"{name} cannot be read as a picture. Save it again as JPEG or PNG.") from None
+
+
+def _in_eight_bits(name: str, picture: Image.Image) -> Image.Image:
+    """Scale a grey picture of 16 bits, or of floats from 0 to 1. A plain conversion would make it white or black."""
+    values = np.asarray(picture)
+    white = 1 if picture.mode == "F" else 65535
+    wide_integers = picture.mode == "I" and picture.format == "TIFF"
+    if wide_integers or not 0 <= values.min() <= values.max() <= white:
+        kind = "signed or 32-bit integers" if wide_integers else "floats outside 0 to 1"
+        raise Unreadable(f"{name} holds {kind}, which have no fixed black and white. Save it with 8 or 16 bits.")
+    return Image.fromarray(np.round(values / white * 255).astype(np.uint8))
 
 
 def thumbnail(name: str, content: bytes) -> str:
     """Return a small JPEG of the picture, in base64."""
-    ImageOps.contain(decode(name, content, THUMBNAIL), (THUMBNAIL, THUMBNAIL)).save(file := io.BytesIO(), "JPEG")
+    file = io.BytesIO()
+    ImageOps.contain(decode(name, content, THUMBNAIL), (THUMBNAIL, THUMBNAIL)).save(file, "JPEG")
     return base64.b64encode(file.getvalue()).decode()

@@ -8,7 +8,7 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core.card import html_table
-from workbench.data import Preview, is_path, name_of
+from workbench.data import Preview, is_folder, is_path, name_of
 from workbench.pipeline.settings import READ_OPTIONS
 from workbench.tasks import TASKS
 from workbench.ui.activity import Activity
@@ -17,8 +17,11 @@ from workbench.ui.widgets import button, on_change, show, styled
 from workbench.ui.workspace import Workspace
 from workbench.workspace import Run
 
-ENCODINGS = ("cp1250", "cp1251", "cp1252", "cp1254", "mac_roman", "shift_jis", "gb18030")
+ENCODINGS = ("cp1252", "utf-16", "cp1250", "cp1251", "cp1254", "mac_roman", "shift_jis", "gb18030")
 NONE = ("none", "")
+LEAVE_OUT = "leave out"
+MAX_LISTED = 30
+"""With more classes than this, a class is found by typing part of its name."""
 
 
 class DataPanel(w.VBox):
@@ -61,21 +64,49 @@ class DataPanel(w.VBox):
         self.preview()
 
     def _show(self, found: Preview) -> None:
-        task, settings = TASKS[found.task], self._bench.settings
+        settings = self._bench.settings
         data = escape(f"{short_name(name_of(settings.data))}, read for {self._bench.model_name}")
         self.summary.value = f"<b>{data}.</b> {found.summary_html()}"
         self.rows.value = html_table(found.header, found.rows, found.pictures)
-        if settings.data is None or not found.columns:
-            return
-        sheet = w.Dropdown(options=found.sheets, description="Sheet")
-        if found.sheets and (settings.sheet or found.sheets[0]).casefold() != found.sheets[0].casefold():
+        is_table = settings.data is not None and not is_folder(settings.data) and "text" in found.columns
+        controls = self._sheet(found)
+        if is_table and is_path(settings.data):
+            controls.append(self._header_row(found))
+        if is_path(settings.data) or is_path(settings.calibration):
+            controls.append(self._encoding())
+        if is_table:
+            controls += self._roles(found)
+        elif found.label_sources:
+            controls.append(self._label_source(found))
+        self.columns.children = controls
+        labels = {} if settings.data is None else found.labels
+        self.labels.children = [_label_control(label, found) for label in labels]
+        on_change(self._map, *self.labels.children)
+        show(self.use, found.problem and any(labels.values()))
+
+    def _sheet(self, found: Preview) -> list[w.Widget]:
+        """Return the choice of a sheet or split, where there is one to make."""
+        if not found.sheets:
+            return []
+        sheet = w.Dropdown(options=found.sheets, description="Sheet" if "text" in found.columns else "Split")
+        if (self._bench.settings.sheet or found.sheets[0]).casefold() != found.sheets[0].casefold():
             sheet.value = None  # the chosen sheet is not in the file, so any of these is a change
-        encoding = w.Combobox(settings.encoding or "", options=ENCODINGS, description="Encoding")
-        encoding.placeholder, encoding.continuous_update = "UTF-8, or else cp1252", False
-        on_change(lambda: self._choose(encoding=encoding.value.strip() or None), encoding)
-        header = w.BoundedIntText(found.header_row, max=10**6, description="Header row", tooltip="0 if there is none")
         on_change(lambda: self._choose(sheet=sheet.value, header_row=None, columns=None, labels=None), sheet)
+        return [sheet] if len(found.sheets) > 1 or sheet.value is None else []
+
+    def _header_row(self, found: Preview) -> w.Widget:
+        header = w.BoundedIntText(found.header_row, max=10**6, description="Header row", tooltip="0 if there is none")
         on_change(lambda: self._choose(header_row=header.value, columns=None, labels=None), header)
+        return header
+
+    def _encoding(self) -> w.Widget:
+        named = self._bench.settings.encoding or ""
+        box = w.Combobox(named, options=ENCODINGS, description="Encoding", placeholder="UTF-8", continuous_update=False)
+        on_change(lambda: self._choose(encoding=box.value.strip() or None), box)
+        return box
+
+    def _roles(self, found: Preview) -> list[w.Widget]:
+        task = TASKS[found.task]
         titles = {"text": task.prompts[0].partition(" with")[0], "pair": task.prompts[1], "label": "Label"}
         options = [NONE, *((name, name) for name in found.header)]
         roles = {
@@ -84,15 +115,37 @@ class DataPanel(w.VBox):
             if title and (role != "label" or task.label_column)
         }
         on_change(lambda: self._choose(columns={role: x.value or None for role, x in roles.items()}), *roles.values())
-        sheets = [sheet] * (len(found.sheets) > 1 or (bool(found.sheets) and sheet.value is None))
-        self.columns.children = sheets + [header, encoding] * is_path(settings.data) + [*roles.values()]
-        options = [("leave out", ""), *((name, name) for name in found.model_labels)]
-        self.labels.children = [
-            w.Dropdown(options=options, value=name or "", description=label, tooltip=f"Read {label} as")
-            for label, name in found.labels.items()
-        ]
-        on_change(self._map, *self.labels.children)
-        show(self.use, self.labels.children and found.problem)
+        return list(roles.values())
+
+    def _label_source(self, found: Preview) -> w.Widget:
+        """Return the choice of where pictures' labels come from. With none, their subfolders are ignored."""
+        options = [NONE, *((name, name) for name in found.label_sources)]
+        chosen = (found.columns["label"] or "") if found.columns else None
+        source = w.Dropdown(options=options, value=chosen, description="Label")
+        on_change(lambda: self._choose(columns={"label": source.value or None}, labels=None), source)
+        return source
 
     def _map(self) -> None:
-        self._choose(labels={x.description: x.value or None for x in self.labels.children})
+        """Use the mapping as it is shown. A label that the user has not answered for is asked for again."""
+        mapping: dict[str, str | None] = {}
+        for control in self.labels.children:
+            if isinstance(control, w.Dropdown) and control.value is not None:
+                mapping[control.description] = control.value or None
+            elif control.value:
+                mapping[control.description] = None if control.value == LEAVE_OUT else control.value
+        self._choose(labels=mapping)
+
+
+def _label_control(label: str, found: Preview) -> w.Widget:
+    """Return the choice of a class for one of the user's labels. It is blank until there is an answer."""
+    name = found.labels[label]
+    left_out = label in found.left_out
+    words = {"description": label, "tooltip": f"Read {label} as"}
+    if len(found.model_labels) > MAX_LISTED:
+        typed = LEAVE_OUT if left_out else name or ""
+        classes = [LEAVE_OUT, *found.model_labels]
+        return w.Combobox(
+            typed, options=classes, ensure_option=True, continuous_update=False, placeholder="Type a class", **words
+        )
+    options = [(LEAVE_OUT, ""), *((each, each) for each in found.model_labels)]
+    return w.Dropdown(options=options, value="" if left_out else name, **words)
