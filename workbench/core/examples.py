@@ -1,5 +1,6 @@
 """The examples that a model is scored or calibrated on."""
 
+import os
 import random
 import zlib
 from collections.abc import Iterator, Sequence
@@ -54,7 +55,11 @@ class Examples(Record):
 
     @classmethod
     def load(cls, path: Path) -> "Examples":
-        return cls.model_validate_json(path.read_bytes())
+        """Return the examples in a file. A folder that it names by a relative path is found from the file's own."""
+        examples = cls.model_validate_json(path.read_bytes())
+        if examples.folder is None:
+            return examples
+        return examples.model_copy(update={"folder": Path(os.path.normpath(path.parent.resolve() / examples.folder))})
 
     def shown(self, index: int) -> str:
         return " | ".join(column[index][:1000] for column in (self.texts, self.pairs) if column)
@@ -62,9 +67,12 @@ class Examples(Record):
     def files(self) -> Iterator[tuple[str, bytes]]:
         """Yield the name and the content of each example's file."""
         assert self.folder and self.checksums
+        if not self.folder.exists():
+            raise WorkbenchError(f"{self.folder} is no longer there. Give its files as data, and run again.")
         with opened(self.folder) as folder:
             for name, checksum in zip(self.texts, self.checksums, strict=True):
-                if name not in folder.files or zlib.crc32(content := folder.files[name].read_bytes()) != checksum:
+                content = folder.files[name].read_bytes() if name in folder.files else None
+                if content is None or zlib.crc32(content) != checksum:
                     raise WorkbenchError(
                         f"{name} in {self.folder} has changed since it was read. Run the recipe again."
                     )

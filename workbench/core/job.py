@@ -3,13 +3,20 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from workbench.core.errors import Finding
 from workbench.core.examples import SUFFIX
 from workbench.core.record import Record
 
 SAMPLE, EXAMPLE = "bundled sample", "example inputs"
 """The names of the rows that are used when the user gives no data."""
-DERIVED = "derived"
+DERIVED, SET_ASIDE, TRAINING = "derived", "set-aside", "training"
+"""The parts for calibration rows that come from the data: the scored rows' own texts, a share that is not scored,
+and the training split."""
+FITTING, CHOOSING, REPORTING = "fitting", "choosing", "reporting"
+"""The parts of a search's three sets."""
+GIVEN = "given"
 
 
 class Source(Record):
@@ -55,8 +62,9 @@ class Rows(Record):
     queries: int = 0
     """How many queries search the rows, where those are documents."""
     part: str | None = None
-    """Set if no user file holds exactly these rows: the name of a search's split, or "given" for data in memory,
-    or "derived" for calibration rows that were taken from the data."""
+    """Set if no user file gives these rows. It is GIVEN for data in memory, or one of the parts above."""
+    whole: str | None = Field(default=None, exclude_if=lambda whole: whole is None)
+    """The digest of all the data's rows, where these are what is left after some were set aside to fit on."""
     options: dict[str, Any] = {}
     """The columns, labels and max_rows that they were read with."""
 
@@ -67,11 +75,17 @@ class Rows(Record):
     def path(self, workspace: Path) -> Path:
         return workspace / "examples" / f"{self.digest}{SUFFIX}"
 
+    def undivided(self) -> "Rows":
+        """Return the rows that stand for all of the data, before any were set aside. The counts stay these rows'."""
+        return self.model_copy(update={"digest": self.whole, "whole": None}) if self.whole else self
+
     def file(self, workspace: Path) -> str | None:
-        """Return a file that gives these rows as `data=`, or None if they are the default."""
-        if self.part and self.part != DERIVED:
-            return str(self.path(workspace))
-        return None if self.part or self.name in (SAMPLE, EXAMPLE) else self.name
+        """Return the file to give as `data=` or `calibration=` for these rows, or None if they come by default."""
+        if self.part in (DERIVED, SET_ASIDE, TRAINING):
+            return None
+        if self.part:
+            return str(self.undivided().path(workspace))
+        return None if self.name in (SAMPLE, EXAMPLE) else self.name
 
 
 class OwnMetric(Record):

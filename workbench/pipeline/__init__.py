@@ -7,12 +7,14 @@ from functools import partial
 from importlib import import_module
 
 from workbench.core import Job, Recipe, StageFailed, Trial
+from workbench.core.examples import SUFFIX
 from workbench.doctor import messages, outcomes
 from workbench.engine import WORKERS, digest, machine
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.generating import verify_cache
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
+from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.timing import measure_latency
 from workbench.pipeline.transforms import prune
 from workbench.workspace import Run, Session
@@ -42,13 +44,14 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
 
 def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
     """Return the stored run of this job and recipe, or else make one. A stage that fails gives a run too."""
+    job = kept_apart(session, job, recipe)
     run = new_run(job, recipe, trials)
     while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
         run = run.replace(id=digest(run.id)[:12])
     for stored in session.store.runs():
         usable = stored.ok and not stored.untrusted and not stored.lacks_weights
         if usable and (stored.id == run.id or (not trials and _same(stored, run))):
-            return stored
+            return _with_present_names(session, stored, job)
     start = time.perf_counter()
     try:
         for known in stages(session, run):
@@ -76,6 +79,19 @@ def _same(stored: Run, asked: Run) -> bool:
     """Return whether a stored run is the one asked for, though its recipe now has the automatic choices filled in."""
     jobs = [digest(run.job.model_copy(update={"notes": ()})) for run in (stored, asked)]
     return (stored.recipe, stored.environment) == (asked.recipe, asked.environment) and jobs[0] == jobs[1]
+
+
+def _with_present_names(session: Session, stored: Run, asked: Job) -> Run:
+    """Return the stored run with the names by which its model and data now go. Their content is the same."""
+    job = stored.job.model_copy(update={"model": asked.model})
+    findings = stored.findings
+    pairs = [(job.data, asked.data), (job.calibration, asked.calibration)]
+    # A search's rows, or rows that are given back as the workspace's own file, keep the names that they had.
+    from_user = all(old.part == new.part and not new.name.endswith(SUFFIX) for old, new in pairs)
+    if from_user and any(old.name != new.name for old, new in pairs):
+        findings = (*asked.notes, *(finding for finding in findings if finding not in job.notes))
+        job = job.model_copy(update={"data": asked.data, "calibration": asked.calibration, "notes": asked.notes})
+    return stored if job == stored.job else session.store.update(stored.replace(job=job, findings=findings))
 
 
 def warm_up(torch: bool) -> None:

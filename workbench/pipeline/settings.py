@@ -3,17 +3,21 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workbench import data
-from workbench.core import Finding, Job, Source, StageFailed, WorkbenchError
+from workbench.core import Examples, Job, Recipe, Rows, Source, StageFailed, WorkbenchError
+from workbench.core.job import DERIVED, EXAMPLE, FITTING, SAMPLE, SET_ASIDE, TRAINING
 from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
 from workbench.measure import own_metric
 from workbench.models import hub, live
+from workbench.pipeline.rows import kept_apart
+from workbench.pipeline.search import rows as search_rows
 from workbench.tasks import ANY_MODEL, MODULE_WITH_DATA, TASKS, Task, find_task, read_config, saved_config, task_name
 from workbench.workspace import Session
 
@@ -139,17 +143,40 @@ class Settings:
             raise WorkbenchError(f"{model.name} is scored on tensors, so there is no data to show.")
         return sources.preview(session, self.data, self.read_options(model, task))
 
+    def alone(self, task: Task) -> Data:
+        """Return the one set of rows that the user gave, or None if there are two sets or the sample is scored."""
+        if self.data is None:
+            return self.calibration if task is MODULE_WITH_DATA else None  # a module has no sample to score
+        return self.data if self.calibration is None or data.is_same(self.data, self.calibration) else None
+
     def job(self, session: Session) -> Job:
         """Return what a run is made from, with the model found and the data read."""
-        model, task = self._model(session)
-        scored = self.calibration if self.data is None and task is MODULE_WITH_DATA else self.data
-        rows, notes = sources.rows(session, self.replayed(scored), options := self.read_options(model, task))
-        derive = self.calibration is None and self.data is not None
-        calibration, more = sources.calibration_from(session, rows, task) if derive else None, list[Finding]()
-        if calibration is None:
-            calibration, more = sources.rows(
-                session, self.replayed(self.calibration), self.read_options(model, task, "calibration")
-            )
+        return self._job(session, *self._model(session))
+
+    def _job(self, session: Session, model: Source, task: Task) -> Job:
+        options = self.read_options(model, task)
+        fitting = self.read_options(model, task, "calibration")
+        alone = self.alone(task)
+        if not task.reads_data:
+            rows = sources.keep(session, EXAMPLE, Examples(texts=[]))
+            calibration = rows
+            notes = []
+        else:
+            scored = self.replayed(self.data if alone is None else alone)
+            found = sources.examples(session, scored, options)
+            rows = sources.keep_given(session, scored, found.examples)
+            notes = list(found.notes)
+            if alone is None:
+                given = self.replayed(self.calibration)
+                fitted = sources.examples(session, given, fitting)
+                calibration = sources.keep_given(session, given, fitted.examples)
+                notes += fitted.notes
+            elif found.training_split:
+                fitted = sources.examples(session, alone, self.training_options(fitting, found.training_split))
+                calibration = sources.keep(session, rows.name, fitted.examples, TRAINING)
+                notes += [note for note in fitted.notes if note not in notes]
+            else:
+                calibration = sources.calibration_from(session, rows, task)
         chosen = {name for name in READ_OPTIONS if getattr(self, name) not in (None, {})}
         return Job(
             model=model,
@@ -159,9 +186,13 @@ class Settings:
             batch_size=self.batch_size,
             length=self.length,
             threads=self.threads or machine.cpu_count(),
-            notes=(*notes, *more),
+            notes=tuple(notes),
             metric=own_metric.identify(self.metric),
         )
+
+    def training_options(self, options: ReadOptions, split: str) -> ReadOptions:
+        """Return the options that read the data's training split, which is laid out as the scored one is."""
+        return options.model_copy(update={"sheet": split, "header_row": self.header_row})
 
     def _task(self, session: Session, model: Source) -> Task:
         if model.kind == "checkpoint":
@@ -210,15 +241,67 @@ class Settings:
             return task
 
     def job_of(self, session: Session, job: Job) -> Job:
-        """Return an earlier run's job with its model found again, or raise an error if the model has changed."""
-        job = job.model_copy(update={"metric": own_metric.identify(self.metric)})  # a stored run's function is gone
-        if not job.model.on_disk:  # only a pickle that was made here is ever loaded
-            if (job.model.fingerprint, job.model.folder) in SNAPSHOTS and job.model.folder.exists():
-                return job
-            raise WorkbenchError(f"This run's {job.model.name} is no longer at hand. Run the recipe on it again.")
-        model = self._found_again(session, job.model, self.model, weights=True)
-        tokenizer = job.model.tokenizer and self._found_again(session, job.model.tokenizer, self.tokenizer, False)
-        return job.model_copy(update={"model": model.model_copy(update={"tokenizer": tokenizer})})
+        """Return an earlier run's job with its model and rows found again, or raise an error if the model has changed.
+
+        Rows that cannot be found are no error here, since some work needs none.
+        """
+        metric = own_metric.identify(self.metric)  # a stored run's function is gone
+        job = job.model_copy(update={"model": self.model_of(session, job.model), "metric": metric})
+        task = TASKS[job.task]
+        if not task.reads_data:
+            return job
+        both = (job.data, job.calibration)
+        is_absent = not all(sources.is_at_hand(session, rows, task) for rows in (*both, job.data.undivided()))
+        if is_absent or any(map(_is_renamed, both)):
+            with suppress(WorkbenchError, StageFailed):  # the bench's present data may be for another model
+                return self._as_read_for(job)._with_rows_read_again(session, job)
+        return job
+
+    def model_of(self, session: Session, source: Source) -> Source:
+        """Return an earlier run's model where it now is, or raise an error if it has changed."""
+        if not source.on_disk:  # only a pickle that was made here is ever loaded
+            if (source.fingerprint, source.folder) in SNAPSHOTS and source.folder.exists():
+                return source
+            raise WorkbenchError(f"This run's {source.name} is no longer at hand. Run the recipe on it again.")
+        model = self._found_again(session, source, self.model, weights=True)
+        tokenizer = source.tokenizer and self._found_again(session, source.tokenizer, self.tokenizer, False)
+        return model.model_copy(update={"tokenizer": tokenizer})
+
+    def _as_read_for(self, job: Job) -> "Settings":
+        """Return settings that read the bench's present data in the way that this job's was read."""
+        options = {name: job.data.options.get(name, getattr(self, name)) for name in READ_OPTIONS}
+        from_data = job.calibration.part in (DERIVED, SET_ASIDE, TRAINING) or job.calibration.name == SAMPLE
+        given = None if job.data.name == SAMPLE else self.data
+        calibration = None if from_data and self.data is not None else self.calibration
+        return replace(self, data=given, calibration=calibration, **options)
+
+    def _with_rows_read_again(self, session: Session, job: Job) -> Job:
+        """Put the job's rows back in the workspace if this data gives them, and return it with the data's names."""
+        task = TASKS[job.task]
+        if live.is_module(self.model) != (task is MODULE_WITH_DATA):
+            return job
+        if self.data is None and self.calibration is None and SAMPLE not in (job.data.name, job.calibration.name):
+            return job
+        self.check()
+        present = self._job(session, job.model, task)
+        # The rows are divided by a fixed seed, so doing it again for each kind of recipe writes the same files.
+        divisions = [kept_apart(session, present, Recipe())]
+        if job.data.whole or job.calibration.part == SET_ASIDE:
+            divisions.append(kept_apart(session, present, search_rows.FITTED))
+        if job.calibration.part == FITTING:
+            search_rows.keep_again(session, self, present, job)
+            return job
+        same = next((x for x in divisions if x.data.undivided().digest == job.data.undivided().digest), None)
+        if same is None or not any(map(_is_renamed, (job.data, job.calibration))):
+            return job
+        if job.calibration.digest not in (x.calibration.digest for x in (present, *divisions)):
+            return job
+        calibration = job.calibration
+        if calibration.name != SAMPLE:
+            calibration = calibration.model_copy(update={"name": present.calibration.name})
+        rows = job.data.model_copy(update={name: getattr(same.data, name) for name in ("name", "part", "options")})
+        notes = (*present.notes, *(note for note in job.notes if note.code != "data"))
+        return job.model_copy(update={"data": rows, "calibration": calibration, "notes": notes})
 
     def _found_again(self, session: Session, source: Source, current: Any, weights: bool) -> Source:
         """Return a source with the same contents: where it was, where the bench's `current` one is, or by its name."""
@@ -236,3 +319,8 @@ class Settings:
         ):
             return found
         raise WorkbenchError(f"{source.name} has changed since this run was made. Run the recipe again.")
+
+
+def _is_renamed(rows: Rows) -> bool:
+    """Return whether the rows were read from a file that is no longer there under that name."""
+    return rows.part is None and rows.name != SAMPLE and not Path(rows.name).expanduser().exists()

@@ -45,6 +45,14 @@ def with_candidates(examples: Examples) -> Examples:
     return examples.model_copy(update={"queries": queries})
 
 
+def with_remaining_queries(examples: Examples) -> Examples:
+    """Return a collection from which documents were taken, without the queries that were cut from those."""
+    remaining = set(examples.ids or ())
+    queries = [query for query in examples.queries if query.source in remaining]
+    examples = examples.model_copy(update={"queries": queries})
+    return with_candidates(examples) if any(query.candidates for query in queries) else examples
+
+
 def sampled(examples: Examples, queries: Sequence[Query], limit: int) -> Examples:
     """Return about `limit` documents at most, with as many of the queries as have their judged documents among them.
 

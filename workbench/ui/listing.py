@@ -24,7 +24,9 @@ def difference(run: Run, other: Run) -> str | None:
         return "no result"
     if (run.job.model.fingerprint, run.job.task) != (other.job.model.fingerprint, other.job.task):
         return "another model"
-    if run.job.data.digest != other.job.data.digest and all(trial.run_id != run.id for trial in other.trials):
+    # A run that set rows aside shares a plot with one that did not, since each is placed by its own drop.
+    same_data = run.job.data.undivided().digest == other.job.data.undivided().digest
+    if not same_data and all(trial.run_id != run.id for trial in other.trials):
         return "other data"
     if run.job.metric != other.job.metric or (
         run.quality and other.quality and run.quality.metric != other.quality.metric

@@ -1,18 +1,22 @@
 """A search fits on one set of rows, chooses on a second, and reports on a third."""
 
 import random
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from workbench import data
-from workbench.core import Examples, Finding, Job, WorkbenchError
+from workbench.core import Examples, Finding, Job, Recipe, Rows, WorkbenchError
+from workbench.core.job import CHOOSING, FITTING, REPORTING, TRAINING
 from workbench.data import sources
-from workbench.pipeline.settings import Settings
+from workbench.data.parts import distinct, stratified, without
+from workbench.pipeline.rows import IN_BOTH, kept_apart
 from workbench.tasks import TASKS, collection
 from workbench.workspace import Session
 
+if TYPE_CHECKING:
+    from workbench.pipeline.settings import Settings
+
+FITTED = Recipe(quantize="int8-static")
+"""It stands for every recipe that is fitted on rows of the user's own."""
 MAX_CHARACTERS = 300_000
 """The most text that each trial is scored on, or long rows would leave no time for a second trial."""
 MAX_TRIAL_DOCUMENTS, MAX_TRIAL_PAIRS = 2000, 1200
@@ -21,37 +25,16 @@ PREDICTED_PER_SECOND = 40
 MIN_ROWS = 12
 
 
-def stratified(examples: Examples, counts: Sequence[int]) -> list[Examples]:
-    """Return parts of these sizes and then the rest, each with the labels in like proportion. The seed is fixed."""
-    by_label = defaultdict(list)
-    for index in range(len(examples.texts)):
-        by_label[examples.labels[index] if examples.labels and isinstance(examples.labels[0], int) else 0].append(index)
-    rng = random.Random(0)
-    place: dict[int, float] = {}
-    for indices in by_label.values():
-        rng.shuffle(indices)
-        place |= {index: (rank + 0.5) / len(indices) for rank, index in enumerate(indices)}
-    order, parts = sorted(place, key=place.__getitem__), []
-    for count in counts:
-        parts.append(examples.take(order[:count]))
-        order = order[count:]
-    return [*parts, examples.take(order)]
+class Pool(NamedTuple):
+    """The rows that a search may fit and choose on, and the others that it reports on."""
+
+    name: str
+    examples: Examples
+    reported: Rows
+    notes: list[Finding]
 
 
-def distinct(examples: Examples, avoid: Examples | None = None) -> Examples:
-    """Return each text once, leaving out those in `avoid`, so that no row is in two sets."""
-
-    def keys(rows: Examples) -> list[Any]:
-        if rows.checksums:
-            return rows.checksums
-        pairs = rows.pairs or [""] * len(rows.texts)
-        return [(text.casefold(), pair.casefold()) for text, pair in zip(rows.texts, pairs, strict=True)]
-
-    first = {key: index for index, key in reversed(list(enumerate(keys(examples))))}
-    return examples.take(sorted(first[key] for key in first.keys() - set(keys(avoid) if avoid else ())))
-
-
-def split(session: Session, settings: Settings, max_drop: float, seconds: float) -> tuple[Job, Job]:
+def split(session: Session, settings: "Settings", max_drop: float, seconds: float) -> tuple[Job, Job]:
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     if not (task := TASKS[job.task]).reads_data:
@@ -60,29 +43,7 @@ def split(session: Session, settings: Settings, max_drop: float, seconds: float)
         return job, job.model_copy(update={"notes": (*job.notes, note)})
     if job.data.queries:
         return _split_queries(session, job, max_drop)
-    options, notes = settings.read_options(job.model, task), list(job.notes)
-    given = [each for each in (settings.data, settings.calibration) if each is not None]
-    whole = {"max_rows": 100_000 if task.trial_rows > 1000 else options.max_rows + task.most_rows}
-    if len({Path(each).expanduser().resolve() if data.is_path(each) else id(each) for each in given}) == 1:
-        name, pool = (
-            data.name_of(given[0]),
-            sources.examples(session, settings.replayed(given[0]), options.model_copy(update=whole))[0],
-        )
-        pool = distinct(pool)
-        report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
-        reported = session.store.keep(name, report, "reporting")
-    else:
-        name, reported, options = job.calibration.name, job.data, settings.read_options(job.model, task, "calibration")
-        try:
-            pool = sources.examples(
-                session, settings.replayed(settings.calibration), options.model_copy(update={"labelled": True})
-            )[0]
-        except WorkbenchError as error:  # the file itself was read above, so its labels are at fault
-            pool = sources.examples(session, settings.replayed(settings.calibration), options)[0]
-            notes.append(Finding.warning("data", f"Labels were ignored. {error}"))
-        pool = distinct(pool, avoid=Examples.load(session.store.path_of(job.data)))
-        if task.needs_pair and not pool.pairs:
-            raise WorkbenchError(f"A search scores its trials on {name}, so that needs the same columns as the data.")
+    name, pool, reported, notes = _pool(session, settings, job)
     if len(pool.texts) < MIN_ROWS:
         raise WorkbenchError(
             f"{name} leaves {len(pool.texts)} distinct rows to fit and choose on, apart from those reported on. "
@@ -94,10 +55,11 @@ def split(session: Session, settings: Settings, max_drop: float, seconds: float)
         whole_report = session.file_of(reported).load()
         count = max(MIN_ROWS, int(affordable * reported.count / sum(map(len, whole_report.texts))))
         if count < reported.count:
-            reported = session.store.keep(reported.name, whole_report.shuffled(count), "reporting")
+            reported = sources.keep(session, reported.name, whole_report.shuffled(count), REPORTING)
     most = min(task.trial_rows, settings.max_rows or task.trial_rows, max(MIN_ROWS, int(affordable / characters)))
     choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
-    fitted, chosen = session.store.keep(name, fit, "fitting"), session.store.keep(name, choose, "choosing")
+    fitted = sources.keep(session, name, fit, FITTING)
+    chosen = sources.keep(session, name, choose, CHOOSING)
 
     counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
     if not (chosen.labelled or task.answers_per_row > 1):
@@ -113,16 +75,68 @@ def split(session: Session, settings: Settings, max_drop: float, seconds: float)
     return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})
 
 
+def keep_again(session: Session, settings: "Settings", present: Job, stored: Job) -> None:
+    """Divide the present data into sets of the sizes that a stored run's search had, which gives its rows back."""
+    if present.data.queries:
+        _split_queries(session, present, max_drop=1)
+        return
+    name, pool, reported, _ = _pool(session, settings, present)
+    for part in stratified(pool, [len(pool.texts) - stored.calibration.count]):
+        sources.keep(session, name, part)
+    if stored.data.part == REPORTING and stored.data.count < reported.count:
+        sources.keep(session, name, session.file_of(reported).load().shuffled(stored.data.count))
+
+
+def _pool(session: Session, settings: "Settings", job: Job) -> Pool:
+    task = TASKS[job.task]
+    notes = list(job.notes)
+    options = settings.read_options(job.model, task)
+    only = settings.calibration if settings.data is None else settings.alone(task)
+    if only is not None and job.calibration.part != TRAINING:
+        limit = 100_000 if task.trial_rows > 1000 else options.max_rows + task.most_rows
+        whole = sources.examples(session, settings.replayed(only), options.model_copy(update={"max_rows": limit}))
+        pool = distinct(whole.examples)
+        report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
+        name = data.name_of(only)
+        return Pool(name, pool, sources.keep(session, name, report, REPORTING), notes)
+
+    name = job.calibration.name
+    given = settings.replayed(settings.calibration)
+    fitting = settings.read_options(job.model, task, "calibration")
+    if job.calibration.part == TRAINING:
+        given = only
+        training = sources.examples(session, only, options).training_split
+        assert training
+        fitting = settings.training_options(fitting, training)
+        notes.append(Finding.info("search", f"The search fitted and chose on the split {training}."))
+    try:
+        pool = sources.examples(session, given, fitting.model_copy(update={"labelled": True})).examples
+    except WorkbenchError as error:  # the file itself was read for the job, so its labels are at fault
+        pool = sources.examples(session, given, fitting).examples
+        notes.append(Finding.warning("data", f"Labels were ignored. {error}"))
+    apart = without(pool, session.file_of(job.data).load())
+    shared = len(pool.texts) - len(apart.texts)
+    if shared:
+        message = f"{shared:,} of the {len(pool.texts):,} calibration rows are also reported on, so they were removed."
+        notes.append(Finding.info(IN_BOTH, message))
+    pool = distinct(apart)
+    if task.needs_pair and not pool.pairs:
+        raise WorkbenchError(f"A search scores its trials on {name}, so that needs the same columns as the data.")
+    return Pool(name, pool, job.data, notes)
+
+
 def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Job]:
     """Choose on half of the queries and report on the others. Fitting sees documents alone."""
+    job = kept_apart(session, job, FITTED)
+    job = job.model_copy(update={"calibration": job.calibration.model_copy(update={"part": FITTING})})
     whole = session.file_of(job.data).load()
     if len(whole.queries) < 2:
         raise WorkbenchError("A search chooses on some queries and reports on others, so it needs at least two.")
     queries = random.Random(0).sample(whole.queries, len(whole.queries))
     count = min(len(queries) // 2, MAX_TRIAL_PAIRS // max(1, len(queries[0].candidates)))
     most = len(whole.texts) if queries[0].candidates else MAX_TRIAL_DOCUMENTS
-    chosen = session.store.keep(job.data.name, collection.sampled(whole, queries[:count], most), "choosing")
-    reported = session.store.keep(job.data.name, whole.model_copy(update={"queries": queries[count:]}), "reporting")
+    chosen = sources.keep(session, job.data.name, collection.sampled(whole, queries[:count], most), CHOOSING)
+    reported = sources.keep(session, job.data.name, whole.model_copy(update={"queries": queries[count:]}), REPORTING)
     counts = f"Chosen on {chosen.queries:,} queries and reported on {reported.queries:,} others. None was fitted on."
     notes = [Finding.info("search", counts)]
     if not whole.labelled:
