@@ -38,7 +38,8 @@ def test_a_resnet_is_kept_in_integers_scored_tried_and_saved(open_bench, tmp_pat
     bench = open_bench(tmp_path / "model", data=by_class(tmp_path / "data", labels))
     dynamic = bench.run(DYNAMIC)
     run = bench.apply(dynamic, tiny.finding(dynamic.findings, "not-smaller"))
-    assert (run.recipe.quantize, run.job.task, run.quality.baseline) == ("int8-static", "image-classification", 75)
+    assert (dynamic.job.task, dynamic.quality.rows, dynamic.quality.baseline) == ("image-classification", 36, 75)
+    assert (run.recipe.quantize, run.quality.rows, run.job.calibration.count) == ("int8-static", 18, 18)
     assert run.quality.divergence < 0.1
     assert "1 \u00d7 3 \u00d7 32 \u00d7 32 pixel values" in str(run)
     options = onnxruntime.SessionOptions()
@@ -99,7 +100,7 @@ def test_a_module_takes_tensors_and_loaders_and_is_never_fitted_on_noise(open_be
     labels[:9] = (labels[:9] + 1) % 20
     assert tiny.troubles(open_bench(model, example_inputs=noise).run(STATIC).findings) == ["no-calibration"]
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(PIXELS, labels), 5, shuffle=True)
-    bench = open_bench(model, example_inputs=noise, data=loader, calibration=(x for x in PIXELS.split(7)))
+    bench = open_bench(model, example_inputs=noise, data=loader, calibration=(x for x in PIXELS.flip(-1).split(7)))
     run = bench.run(STATIC)
     assert (run.quality.metric, run.quality.rows, run.quality.baseline) == ("accuracy", 36, 75)
     assert (run.latency.shape, run.quality.divergence < 0.1) == ("1 \u00d7 3 \u00d7 32 \u00d7 32", True)
