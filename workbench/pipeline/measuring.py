@@ -10,7 +10,7 @@ import numpy as np
 from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, StageFailed
 from workbench.core.job import SAMPLE
 from workbench.core.progress import in_lanes
-from workbench.doctor import outcomes
+from workbench.doctor import expectations, outcomes
 from workbench.engine import Output, machine, stage
 from workbench.measure import own_metric, quality, size
 from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
@@ -21,6 +21,7 @@ from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import Target, Written
 from workbench.tasks import Encoded, ModelFiles, Task
 from workbench.workspace import Run, Session
+from workbench.workspace.made_up_cases import made_up_case
 
 FLOAT_NOISE = 1e-5
 MANY_LAYERS = 200
@@ -71,6 +72,8 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     score_file = score.using(torch=model.target.needs_torch)
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
+    if not job.model.on_disk:
+        run = _with_made_up_cases(session, model, built, scored, run)
     run = run.with_findings(*outcomes.rows_used(job, model.recipe))
     if job.metric:
         session.listener(own_metric.STAGE, None)
@@ -80,12 +83,22 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     return run.with_findings(*data.findings, *scored.findings, *outcomes.batch_dependent(run, scored.batch_dependence))
 
 
+def _with_made_up_cases(session: Session, model: Model, built: Written, scored: Output, run: Run) -> Run:
+    """Give a module's run other cases to keep, since those that it was verified on are the user's example inputs."""
+    make_up = make_up_cases.using(torch=model.target.needs_torch)
+    cases = make_up(session, model.target, built, scored, model.job.threads).folder / CASES
+    if not cases.exists():
+        return run
+    sources = tuple(cases if path.name == CASES else path for path in run.sources)
+    return run.replace(sources=sources, made_up_cases=True)
+
+
 def explain_shortfalls(session: Session, model: Model, built: Written, run: Run) -> Run:
     """Look for the cause where the run loses quality or gains no speed."""
     was_cut = bool(model.recipe.lengths and fitted_to_shape(session, model, model.data).findings)
-    if outcomes.loses_quality(run) and was_cut:
+    if expectations.loses_quality(run) and was_cut:
         run = run.with_findings(outcomes.lost_to_length(run))
-    elif outcomes.loses_quality(run):
+    elif expectations.loses_quality(run):
         layers: list[Layer] = []
         few_pictures = model.task.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
         too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
@@ -161,6 +174,17 @@ def score(
     )
     findings = (*scored.findings, *outcomes.no_signal(scored.quality, constant))
     return Scores(quality=scored.quality, changes=tuple(scored.changes), findings=findings, batch_dependence=change)
+
+
+@stage("Making up cases", per_cpu=True)
+def make_up_cases(out: Path, target: Target, built: Written, scored: Output, threads: int) -> Output:
+    """Write the file's answers to made-up inputs of the verified shapes. If it takes none, nothing is written."""
+    run = target.load(built.folder, threads)
+    attempts = (made_up_case(run, batch) for batch, _ in each_case(scored.folder / CASES))
+    cases = list(filter(None, attempts))
+    if cases:
+        save_cases(out / CASES, cases)
+    return Output()
 
 
 @stage("Scoring the original")

@@ -9,7 +9,7 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core import Listener, Recipe, WorkbenchError
-from workbench.core.card import figures_html, html_table
+from workbench.core.card import figures_html, html_table, warnings_html
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
 from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows, trials_table
@@ -90,7 +90,7 @@ class Results(w.VBox):
         self.details.layout.max_height = "84px" if run and run.ok else "280px"
         self.table.layout.order = "0" if run and run.ok else "1"  # a failure's reason comes first
         deleted = f"<b>Deleted {escape(', '.join(x.name for x in self._deleted))}.</b> Undo brings it back."
-        self.headline.value = figures_html(run) if run else deleted if self._deleted else WELCOME
+        self.headline.value = warnings_html(run) + figures_html(run) if run else deleted if self._deleted else WELCOME
         self.plot.value = self.unplotted.value = ""
         if run and run.ok:
             chosen = [other for other in self.runs if other.ok and (not ticked or other in ticked or other is run)]
@@ -135,8 +135,11 @@ class Results(w.VBox):
         return "It was timed again."
 
     def _pack(self, layout: str) -> None:
-        if run := self.current:
-            self.download.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
+        """Deliver through the button that was pressed, because only that one is waiting for a file."""
+        control = self.for_hub if layout == "hub" else self.download
+        run = self.current
+        if run:
+            control.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
 
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
@@ -149,8 +152,8 @@ def _zip(run: Run, layout: str, folder: Path, progress: Listener) -> Path:
     folder.mkdir(exist_ok=True)
     for earlier in folder.glob("model-*.zip"):
         earlier.unlink()
-    path, files = folder / f"model-{run.id}.zip", saved_folder.contents(run, layout)
-    with zipfile.ZipFile(path, "w") as archive:
+    path = folder / f"model-{run.id}.zip"
+    with saved_folder.contents(run, layout) as files, zipfile.ZipFile(path, "w") as archive:
         for index, (name, content) in enumerate(files.items()):
             progress("Packing the download", index / len(files))
             if isinstance(content, Path):
