@@ -158,7 +158,7 @@ def test_folders_zips_and_metadata_give_the_same_labels_and_name_what_is_unreada
         (folder / junk).write_bytes(CAT.read_bytes()[:2000])
     examples, notes = read(folder, OPTIONS)
     assert examples.labels == [1, 0, 0]
-    assert "1 of the 4 pictures were skipped. tabby/cut.jpg cannot be read" in notes[0].message
+    assert "1 of the 4 pictures were skipped: tabby/cut.jpg cannot be read" in notes[0].message
     zipped = read(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "pets"), OPTIONS)[0]
     (folder / "Metadata.csv").write_text(
         "My pets;\n\nLabel;File_Name\n0;00.png\n1;tabby\\01.PNG\n1;02.PNG\n1;gone.jpg\n"

@@ -45,7 +45,7 @@ def find(folder: Folder, options: ReadOptions) -> Layout:
             outside += [name for name in _below(pictures, place) if not name.startswith(inner)]
             place = inner
     if outside:
-        notes.append(f"{len(outside):,} pictures lie apart from the others and were skipped, such as {outside[0]}.")
+        notes.append(f"{len(outside):,} pictures lie apart from the others and were skipped, such as {outside[0]!r}.")
     return Layout(place, _below(pictures, place), found, notes)
 
 

@@ -143,7 +143,7 @@ def _readable(folder: Folder, examples: Examples) -> tuple[Examples, list[str]]:
             causes.append(str(error))
     listed = " ".join(causes[:MAX_NAMED])
     if not checksums:
-        raise WorkbenchError(f"No picture of {folder.name} can be read. {causes[0]}")
-    notes = [f"{len(causes):,} of the {len(examples.texts):,} pictures were skipped. {listed}"] if causes else []
+        raise WorkbenchError(f"No picture of {folder.name} can be read: {causes[0]}")
+    notes = [f"{len(causes):,} of the {len(examples.texts):,} pictures were skipped: {listed}"] if causes else []
     found = {"folder": folder.path, "checksums": list(checksums.values())}
     return examples.take(list(checksums)).model_copy(update=found), notes

@@ -4,15 +4,15 @@ from workbench.core import Examples, Finding, Job, Recipe, Rows, WorkbenchError
 from workbench.core.job import DERIVED, FITTING, SAMPLE, SET_ASIDE, TRAINING
 from workbench.data import ReadOptions, sources
 from workbench.data.parts import distinct, stratified, without
-from workbench.tasks import TASKS, collection, saved_config
+from workbench.tasks import TASKS, Task, collection, saved_config
 from workbench.workspace import Session
 
 SHARE = 0.25
 MIN_SET_ASIDE = 30
 MAX_SET_ASIDE = 2000
-MIN_TO_DIVIDE = {"pictures": 30, "tensors": 2}
-"""The fewest distinct rows that are divided, by kind. Few pictures are bundled, and a module has no sample at all."""
 MIN_TEXTS_TO_DIVIDE = 2 * MIN_SET_ASIDE
+MIN_PICTURES_TO_DIVIDE = 30
+"""It is lower than for texts, because the bundled sample that would be used instead has only a few pictures."""
 FITTED_ON, IN_BOTH = "fitted-on", "rows-in-both"
 """The codes of the notes that are made here."""
 GIVE_CALIBRATION = "Give other rows as calibration to score on all of the data."
@@ -117,7 +117,7 @@ def _divided(session: Session, job: Job, whole: Examples) -> Job | None:
     task = TASKS[job.task]
     pool = distinct(whole)
     size = len(pool.texts)
-    if size < MIN_TO_DIVIDE.get(task.folder, MIN_TEXTS_TO_DIVIDE):
+    if size < _fewest_to_divide(task):
         return None
     count = min(max(int(SHARE * size), MIN_SET_ASIDE), size // 2, MAX_SET_ASIDE)
     aside, _ = stratified(pool, [count])
@@ -143,12 +143,23 @@ def _divided(session: Session, job: Job, whole: Examples) -> Job | None:
 def _bundled_sample(session: Session, job: Job, scored: Examples) -> Rows | None:
     """Return the task's calibration sample without any row that is scored, or None if it has none."""
     task = TASKS[job.task]
-    if not task.auto_class:
+    if not _has_sample(task):
         return None
     names = task.label_names(saved_config(job.model.folder))
     options = ReadOptions(task=task, names=names, role="calibration", labelled=False, max_rows=task.most_rows)
     sample = without(sources.examples(session, None, options).examples, _off_limits(scored))
     return sources.keep(session, SAMPLE, sample) if sample.texts else None
+
+
+def _has_sample(task: Task) -> bool:
+    """Return whether the bundled texts or pictures can become this task's inputs. A module's tensors cannot."""
+    return task.inputs.unit == "tokens" or task.folder == "pictures"
+
+
+def _fewest_to_divide(task: Task) -> int:
+    if not _has_sample(task):
+        return 2
+    return MIN_PICTURES_TO_DIVIDE if task.folder == "pictures" else MIN_TEXTS_TO_DIVIDE
 
 
 def _has_made_up_queries(scored: Examples) -> bool:
