@@ -38,7 +38,8 @@ def test_a_resnet_is_kept_in_integers_scored_tried_and_saved(open_bench, tmp_pat
     bench = open_bench(tmp_path / "model", data=by_class(tmp_path / "data", labels))
     dynamic = bench.run(DYNAMIC)
     run = bench.apply(dynamic, tiny.finding(dynamic.findings, "not-smaller"))
-    assert (run.recipe.quantize, run.job.task, run.quality.baseline) == ("int8-static", "image-classification", 75)
+    assert (dynamic.job.task, dynamic.quality.rows, dynamic.quality.baseline) == ("image-classification", 36, 75)
+    assert (run.recipe.quantize, run.quality.rows, run.job.calibration.count) == ("int8-static", 18, 18)
     assert run.quality.divergence < 0.1
     assert "1 \u00d7 3 \u00d7 32 \u00d7 32 pixel values" in str(run)
     options = onnxruntime.SessionOptions()
@@ -99,7 +100,7 @@ def test_a_module_takes_tensors_and_loaders_and_is_never_fitted_on_noise(open_be
     labels[:9] = (labels[:9] + 1) % 20
     assert tiny.troubles(open_bench(model, example_inputs=noise).run(STATIC).findings) == ["no-calibration"]
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(PIXELS, labels), 5, shuffle=True)
-    bench = open_bench(model, example_inputs=noise, data=loader, calibration=(x for x in PIXELS.split(7)))
+    bench = open_bench(model, example_inputs=noise, data=loader, calibration=(x for x in PIXELS.flip(-1).split(7)))
     run = bench.run(STATIC)
     assert (run.quality.metric, run.quality.rows, run.quality.baseline) == ("accuracy", 36, 75)
     assert (run.latency.shape, run.quality.divergence < 0.1) == ("1 \u00d7 3 \u00d7 32 \u00d7 32", True)
@@ -138,6 +139,17 @@ def test_pictures_open_as_people_see_them():
         saved(Image.new("1", (9000, 9000)), "PNG")
 
 
+def test_a_phones_heic_and_a_tiff_of_floats_open_as_the_plain_picture():
+    plain = CROPS[0].convert("RGB")
+    assert np.abs(saved(plain, "HEIF", quality=95) - plain).mean() < 3
+    grey = np.array(plain.convert("L"))
+    np.testing.assert_array_equal(saved(Image.fromarray(grey / np.float32(255)), "TIFF")[..., 0], grey)
+    np.testing.assert_array_equal(saved(Image.fromarray(grey.astype(np.uint16) * 257), "TIFF")[..., 0], grey)
+    for kind, cause in ((np.int32, "32-bit integers"), (np.float32, "floats outside 0 to 1")):
+        with pytest.raises(picture_files.Unreadable, match=f"x holds .*{cause}"):
+            saved(Image.fromarray(grey.astype(kind)), "TIFF")
+
+
 def test_folders_zips_and_metadata_give_the_same_labels_and_name_what_is_unreadable(tmp_path):
     folder = by_class(tmp_path / "pets" / "test", ["Sea_Lion", "tabby", "tabby"])
     by_class(tmp_path / "pets" / "train", ["tabby"])
@@ -145,7 +157,8 @@ def test_folders_zips_and_metadata_give_the_same_labels_and_name_what_is_unreada
         (folder / junk).parent.mkdir(exist_ok=True)
         (folder / junk).write_bytes(CAT.read_bytes()[:2000])
     examples, notes = read(folder, OPTIONS)
-    assert (examples.labels, notes[0].message[-14:]) == ([1, 0, 0], "tabby/cut.jpg.")
+    assert examples.labels == [1, 0, 0]
+    assert "1 of the 4 pictures were skipped: tabby/cut.jpg cannot be read" in notes[0].message
     zipped = read(shutil.make_archive(tmp_path / "all", "zip", tmp_path, "pets"), OPTIONS)[0]
     (folder / "Metadata.csv").write_text(
         "My pets;\n\nLabel;File_Name\n0;00.png\n1;tabby\\01.PNG\n1;02.PNG\n1;gone.jpg\n"
