@@ -139,6 +139,28 @@ def chat_ids(tokenizer: Any, step: dict[str, Any], prompt: str, texts: Sequence[
     return ids[: limit - closing] + one[len(one) - closing :]
 
 
+class NoGreyScale(ValueError):
+    """A picture's numbers do not say which of them is black and which is white."""
+
+
+def as_seen(picture: Any) -> Any:
+    """Return a Pillow picture as people see it: upright, in 8-bit RGB, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
+    ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode == "F" or picture.mode.startswith("I"):  # a plain conversion would make these white or black
+        values = np.asarray(picture)
+        white = 1 if picture.mode == "F" else 65535
+        wide_integers = picture.mode == "I" and picture.format == "TIFF"
+        if wide_integers or not 0 <= values.min() <= values.max() <= white:
+            kind = "signed or 32-bit integers" if wide_integers else "floats outside 0 to 1"
+            raise NoGreyScale(f"holds {kind}, which have no fixed black and white. Save it with 8 or 16 bits.")
+        picture = Image.fromarray(np.round(values / white * 255).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
 def pixel_values(picture: Any, processor: Any, config: dict[str, Any]) -> np.ndarray:
     """Return an RGB picture as the model takes it, with the shape (channels, height, width)."""
     if config.get("num_channels") == 1:

@@ -12,7 +12,6 @@ import onnx
 import pytest
 
 import workbench as wb
-from workbench.core import Job
 from workbench.engine import digest
 from workbench.models import hub as models
 from workbench.pipeline.settings import Settings
@@ -133,7 +132,7 @@ def folder(tmp_path):
 
 
 def found_again(source, current="another/model"):
-    return Settings(current).job_of(None, Job.model_construct(model=source)).model
+    return Settings(current).model_of(None, source)
 
 
 def test_identity_goes_by_content(folder, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""What default settings give: answers that do not depend on the batch, usable models, and a warning for a ruined one."""
+"""What defaults give: answers that do not depend on the batch, usable models, and a warning for a ruined one."""
 
 import json
 

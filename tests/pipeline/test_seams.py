@@ -71,7 +71,7 @@ def test_a_task_with_inputs_of_its_own(open_bench, tmp_path, monkeypatch):
     bench = open_bench(tmp_path / "vit", task="shades", data=file, calibration=file)
 
     run = bench.run(wb.Recipe(quantize="int8-static", prune="magnitude", sparsity=0.05))
-    assert (run.ok, run.job.task, run.quality.rows, run.quality.baseline) == (True, "shades", 40, 100)
+    assert (run.ok, run.job.task, run.quality.rows, run.quality.baseline) == (True, "shades", 20, 100)
     assert {rows for rows, _ in run.verification.shapes} == {1, 2, 3, 5}
     assert run.operators["MatMulIntegerToFloat"] == 12
     assert "1 \u00d7 3 \u00d7 8 \u00d7 8 channels" in str(run)

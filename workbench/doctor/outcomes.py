@@ -28,6 +28,7 @@ def unused_options(asked: Recipe) -> list[Finding]:
 def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     """Return a note where a run rests on the bundled sample."""
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
+    fitted = fitted and all(note.code != "fitted-on" for note in job.notes)  # that note says so already
     uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
     if uses and TASKS[job.task].folder == "pictures":
         count = job.calibration.count if uses == ["fitted"] else job.data.count

@@ -52,7 +52,7 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
     while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
         run = run.replace(id=digest(run.id)[:12])
     for stored in session.store.runs():
-        usable = stored.ok and not stored.untrusted and not stored.lacks_weights
+        usable = stored.ok and not stored.untrusted and not stored.lacks_weights and not stored.lacks_rows
         if usable and (stored.id == run.id or (not trials and _same(stored, run))):
             return _with_present_names(session, stored, job)
     start = time.perf_counter()

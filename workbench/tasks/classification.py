@@ -110,7 +110,8 @@ class Classification(Classifier, TextTask):
         "sentiment-analysis",
         "zero-shot-classification",
     )
-    auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
+    auto_class = "AutoModelForSequenceClassification"
+    heads: tuple[str, ...] = ("ForSequenceClassification",)
     safe_sparsity = {"structured": 0.5, "magnitude": 0.3, "block": 0.3}
     prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
 

@@ -176,7 +176,7 @@ class SetFitClassification(PooledHead, Classification):
 
     name = "setfit-classification"
     safe_sparsity = Embeddings.safe_sparsity
-    heads = ()
+    heads: tuple[str, ...] = ()
     prompts = ("Text", "")
 
     def can_score(self, config: Config) -> bool:

@@ -4,11 +4,11 @@ import base64
 import io
 import re
 
-import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
 
 from workbench.core import WorkbenchError
+from workbench.read_input import NoGreyScale, as_seen
 
 MAX_PIXELS, MAX_BYTES = 64_000_000, 200_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
@@ -31,27 +31,13 @@ def decode(name: str, content: bytes, at_least: int | None = None) -> Image.Imag
             raise too_large
         if at_least:
             picture.draft("RGB", (at_least, at_least))
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode == "F" or picture.mode.startswith("I"):
-            picture = _in_eight_bits(name, picture)
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
+        return as_seen(picture)
+    except NoGreyScale as error:
+        raise Unreadable(f"{name} {error}") from None
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError):
         raise Unreadable(f"{name} cannot be read as a picture. Save it again as JPEG or PNG.") from None
-
-
-def _in_eight_bits(name: str, picture: Image.Image) -> Image.Image:
-    """Scale a grey picture of 16 bits, or of floats from 0 to 1. A plain conversion would make it white or black."""
-    values = np.asarray(picture)
-    white = 1 if picture.mode == "F" else 65535
-    wide_integers = picture.mode == "I" and picture.format == "TIFF"
-    if wide_integers or not 0 <= values.min() <= values.max() <= white:
-        kind = "signed or 32-bit integers" if wide_integers else "floats outside 0 to 1"
-        raise Unreadable(f"{name} holds {kind}, which have no fixed black and white. Save it with 8 or 16 bits.")
-    return Image.fromarray(np.round(values / white * 255).astype(np.uint8))
 
 
 def thumbnail(name: str, content: bytes) -> str:

@@ -91,7 +91,7 @@ class Packer:
         """Return the files of the run's rows that may go into the archive, and whether those are all its rows."""
         files: Members = {}
         complete = True
-        for rows in (run.job.data, run.job.calibration):
+        for rows in (run.job.data, run.job.data.undivided(), run.job.calibration):
             if is_private(rows) and not self._with_rows:
                 complete = False
                 continue

@@ -4,7 +4,7 @@ pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and m
 
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
-python run_model.py picture.jpg  (for this, pip install transformers pillow)
+python run_model.py picture.jpg  (for this, pip install transformers pillow, and pillow-heif for HEIC)
 python run_model.py "A prompt" --new-tokens 100  (for a language model with a key-value cache)
 python run_model.py "A message" --chat  (for this, pip install transformers jinja2)
 """
@@ -121,13 +121,17 @@ def find_answer(run: Callable[[Inputs], Any], reader: Any, config: dict[str, Any
 
 def process(path: Path, config: dict[str, Any]) -> Inputs:
     """Return a picture as the model takes it: upright, in RGB, on white, and through the model's own processor."""
-    from PIL import Image, ImageOps
+    from PIL import Image
     from transformers import AutoImageProcessor
 
-    picture = ImageOps.exif_transpose(Image.open(path))
-    if picture.mode.startswith("I"):
-        picture = picture.convert("I").point(lambda value: value / 257)
-    picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+    if path.suffix.lower() in (".heic", ".heif"):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    try:
+        picture = READ["as_seen"](Image.open(path))
+    except READ["NoGreyScale"] as error:
+        sys.exit(f"{path.name} {error}")
     processor = AutoImageProcessor.from_pretrained(FOLDER, backend="pil")
     pixels = READ["pixel_values"](picture, processor, config)
     return {"pixel_values": np.stack([pixels] * (RECIPE["fixed_batch"] or 1))}

@@ -1,6 +1,5 @@
 """The workspace: runs as versioned JSON beside their files, and the examples that they were made with."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workbench.core import Cancelled, Examples, ExamplesFile, Finding, Listener, Rows, WorkbenchError
+from workbench.core import Cancelled, ExamplesFile, Finding, Listener, Rows, WorkbenchError
 from workbench.core.files import checksum
 from workbench.engine import WORKERS
 from workbench.engine.cache import Cache, disk_use
@@ -156,15 +155,6 @@ class Store:
         if restored := self.get(run.id):
             return restored
         raise WorkbenchError("This run's files were removed with the cache. Run its recipe again.")
-
-    def keep(self, name: str, examples: Examples, part: str | None = None) -> Rows:
-        content = examples.model_dump_json().encode()
-        digest = hashlib.sha256(content).hexdigest()[:20]
-        count, queries = len(examples.texts), len(examples.queries)
-        rows = Rows(name=name, digest=digest, count=count, queries=queries, labelled=examples.labelled, part=part)
-        if not self.path_of(rows).exists() or self.path_of(rows).read_bytes() != content:
-            write_atomically(self.path_of(rows), content)
-        return rows
 
     def path_of(self, rows: Rows) -> Path:
         return rows.path(self.folder)
