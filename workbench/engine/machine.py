@@ -2,6 +2,8 @@
 
 import hashlib
 import platform
+import subprocess
+import sys
 from functools import cache
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -10,6 +12,8 @@ import loky
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "numpy")
 ONLY_DISPLAY = ("ui/", "lessons/", "cli.py", "core/card.py")
+CPU_INFO = Path("/proc/cpuinfo")
+ASK_PYTORCH = "import torch; print(torch.cpu.get_capabilities().get('avx_vnni'))"
 
 
 def cpu_count() -> int:
@@ -30,15 +34,32 @@ def software() -> dict[str, str]:
 
 @cache
 def hardware() -> dict[str, str]:
-    name, info = platform.processor(), Path("/proc/cpuinfo")
-    if info.exists():  # Linux leaves the processor's name out of `platform`
-        lines = info.read_text().splitlines()
+    name = platform.processor()
+    if CPU_INFO.exists():  # Linux leaves the processor's name out of `platform`
+        lines = CPU_INFO.read_text().splitlines()
         name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), name)
     # Virtual machines give one name to processors with different instructions.
+    return {"cpu": name or platform.machine(), "instructions": " ".join(_instructions()), "system": platform.system()}
+
+
+def _instructions() -> list[str]:
     from numpy._core._multiarray_umath import __cpu_features__ as features
 
-    sets = [feature for feature in ("AVX2", "AVX512BW", "AVX512VNNI", "AVXVNNI", "ASIMDDP") if features.get(feature)]
-    return {"cpu": name or platform.machine(), "instructions": " ".join(sets), "system": platform.system()}
+    found = [name for name in ("AVX2", "AVX512BW", "AVX512VNNI", "ASIMDDP") if features.get(name)]
+    if "AVX2" in found and "AVX512VNNI" not in found and _has_avx_vnni():
+        found.append("AVXVNNI")
+    return found
+
+
+def _has_avx_vnni() -> bool:
+    """Return whether the CPU has the 256-bit VNNI of recent laptops, which NumPy does not report.
+
+    Linux lists it. Elsewhere PyTorch is asked, in a process of its own, because the notebook's never imports PyTorch.
+    """
+    if CPU_INFO.exists():
+        return "avx_vnni" in CPU_INFO.read_text().split()
+    answer = subprocess.run([sys.executable, "-P", "-c", ASK_PYTORCH], capture_output=True, text=True)
+    return answer.stdout.split()[-1:] == ["True"]
 
 
 def has_int8_instructions() -> bool:
