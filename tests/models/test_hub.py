@@ -15,11 +15,22 @@ import workbench as wb
 from workbench.core import Job
 from workbench.engine import digest
 from workbench.models import hub as models
+from workbench.pipeline.diagnosis import _may_be_on_the_hub
+from workbench.pipeline.loading import _require_unchanged
 from workbench.pipeline.settings import Settings
 
 COMMIT = "c" * 40
+TAGGED = "d" * 40
 SHARDS = {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}
 TOKENIZER = ("bpe.codes", "chat_template.jinja", "qwen.tiktoken", "spm.model")
+BESIDE_AN_ENCODER = (
+    "model_head.pkl",
+    "config_setfit.json",
+    "config_sentence_transformers.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/query.jinja",
+)
 
 
 class NoSuchModel(http.server.BaseHTTPRequestHandler):
@@ -52,17 +63,27 @@ def test_neither_folder_nor_name(open_bench, name, message):
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    """Give the files of owner/model on a local Hub. A file whose text is "broken" is listed, but fails to come."""
+    """Give the files of owner/model on a local Hub. A file whose text is "broken" is listed, but fails to come.
+
+    The tag v1 has another config.
+    """
     files = {"config.json": "{}"} | dict.fromkeys(TOKENIZER, "words")
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            name = self.path.partition(f"/resolve/{COMMIT}/")[2]
-            tree = [{"type": "file", "path": path, "size": len(text), "oid": "0"} for path, text in files.items()]
-            body = files.get(name) or json.dumps(tree if "/tree/" in self.path else {"id": "x", "sha": COMMIT})
+            if "/revision/absent" in self.path:
+                self.send_response(404)
+                self.send_header("X-Error-Code", "RevisionNotFound")
+                self.end_headers()
+                return
+            commit = TAGGED if "/revision/v1" in self.path or TAGGED in self.path else COMMIT
+            held = files | {"config.json": '{"tag": "v1"}'} if commit == TAGGED else files
+            name = self.path.partition(f"/resolve/{commit}/")[2]
+            tree = [{"type": "file", "path": path, "size": len(text), "oid": "0"} for path, text in held.items()]
+            body = held.get(name) or json.dumps(tree if "/tree/" in self.path else {"id": "x", "sha": commit})
             self.send_response(400 if body == "broken" else 200)
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.send_header("ETag", hashlib.sha1(name.encode()).hexdigest())
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", hashlib.sha1((commit + name).encode()).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body.encode() * (self.command == "GET"))
@@ -83,8 +104,8 @@ def repository(tmp_path, monkeypatch):
     huggingface_hub.close_session()
 
 
-def download():
-    return models.download("owner/model", bool)
+def download(name="owner/model"):
+    return models.download(name, bool)
 
 
 @pytest.mark.parametrize("proxy", ["closed", "refusing"])
@@ -122,6 +143,76 @@ def test_a_model_with_only_onnx_files(repository):
     source = download()
     assert (source.kind, source.file) == ("onnx", "onnx/model.onnx")
     assert sorted(path.name for path in source.folder.glob("onnx/*")) == ["model.onnx", "model.onnx_data"]
+
+
+def files_of(source):
+    return {path.relative_to(source.folder).as_posix() for path in source.folder.rglob("*") if path.is_file()}
+
+
+def test_a_revision(repository):
+    repository["model.safetensors"] = "weights"
+    assert (download().fingerprint, download("owner/model@v1").fingerprint) == (COMMIT, TAGGED)
+    assert (models.config_at_hand("owner/model"), models.config_at_hand("owner/model@v1")) == ({}, {"tag": "v1"})
+    with pytest.raises(wb.WorkbenchError, match="owner/model has no branch, tag or commit absent"):
+        download("owner/model@absent")
+
+
+def test_subfolders_are_models_of_their_own(repository, monkeypatch):
+    for size in ("small", "large"):
+        repository[f"sizes/{size}/config.json"] = json.dumps({"size": size})
+        repository |= {f"sizes/{size}/{name}": size for name in ("model.safetensors", "vocab.txt", "other/a.json")}
+    words = models.download("owner/model/sizes/small")
+    assert files_of(words) == {"config.json", "vocab.txt"}
+    small = download("owner/model/sizes/small")
+    large = download("owner/model@v1/sizes/large")
+    assert (small.name, files_of(small)) == ("owner/model/sizes/small", {*files_of(words), "model.safetensors"})
+    assert large.folder.parts[-3:] == (TAGGED, "sizes", "large")
+    assert small.fingerprint != download("owner/model/sizes/large").fingerprint
+    assert models.config_at_hand("owner/model/sizes/small") == {"size": "small"}
+    source = small.model_copy(update={"tokenizer": words})
+    _require_unchanged(source)
+    assert found_again(source) == source
+    with pytest.raises(wb.WorkbenchError, match="no model was found at sizes/huge"):
+        download("owner/model/sizes/huge")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert download("owner/model/sizes/small") == small
+
+
+def test_one_onnx_file_of_a_repository(repository):
+    repository |= {"model.safetensors": "weights", "onnx/model.onnx": "float", "onnx/model_q4.onnx": "small"}
+    source = download("owner/model/onnx/model_q4.onnx")
+    assert (source.kind, source.file, source.folder.name) == ("onnx", "onnx/model_q4.onnx", COMMIT)
+    assert files_of(source) == {"config.json", "onnx/model_q4.onnx", *TOKENIZER}
+    main = download("owner/model/onnx")
+    assert main.file == "onnx/model.onnx"
+    assert len({source.fingerprint, main.fingerprint, download().fingerprint}) == 3
+    _require_unchanged(source)
+    with pytest.raises(wb.WorkbenchError, match=r"There is no file owner/model/onnx/absent\.onnx"):
+        download("owner/model/onnx/absent.onnx")
+
+
+def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    with pytest.raises(wb.WorkbenchError, match=r"There is no folder runs/bert/best\. Check the path"):
+        models.local_source("runs/bert/best")
+    with pytest.raises(wb.WorkbenchError, match="neither a folder nor a Hub name"):
+        download("owner/model/../other")
+    assert not _may_be_on_the_hub("runs/bert/model.onnx")
+    for name in ("owner/model@v1", "owner/model/onnx/model.onnx", "runs/bert@main/best"):
+        assert models.local_source(name) is None
+        assert _may_be_on_the_hub(name)
+
+
+@pytest.mark.parametrize("name", BESIDE_AN_ENCODER)
+def test_what_lies_beside_an_encoder_is_fetched_and_counts(repository, folder, name):
+    repository |= {"model.safetensors": "weights", name: "{}"}
+    assert name in files_of(download())
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("{}")
+    before = models.local_source(str(folder))
+    (folder / name).write_text("{ }")
+    assert models.local_source(str(folder)).fingerprint != before.fingerprint
 
 
 @pytest.fixture

@@ -1,22 +1,27 @@
 """Finds a model's files: in a local folder, or on the Hub and then in its cache."""
 
+import glob
 import hashlib
 import json
 import mmap
 import re
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from workbench.core import Fault, Source, WorkbenchError, report
 from workbench.engine import digest
+from workbench.models import hub_names
 from workbench.tasks import read_config
 from workbench.tasks.config import Config, has_tokenizer
 
 CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
+ADDITIONS = ["config_sentence_transformers.json", "config_setfit.json", "model_head.pkl"]
+"""What sentence-transformers and SetFit keep beside an encoder. The pickle is fetched and hashed, and never loaded."""
+CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = ["*.txt", "*.model", "*.codes", "*.jinja", "*.tiktoken", "*.spm", "*.tokenizer"]
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 GRAPHS = ("model.onnx", "decoder_model.onnx", "decoder_model_merged.onnx", "model_quantized.onnx")
@@ -29,6 +34,7 @@ MODEL_FILE = re.compile(
 )
 RARER_FILE = re.compile(
     r".*\.(jinja|tiktoken|spm|tokenizer)|dict\.txt|(config_.*|tekken|emoji|byte_maps|normalizer|word_.*)\.json"
+    r"|chat_template\.json|model_head\.pkl"
 )
 TRAINING_STATE = ("training_args", "optimizer", "scheduler")
 LOCATION = re.compile(rb"\n\x08location\x12([\x01-\x7f])")
@@ -57,9 +63,13 @@ def local_source(name: str, weights: bool = True) -> Source | None:
         return graph_source(folder, weights).model_copy(update={"name": name})
     if folder.exists():
         raise WorkbenchError(f"{name} is a file. Give the folder that holds config.json and the weights, or an .onnx.")
-    if name.startswith((".", "/", "~")) or "\\" in name or name.count("/") > 1:
-        raise WorkbenchError(f"There is no folder {name}. Check the path, or give a Hub name such as owner/model.")
+    if hub_names.is_plainly_local(name):
+        raise WorkbenchError(f"{_absent(name)}. Check the path, or give a Hub name such as owner/model.")
     return None
+
+
+def _absent(name: str) -> str:
+    return f"There is no {'file' if name.lower().endswith('.onnx') else 'folder'} {name}"
 
 
 def config_at_hand(model: object) -> Config | None:
@@ -69,9 +79,12 @@ def config_at_hand(model: object) -> Config | None:
     if not isinstance(model, str) or model.lower().endswith(".onnx"):
         return {}
     with suppress(OSError, ValueError, RuntimeError, WorkbenchError, Fault):  # the name may be half typed
-        if model and (folder := Path(model).expanduser()).is_dir():
+        folder = Path(model).expanduser()
+        if model and folder.is_dir():
             return read_config(folder)
-        if isinstance(file := try_to_load_from_cache(model, "config.json"), str):
+        place = hub_names.parse(model)
+        file = try_to_load_from_cache(place.repository, str(place.folder / "config.json"), revision=place.revision)
+        if isinstance(file, str):
             return read_config(Path(file).parent)
     return None
 
@@ -102,7 +115,8 @@ def _main_graph(model: str, graphs: Collection[str]) -> str | None:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    files = [path for path in (*folder.iterdir(), *folder.glob("[0-9]_*/*")) if path.stem not in TRAINING_STATE]
+    everything = (*folder.iterdir(), *folder.glob("[0-9]_*/*"), *folder.glob(CHAT_TEMPLATES))
+    files = [path for path in everything if path.stem not in TRAINING_STATE]
     return [path for path in files if MODEL_FILE.fullmatch(path.name) or RARER_FILE.fullmatch(path.name)]
 
 
@@ -148,7 +162,95 @@ def download(name: str, check: Callable[[Config], object] | None = None) -> Sour
 
     A model with no PyTorch weights is fetched as ONNX. Offline, a cached model is used if its weights are whole.
     """
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+    place = hub_names.parse(name)
+    folder = _fetch_small_files(name, place.folder)
+    beside_config = folder
+    if place.folder.name == "onnx":  # the config and the tokenizer usually lie one level up
+        above = _fetch_small_files(name, place.folder.parent)
+        beside_config = folder if (folder / "config.json").exists() else above
+
+    if place.is_graph:
+        graph = _fetch_graph(name, PurePosixPath(place.path).name)
+    elif check is None:
+        folder = beside_config
+        graph = ""
+    else:
+        _require_present(name, beside_config)
+        check(read_config(beside_config))
+        graph = "" if _fetch_checkpoint(name, folder) else _fetch_graph(name, _choose_graph(name, folder))
+    _require_present(name, folder / graph)
+
+    if not place.path:  # the commit, for which the snapshot's folder is named, tells what it holds
+        kind: Any = "onnx" if graph else "checkpoint"
+        return Source(name=name, folder=folder, fingerprint=folder.name, kind=kind, file=graph)
+    # One commit may hold several models, so a part of it goes by its contents, as a local model does.
+    source = local_source(str(folder / graph), weights=check is not None)
+    assert source
+    return source.model_copy(update={"name": name})
+
+
+def _fetch_small_files(name: str, inside: PurePosixPath) -> Path:
+    """Fetch all but the weights. A cache that transformers filled lacks the files that it had no use for."""
+    folder = _fetch(name, inside, ["*.json", *TOKENIZER_FILES, *ADDITIONS], [OTHER_FOLDERS], optional=True)
+    if (folder / "chat_template.jinja").exists():  # any templates beside the default one have a folder of their own
+        _fetch(name, inside, [CHAT_TEMPLATES], optional=True)
+    return folder
+
+
+def _fetch_checkpoint(name: str, folder: Path) -> bool:
+    """Fetch the PyTorch weights, and return whether there are any."""
+    inside = hub_names.parse(name).folder
+    for weights in WEIGHTS:
+        index = folder / f"{weights}.index.json"
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
+        _fetch(name, inside, [*CONFIGS, *ADDITIONS, *STEP_WEIGHTS, weights, index.name, *shards])
+        missing = [shard for shard in shards if not (folder / shard).exists()]
+        if (folder / weights).exists() or (shards and not missing):
+            return True
+        if missing:
+            raise WorkbenchError(f"{name} lacks part of its weights: {', '.join(missing)}. Go online to fetch them.")
+    return False
+
+
+def _choose_graph(name: str, folder: Path) -> str:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    place = hub_names.parse(name)
+    graphs = _graphs_in(folder)
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        listed = [PurePosixPath(file.path) for file in get_cached_repo_tree(place.repository, revision=place.revision)]
+        inside = [str(path.relative_to(place.folder)) for path in listed if path.is_relative_to(place.folder)]
+        graphs = [path for path in inside if re.fullmatch(r"(onnx/)?[^/]+\.onnx", path)]
+    graph = _main_graph(name, graphs)
+    if graph is None:
+        raise WorkbenchError(
+            f"{name} gave no model.safetensors, pytorch_model.bin or ONNX file. Choose another model, or go online."
+        )
+    return graph
+
+
+def _fetch_graph(name: str, graph: str) -> str:
+    """Fetch an ONNX file of the model's folder, with its weights and those of any dense step. Return its name."""
+    inside = hub_names.parse(name).folder
+    _fetch(name, inside, [glob.escape(graph), f"{glob.escape(graph)}[._]data*"])
+    _fetch(name, inside.parent if inside.name == "onnx" else inside, STEP_WEIGHTS[:1])
+    return graph
+
+
+def _require_present(name: str, path: Path) -> None:
+    place = hub_names.parse(name)
+    if place.path and not path.exists():
+        raise WorkbenchError(
+            f"{_absent(name)}, and no model was found at {place.path} in the Hub's {place.repository}. "
+            "Check the spelling, and the network connection."
+        )
+
+
+def _fetch(
+    name: str, inside: PurePosixPath, wanted: Sequence[str], unwanted: Sequence[str] = (), optional: bool = False
+) -> Path:
+    """Fetch the files that match these patterns in a folder of the repository, and return the cache's copy of it."""
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import httpx
     from tqdm import tqdm
 
@@ -158,51 +260,44 @@ def download(name: str, check: Callable[[Config], object] | None = None) -> Sour
             if self.unit == "B" and self.total:
                 report(f"{self.n / 1e6:.0f} of {self.total / 1e6:.0f} MB", min(1, self.n / self.total))
 
-    def fetch(patterns: list[str], ignore: str | None = None, optional: bool = False) -> Path:
-        snapshot = partial(snapshot_download, name, allow_patterns=patterns, ignore_patterns=ignore, tqdm_class=Bar)
-        try:
-            with suppress(httpx.ProxyError):  # the only failure to connect after which the library skips its cache
-                return Path(snapshot())
-            return Path(snapshot(local_files_only=True))
-        except errors.HFValidationError:
-            raise WorkbenchError(f"{name!r} is neither a folder nor a Hub name such as owner/model.") from None
-        except errors.IncompleteSnapshotError as error:  # raised only when the Hub is out of reach
-            return Path(error.snapshot_path) if optional else _refuse(name, error)
-        except (OSError, httpx.HTTPError) as error:
-            return _refuse(name, error)
-
-    # A cache that transformers filled lacks the small files that it had no use for.
-    folder = fetch(["*.json", *TOKENIZER_FILES], OTHER_FOLDERS, optional=True)
-    if check is None:
-        return Source(name=name, folder=folder, fingerprint=folder.name)
-    check(read_config(folder))
-    for weights in WEIGHTS:
-        index = folder / f"{weights}.index.json"
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.exists() else []
-        folder = fetch([*CONFIGS, *STEP_WEIGHTS, weights, index.name, *shards])
-        missing = [shard for shard in shards if not (folder / shard).exists()]
-        if (folder / weights).exists() or (shards and not missing):
-            return Source(name=name, folder=folder, fingerprint=folder.name)
-        if missing:
-            raise WorkbenchError(f"{name} lacks part of its weights: {', '.join(missing)}. Go online to fetch them.")
-    graphs = _graphs_in(folder)
-    with suppress(errors.CachedRepoTreeNotFoundError):
-        graphs = [x.path for x in get_cached_repo_tree(name) if re.fullmatch(r"(onnx/)?[^/]+\.onnx", x.path)]
-    if graph := _main_graph(name, graphs):
-        folder = fetch([graph, f"{graph}[._]data*"])
-        return Source(name=name, folder=folder, fingerprint=folder.name, kind="onnx", file=graph)
-    message = f"{name} gave no model.safetensors, pytorch_model.bin or ONNX file. Choose another model, or go online."
-    raise WorkbenchError(message)
+    place = hub_names.parse(name)
+    prefix = PurePosixPath(glob.escape(str(inside)))
+    snapshot = partial(
+        snapshot_download,
+        place.repository,
+        revision=place.revision,
+        allow_patterns=[str(prefix / pattern) for pattern in wanted],
+        ignore_patterns=[str(prefix / pattern) for pattern in unwanted],
+        tqdm_class=Bar,
+    )
+    try:
+        with suppress(httpx.ProxyError):  # the only failure to connect after which the library skips its cache
+            return Path(snapshot()) / inside
+        return Path(snapshot(local_files_only=True)) / inside
+    except errors.HFValidationError:
+        raise hub_names.malformed(name) from None
+    except errors.IncompleteSnapshotError as error:  # raised only when the Hub is out of reach
+        return Path(error.snapshot_path) / inside if optional else _refuse(name, error)
+    except (OSError, httpx.HTTPError) as error:
+        return _refuse(name, error)
 
 
 def _refuse(name: str, error: BaseException) -> Path:
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    if isinstance(error, RevisionNotFoundError) or isinstance(error.__cause__, RevisionNotFoundError):
+        place = hub_names.parse(name)
+        raise WorkbenchError(
+            f"{place.repository} has no branch, tag or commit {place.revision or 'main'}. Check the spelling."
+        ) from None
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     if getattr(response, "status_code", None) in (401, 403, 404):
         raise WorkbenchError(
-            f"There is no folder {name}, and the Hub has no such model that you may read. Check the spelling. "
+            f"{_absent(name)}, and the Hub has no such model that you may read. Check the spelling. "
             "For a private or gated model, accept its terms and log in with `hf auth login`."
         ) from None
+    reason = (str(error) or repr(error)).splitlines()[0]
     raise WorkbenchError(
-        f"{name} is not wholly cached and could not be downloaded ({(str(error) or repr(error)).splitlines()[0]}). "
+        f"{_absent(name)}, and as a Hub model it is not wholly cached and could not be downloaded ({reason}). "
         "Check the network connection, HF_HUB_OFFLINE and the free disk space, or give a local folder."
     ) from None

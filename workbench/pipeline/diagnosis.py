@@ -15,7 +15,7 @@ from workbench.core import Cancelled, Finding, Recipe, StageFailed, WorkbenchErr
 from workbench.doctor import formats
 from workbench.doctor.messages import explain, recognise
 from workbench.engine import machine
-from workbench.models import hub
+from workbench.models import hub, hub_names
 from workbench.models.live import is_module
 from workbench.pipeline.exporting import after_repair, cases_for, export, verify
 from workbench.pipeline.loading import examine_files, load
@@ -76,8 +76,15 @@ def diagnose(
 
 
 def _may_be_on_the_hub(text: str) -> bool:
-    named = re.fullmatch(r"(\w[\w-]{0,95})/\w[\w.-]{0,95}", text)
-    return bool(named and not re.search(SUFFIX, text) and not Path(named[1]).exists())
+    if not re.fullmatch(r"\w[\w-]{0,95}/\w[\w.-]{0,95}([@/]\S{1,200})?", text):
+        return False
+    try:
+        place = hub_names.parse(text)
+    except WorkbenchError:
+        return False
+    is_other_file = re.search(SUFFIX, text) and not place.is_graph
+    starts_in_a_folder = Path(text.partition("/")[0]).exists() and place.revision is None
+    return not (is_other_file or starts_in_a_folder)
 
 
 def _reads_as_an_error(text: str) -> bool:
@@ -135,7 +142,8 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     if original is None:
         return findings
     model = os.fspath(original) if isinstance(original, os.PathLike) else original
-    job = (settings := Settings(model, example_inputs=example_inputs)).job(session)
+    settings = Settings(model, example_inputs=example_inputs)
+    job = settings.job(session)
     if job.model.is_graph:
         raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
     if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, job.task))):
