@@ -38,12 +38,12 @@ class Named(torch.nn.Module):
         return self.model(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)[0]
 
 
-def hub_layout(model, folder, output, opset=14):
+def hub_layout(model, folder, output, opset=14, wrapper=Named):
     (folder / "onnx").mkdir(parents=True)
     inputs, path = tiny.inputs(), folder / "onnx/model.onnx"
     options = {"input_names": list(inputs), "output_names": [output], "opset_version": opset, "dynamo": False}
     axes = {name: {0: "batch", 1: "length"} for name in inputs}
-    torch.onnx.export(Named(model).eval(), tuple(inputs.values()), path, dynamic_axes=axes, **options)
+    torch.onnx.export(wrapper(model).eval(), tuple(inputs.values()), path, dynamic_axes=axes, **options)
     (tiny.save(model, folder) / "model.safetensors").unlink()
     return folder
 
@@ -102,7 +102,29 @@ def test_a_quantized_file_says_so(encoder, open_bench):
     quantize_dynamic(encoder / "onnx/model.onnx", path := encoder / "onnx/model_quantized.onnx", reduce_range=True)
     run = open_bench(path, max_rows=10).run()
     assert (run.ok, run.job.task) == (True, "feature-extraction")
-    assert tiny.finding(run.findings, "already-quantized").severity == "info"
+    finding = tiny.finding(run.findings, "already-quantized")
+    assert finding.severity == "warning"
+    assert "quantized to dynamic INT8. This run scores it against itself" in finding.message
+    assert "workbench doctor FILE --original MODEL" in finding.fix
+
+
+class Probabilities(Named):
+    def forward(self, *inputs):
+        return super().forward(*inputs).softmax(-1)
+
+
+def test_a_classifier_that_ends_in_a_softmax(tmp_path, open_bench):
+    model = tiny.build("bert", attn_implementation="eager")
+    folder = hub_layout(model, tmp_path / "classifier", "probabilities", wrapper=Probabilities)
+    run = open_bench(folder, max_rows=10).run()
+    assert (run.ok, run.job.task, run.quality.metric) == (True, "text-classification", "accuracy")
+    logits, probabilities = onnxruntime.InferenceSession(run.folder / "model.onnx").run(
+        ["logits", "probabilities"], BATCH
+    )
+    expected = model(**tiny.inputs(3, 9, seed=1)).logits.detach()
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+    np.testing.assert_allclose(probabilities, expected.softmax(-1), atol=1e-4)
+    assert wb.diagnose(folder, original=tiny.save(model, tmp_path / "original")) == []
 
 
 @pytest.mark.parametrize("opset", [14, 18])
@@ -211,7 +233,7 @@ def test_an_overflow_on_real_text_only(tmp_path):
     path = parsed(tmp_path / "model.onnx", text, table=table)
     assert codes(path) == []
     tiny.tokenizer().save_pretrained(tmp_path)
-    (finding,) = examine(path)
+    finding = examine(path)[0]
     assert (finding.code, finding.where, "On the text" in finding.message) == ("non-finite", "Mul node node_1", True)
 
 

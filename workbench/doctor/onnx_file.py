@@ -21,7 +21,8 @@ from workbench.graph.clean import clean
 from workbench.graph.edit import is_constant, read, source
 from workbench.models.hub import graph_source
 from workbench.quantize.embeddings import lookups
-from workbench.quantize.recipes import INTEGER_PRODUCTS, already_quantized, candidates
+from workbench.quantize.recipes import candidates
+from workbench.quantize.recognition import INTEGER_PRODUCTS, already_quantized
 from workbench.tasks import ANY_MODEL
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
@@ -85,7 +86,7 @@ def _despite_checker(path: Path) -> str:
 
 def _non_finite(model: ir.Model) -> list[Finding]:
     """Report the first constant that holds NaN, or infinity among a layer's weights. A mask may hold infinity."""
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         for value in node.inputs:
             if is_constant(value) and value.const_value.dtype in FLOATS:
                 values = read(value)
@@ -101,7 +102,7 @@ def _hidden_weights(model: ir.Model) -> list[Finding]:
         transpose = source(value, "Transpose")
         return transpose is not None and (is_constant(transpose.inputs[0], 2) or hidden(transpose.inputs[0]))
 
-    products = [node for node in model.graph if node.op_type in ("MatMul", "Gemm")]
+    products = [node for node in model.graph.all_nodes() if node.op_type in ("MatMul", "Gemm")]
     behind = [node for node in products if hidden(node.inputs[1])]
     plain = sum(is_constant(node.inputs[1], 2) for node in products)
     if not behind:
@@ -130,7 +131,7 @@ def _stored_twice(model: ir.Model) -> list[Finding]:
 
 def _left_in_float(model: ir.Model) -> list[Finding]:
     """Report the float weights that take over a fifth of a quantized file."""
-    if not any(node.op_type in INTEGER_PRODUCTS for node in model.graph):
+    if not any(node.op_type in INTEGER_PRODUCTS for node in model.graph.all_nodes()):
         return []
     clean(model)
     total = sum(value.const_value.nbytes for value in model.graph.initializers.values())

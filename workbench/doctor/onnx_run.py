@@ -58,10 +58,10 @@ def try_out(model: ir.Model, path: Path, folder: Path) -> list[Finding]:
             continue
         if _is_non_finite(output):
             return [*findings, _first_non_finite(model, batch, f"the text {text[:60]!r}")]
-    dynamic = any(node.op_type.startswith("DynamicQuantize") for node in model.graph)
+    dynamic = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.all_nodes())
     if dynamic and (change := batch_dependence(run, cases[0])):
         message = f"A row's output moves by up to {change:.1%} of the largest with its neighbours in the batch."
-        fix = "Dynamic INT8 shares one scale across a batch. Use static scales or weight-only, or run rows alone."
+        fix = "This file has one activation scale for a whole batch. Quantize its original here, or run rows alone."
         findings.append(Finding.info("batch-dependent", message, fix))
     timer.cancel()
     return findings

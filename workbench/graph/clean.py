@@ -6,11 +6,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from workbench.graph import LAYER, edit
+from workbench.graph import LAYER, edit, subgraphs
 from workbench.graph.edit import Builder, bias_of, is_constant, layer_of, read, replace, sole_user, weight_products
 
 
 def clean(model: ir.Model) -> None:
+    subgraphs.link(model)
+    if any(map(subgraphs.is_nested, weight_products(model.graph))):  # each branch may have its own copy of a layer
+        common.DeduplicateHashedInitializersPass()(model)
     common.IdentityEliminationPass()(model)
     expose_fused_weights(model.graph)
     split_gemms(model.graph)
@@ -23,7 +26,7 @@ def clean(model: ir.Model) -> None:
 
 def expose_fused_weights(graph: ir.Graph) -> None:
     """Take the weights out of operators that ONNX Runtime's optimizer fused, so that they can be quantized."""
-    for node in [node for node in graph if node.domain == edit.CONTRIB]:
+    for node in [node for node in graph.all_nodes() if node.domain == edit.CONTRIB]:
         add, inputs = Builder(node), node.inputs
         options = {name: attribute.value for name, attribute in node.attributes.items()}
         if node.op_type == "FusedMatMul" and is_constant(inputs[1], 2):
@@ -52,7 +55,7 @@ def expose_fused_weights(graph: ir.Graph) -> None:
 
 
 def split_gemms(graph: ir.Graph) -> None:
-    for node in [node for node in graph if node.op_type == "Gemm"]:
+    for node in [node for node in graph.all_nodes() if node.op_type == "Gemm"]:
         option = node.attributes
         if option.get_int("transA", 0) or option.get_float("alpha", 1.0) != 1 or option.get_float("beta", 1.0) != 1:
             continue
@@ -65,9 +68,10 @@ def fold_transposes(graph: ir.Graph) -> None:
     """Replace weights behind any chain of transposes with plain weights. A shared weight is stored once."""
     origins: dict[ir.Value, tuple[ir.Value, tuple[int, ...]]] = {}
     folded: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
-    for node in list(graph):
-        if node.op_type != "Transpose" or not is_constant(value := node.inputs[0]):
+    for node in list(graph.all_nodes()):
+        if node.op_type != "Transpose" or not is_constant(node.inputs[0]) or node.outputs[0].is_graph_output():
             continue
+        value = node.inputs[0]
         straight = tuple(range(len(value.const_value.shape)))
         weight, axes = origins.get(value, (value, straight))
         axes = tuple(axes[axis] for axis in node.attributes.get_ints("perm", straight[::-1]))

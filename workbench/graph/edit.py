@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from workbench.graph import LAYER
+from workbench.graph import LAYER, subgraphs
 
 CONTRIB = "com.microsoft"
 
@@ -29,7 +29,9 @@ def source(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 def sole_user(value: ir.Value, *op_types: str) -> ir.Node | None:
     """Return the only node that reads a value's contents, if it is of one of these types."""
     users = [node for node in value.consumers() if node.op_type != "Shape"]
-    return users[0] if len(users) == 1 and users[0].op_type in op_types and not value.is_graph_output() else None
+    if len(users) != 1 or value.is_graph_output():
+        return None
+    return users[0] if users[0].op_type in op_types and users[0].graph is value.graph else None
 
 
 def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
@@ -54,13 +56,13 @@ def read(value: ir.Value) -> np.ndarray:
 
 
 def weight_products(graph: ir.Graph) -> list[ir.Node]:
-    """Return the linear layers: every MatMul of activations with a stored float matrix."""
-    return [node for node in graph if node.op_type == "MatMul" and is_float_matrix(node.inputs[1])]
+    """Return the linear layers: every MatMul of activations with a stored float matrix, in subgraphs too."""
+    return [node for node in graph.all_nodes() if node.op_type == "MatMul" and is_float_matrix(node.inputs[1])]
 
 
 def convolutions(graph: ir.Graph) -> list[ir.Node]:
     """Return every convolution whose weights and bias are stored as float32."""
-    stored = [x for x in graph if x.op_type == "Conv" and all(map(is_constant, filter(None, x.inputs[1:])))]
+    stored = [x for x in graph.all_nodes() if x.op_type == "Conv" and all(map(is_constant, filter(None, x.inputs[1:])))]
     return [node for node in stored if node.inputs[1].const_value.dtype == ir.DataType.FLOAT]
 
 
@@ -73,24 +75,31 @@ def bias_of(product: ir.Node) -> tuple[ir.Node, ir.Value] | None:
 
 
 def tidy(model: ir.Model) -> None:
+    subgraphs.hoist_shared_nodes(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.TopologicalSortPass()(model)
     common.NameFixPass()(model)
+    subgraphs.name_apart(model.graph)
 
 
 class Builder:
-    """Adds nodes ahead of an existing one, as part of its layer. Arrays among the inputs become constants."""
+    """Adds nodes ahead of an existing one, as part of its layer. Arrays among the inputs become constants.
+
+    The constants go into the main graph, so that the nodes of any subgraph can read them.
+    """
 
     def __init__(self, before: ir.Node) -> None:
-        self.before, self.graph = before, before.graph
+        self.before = before
+        self.graph = before.graph
+        self.main_graph = subgraphs.main_graph(before.graph)
 
     def constant(self, array: Any, name: str = "") -> ir.Value:
         tensor = array if isinstance(array, ir.TensorProtocol) else ir.tensor(np.asarray(array))
         name = stem = name or f"{layer_of(self.before)}.constant"
-        while name in self.graph.initializers:
-            name = f"{stem}_{len(self.graph.initializers)}" if name == stem else f"{name}_"
+        while name in self.main_graph.initializers:
+            name = f"{stem}_{len(self.main_graph.initializers)}" if name == stem else f"{name}_"
         value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
-        self.graph.register_initializer(value)
+        self.main_graph.register_initializer(value)
         return value
 
     def many(self, op_type: str, inputs: Sequence[Any], outputs: int, domain: str = "", **attributes: Any) -> Any:
@@ -100,11 +109,17 @@ class Builder:
         node.metadata_props[LAYER] = layer
         self.graph.insert_before(self.before, node)
         if domain:
-            self.graph.opset_imports.setdefault(domain, 1)
+            self.main_graph.opset_imports.setdefault(domain, 1)
         return node.outputs
 
     def __call__(self, op_type: str, *inputs: Any, domain: str = "", **attributes: Any) -> ir.Value:
         return self.many(op_type, inputs, 1, domain, **attributes)[0]
+
+    def reduce(self, op_type: str, x: ir.Value, axis: int, keepdims: int = 0) -> ir.Value:
+        """Add a reduction along one axis. The axis is an attribute in older opsets, and an input in newer ones."""
+        if self.main_graph.opset_imports[""] >= (13 if op_type == "ReduceSum" else 18):
+            return self(op_type, x, [axis], keepdims=keepdims)
+        return self(op_type, x, axes=[axis], keepdims=keepdims)
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:

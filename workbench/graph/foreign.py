@@ -10,9 +10,10 @@ import onnxruntime
 from onnx_ir.passes import common
 
 from workbench.core import Fault, Source
-from workbench.graph import LAYER, SPAN_PARTS, SPANS
+from workbench.graph import LAYER, SPAN_PARTS, SPANS, subgraphs
 from workbench.graph.adapt import ADAPTED, adapt
 from workbench.graph.edit import is_constant, layer_of
+from workbench.graph.logits import LOGITS, RAW_LOGITS
 from workbench.graph.runtime import open_session, runner
 from workbench.tasks import Batch, Runner, Task
 
@@ -22,7 +23,8 @@ def load(path: Path) -> ir.Model:
     model.ir_version = max(model.ir_version, 7)  # before 4, every weight had to be an input too
     common.RemoveInitializersFromInputsPass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    for node in model.graph:
+    subgraphs.link(model)
+    for node in model.graph.all_nodes():
         node.metadata_props[LAYER] = layer_of(node) or _module_path(node)
     _find_weights(model, path)
     return model
@@ -80,7 +82,8 @@ def signature(source: Source, task: Task) -> tuple[dict[str, tuple[str, bool]], 
     graph = read_model(source, task).graph
     fixed = {x for x in graph.inputs if any(isinstance(size, int) for size in x.shape or ())}
     inputs = {x.name: (x.dtype.numpy().name, x not in fixed) for x in inputs_of(graph)}
-    return inputs, SPANS if graph.outputs[0].name == SPAN_PARTS[0] else graph.outputs[0].name
+    first = graph.outputs[0].name
+    return inputs, {SPAN_PARTS[0]: SPANS, RAW_LOGITS: LOGITS}.get(first, first)
 
 
 def example(graph: ir.Graph, rows: int, length: int) -> Batch:
@@ -114,7 +117,8 @@ def table_rows(ids: ir.Value) -> int:
 
 def read_model(source: Source, task: Task) -> ir.Model:
     """Return a user's ONNX model in the form that the task runs it in."""
-    adapt(model := load(source.folder / source.file), source.folder, task)
+    model = load(source.folder / source.file)
+    adapt(model, source.folder, task)
     return model
 
 

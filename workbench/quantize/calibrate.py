@@ -53,8 +53,9 @@ def summary(x: np.ndarray) -> np.ndarray:
 
 
 def heavy_convolutions(graph: ir.Graph) -> list[ir.Node]:
-    """Return the graph's convolutions, if they hold enough of its weights to be worth quantizing."""
-    found, total = convolutions(graph), sum(value.const_value.nbytes for value in graph.initializers.values())
+    """Return the main graph's convolutions, if they hold enough of its weights to be worth quantizing."""
+    found = [node for node in convolutions(graph) if node.graph is graph]
+    total = sum(value.const_value.nbytes for value in graph.initializers.values())
     return found if sum(node.inputs[1].const_value.nbytes for node in found) > WORTH_QUANTIZING * total else []
 
 
@@ -70,10 +71,16 @@ def integer_results(convs: list[ir.Node]) -> dict[ir.Node, ir.Value]:
 
 
 def tap(model: ir.Model, results: bool = False) -> dict[str, list[str]]:
-    """Make the input of every layer an output of the graph, channels last, and return those outputs' names by layer."""
-    taps, convs = dict[str, list[str]](), heavy_convolutions(model.graph)
-    wanted = [(layer_of(node), node.inputs[0], node in convs) for node in (*weight_products(model.graph), *convs)]
-    wanted += [(RESULT + x.name, x, True) for x in integer_results(convs).values()] if convs and results else []
+    """Make the input of every layer an output of the graph, channels last, and return those outputs' names by layer.
+
+    A layer inside a branch or a loop is left out, because the main graph cannot see its input.
+    """
+    taps: dict[str, list[str]] = {}
+    convs = heavy_convolutions(model.graph)
+    products = [node for node in weight_products(model.graph) if node.graph is model.graph]
+    wanted = [(layer_of(node), node.inputs[0], node in convs) for node in (*products, *convs)]
+    if convs and results:
+        wanted += [(RESULT + x.name, x, True) for x in integer_results(convs).values()]
     for key, value, channels_first in wanted:
         if channels_first:
             flat = ir.node("Constant", [], {"value_ints": [0, 0, -1]})

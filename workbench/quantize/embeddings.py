@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from workbench.core.progress import in_lanes
 from workbench.graph.edit import Builder, is_float_matrix, layer_of, read, replace
+from workbench.graph.subgraphs import main_graph
 from workbench.quantize import four_bits, pack, symmetric
 from workbench.quantize.fp16 import to_fp16
 
@@ -18,13 +19,15 @@ FLOAT = ir.DataType.FLOAT
 
 
 def lookups(graph: ir.Graph) -> list[ir.Node]:
-    gathers = [node for node in graph if node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0]
+    gathers = [x for x in graph.all_nodes() if x.op_type == "Gather" and x.attributes.get_int("axis", 0) == 0]
     return [x for x in gathers if is_float_matrix(x.inputs[0]) and x.inputs[0].const_value.shape[0] >= MIN_ROWS]
 
 
 def quantize(nodes: list[ir.Node], width: str) -> None:
     """Quantize the tables to `width`. Only the largest goes to 4 bits: every text shares the same few positions."""
-    largest = max((node.inputs[0].const_value.size for node in lookups(nodes[0].graph)), default=0) if nodes else 0
+    if not nodes:
+        return
+    largest = max((node.inputs[0].const_value.size for node in lookups(main_graph(nodes[0].graph))), default=0)
     stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
     for node in nodes:
         add, (table, ids), layer = Builder(node), node.inputs, layer_of(node)

@@ -7,9 +7,12 @@ import onnx_ir as ir
 
 from workbench.core import Finding, Recipe, Repair
 from workbench.core.recipe import AUTO_EMBEDDINGS
+from workbench.graph import edit
 from workbench.graph.edit import layer_of, tidy, weight_products, within
+from workbench.graph.subgraphs import is_nested
 from workbench.quantize import convolutions, embeddings, fp16, int4, int8, tied
 from workbench.quantize.calibrate import Ranges, heavy_convolutions
+from workbench.quantize.recognition import INTEGER_PRODUCTS
 
 SCHEMES = {
     "int8-dynamic": int8.quantize,
@@ -19,18 +22,8 @@ SCHEMES = {
 }
 MIN_OUTPUTS = 16
 """A layer with fewer outputs is a classifier's last: it weighs nothing, and its error goes straight to the answer."""
-INTEGER_PRODUCTS = {
-    "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul", "MatMulNBits", "QAttention",
-    "QGemm", "ConvInteger", "QLinearConv",
-}  # fmt: skip
 WORTH_A_NOTE, WORTH_A_WARNING = 0.05, 0.2
 """The shares of a file's weights from which those that were left in float are reported."""
-
-
-def already_quantized(model: ir.Model) -> list[Finding]:
-    count = sum(x.op_type in INTEGER_PRODUCTS or x.op_type == "DequantizeLinear" for x in model.graph.all_nodes())
-    message = f"{count} of the file's nodes work on integers, so it is not expected to match its float model exactly."
-    return [Finding.info("already-quantized", message)] if count else []
 
 
 def candidates(graph: ir.Graph) -> list[ir.Node]:
@@ -53,18 +46,40 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], rounded
     convs = chosen(heavy_convolutions(model.graph))
     if recipe.quantize == "int8-static":
         convolutions.quantize(convs, recipe, ranges)
+    findings = _unwatched(products, recipe)
     if rounded:
         int4.quantize(products, recipe, ranges, rounded)
+    elif recipe.quantize == "fp16":
+        nested = chosen([conv for conv in edit.convolutions(model.graph) if is_nested(conv)])
+        apply(products + convs + nested, [], recipe, ranges)
     else:
-        apply(products + convs * (recipe.quantize == "fp16"), [], recipe, ranges)
+        apply(products, [], recipe, ranges)
     served = tied.read_from_head(shared)
     apply([], [table for table in tables if table not in served], recipe, ranges)
     tidy(model)
-    findings = [] if recipe.quantize == "none" else _left_in_float(model, given, recipe)
+    if recipe.quantize != "none":
+        findings += _left_in_float(model, given, recipe)
     if not served or recipe.embeddings == AUTO_EMBEDDINGS[recipe.quantize]:
         return findings
     message = f"The word table is tied to the head and stored once, at the head's width, so not as {recipe.embeddings}."
     return [*findings, Finding.info("unused-option", message, "Choose its width with quantize.")]
+
+
+def _with_dynamic_scales(products: list[ir.Node], recipe: Recipe) -> list[ir.Node]:
+    """Return the products that static INT8 has no ranges for: those in subgraphs, and any that share their weights."""
+    if recipe.quantize != "int8-static":
+        return []
+    nested_weights = {product.inputs[1] for product in products if is_nested(product)}
+    return [product for product in products if product.inputs[1] in nested_weights]
+
+
+def _unwatched(products: list[ir.Node], recipe: Recipe) -> list[Finding]:
+    count = len(_with_dynamic_scales(products, recipe))
+    message = (
+        f"Dynamic INT8 is used for {count} of the {len(products)} linear layers, because their weights are read "
+        "inside a branch or a loop, where calibration cannot watch their inputs."
+    )
+    return [Finding.info("unused-option", message)] if count else []
 
 
 def _weights(model: ir.Model) -> list[ir.Value]:
@@ -88,8 +103,12 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
     order = sorted(sizes, key=sizes.__getitem__, reverse=True)
     parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)
     message = f"Weights that stayed in float take {share:.0%} of the file's {total:,} bytes of weights: {parts}."
-    fix, repairs = "Only float32 layers and embedding tables outside branches and loops are quantized.", []
-    if order[0] == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
+    fix = "Only the float32 weights of linear layers, convolutions and embedding tables are quantized."
+    repairs = []
+    if order[0] == "Conv" and recipe.quantize != "fp16" and any(map(is_nested, edit.convolutions(model.graph))):
+        fix = "INT8 convolutions need fixed ranges, and calibration cannot watch those inside a branch or a loop."
+        repairs.append(Repair(label="Store the weights as float16", changes={"quantize": "fp16"}))
+    elif order[0] == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
         fix = (
             "Only static INT8 quantizes convolutions. "
             "With ranges found on each call they would be slower than in float."
@@ -101,7 +120,10 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
 
 
 def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+    dynamic = _with_dynamic_scales(products, recipe)
+    if dynamic:
+        int8.quantize(dynamic, recipe.replace(quantize="int8-dynamic"), ranges)
     if recipe.quantize != "none":
-        SCHEMES[recipe.quantize](products, recipe, ranges)
+        SCHEMES[recipe.quantize]([product for product in products if product not in dynamic], recipe, ranges)
     if recipe.embeddings != "fp32":
         embeddings.quantize(tables, recipe.embeddings)

@@ -12,20 +12,23 @@ from workbench.quantize.embeddings import lookups
 
 def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
     """Return the head's product for each lookup in a table that is tied to a head."""
-    heads = {tuple(node.inputs[1].const_value.shape)[::-1]: node for node in weight_products(graph)}
-    return {
-        node: head
-        for node in lookups(graph)
-        if (head := heads.get(tuple(node.inputs[0].const_value.shape)))
-        and np.array_equal(read(node.inputs[0]), read(head.inputs[1]).T)
-    }
+    # Of several products with one weight, the first gives its name to the quantized weight.
+    heads = {tuple(node.inputs[1].const_value.shape)[::-1]: node for node in reversed(weight_products(graph))}
+    tied = {}
+    for node in lookups(graph):
+        head = heads.get(tuple(node.inputs[0].const_value.shape))
+        if head and np.array_equal(read(node.inputs[0]), read(head.inputs[1]).T):
+            tied[node] = head
+    return tied
 
 
 def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
     """Make tied lookups read their quantized head, and return those changed."""
     tables = dict[ir.Value, ir.Value]()
     for node, head in tied.items():
-        add, ids, stored = Builder(node), node.inputs[1], node.graph.initializers
+        add = Builder(node)
+        ids = node.inputs[1]
+        stored = add.main_graph.initializers
         names = ("weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
         int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
         if groups := stored.get(f"{layer_of(head)}.weight.groups4") or stored.get(f"{layer_of(head)}.weight.groups8"):

@@ -7,18 +7,22 @@ from pathlib import Path
 import onnx_ir as ir
 
 from workbench.core import Fault, Finding, Recipe, Source
-from workbench.graph import files, foreign
+from workbench.graph import files, foreign, subgraphs
 from workbench.graph.adapt import ADAPTED
 from workbench.graph.clean import clean
 from workbench.graph.edit import tidy
+from workbench.graph.misfit import why_no_task
 from workbench.graph.tune import tune
 from workbench.quantize.calibrate import load_ranges
 from workbench.quantize.merging import merge_products
-from workbench.quantize.recipes import already_quantized, quantize
+from workbench.quantize.recipes import quantize
+from workbench.quantize.recognition import already_quantized, how_quantized, scored_against_itself
 from workbench.targets.base import Written
 from workbench.tasks import Task
 from workbench.workspace.generate import PAST
 
+CAME_QUANTIZED, MISFIT = "workbench.came_quantized", "workbench.misfit"
+"""Metadata keys that carry what `adopt` learns of a file to `write`: how it is quantized, and why it has no task."""
 OLDEST_OPSET = 11
 OLDEST_RUNTIME, ITS_OPSET, ITS_IR_VERSION = "1.19", 21, 10
 ITS_OPERATORS = {
@@ -35,10 +39,14 @@ ITS_OPERATORS = {
 
 def adopt(model: Source, task: Task) -> ir.Model:
     """Return a file from another tool in the form that our own exports have."""
+    misfit = "" if task.reads_data else why_no_task(model)
     graph = foreign.read_model(model, task)
-    if (opset := graph.opset_imports.get("", 0)) < OLDEST_OPSET:
+    opset = graph.opset_imports.get("", 0)
+    if opset < OLDEST_OPSET:
         message = f"The file has opset {opset}, and quantized operators need {OLDEST_OPSET}."
         raise Fault("version-unsupported", message, "Export it again, or use onnx.version_converter.", model.name)
+    graph.metadata_props[MISFIT] = misfit
+    graph.metadata_props[CAME_QUANTIZED] = how_quantized(graph.graph) or ""
     clean(graph)
     return graph
 
@@ -46,25 +54,23 @@ def adopt(model: Source, task: Task) -> ir.Model:
 def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]:
     """Return the float graph, tuned if `fuse`, with findings. Tuning is quick, so it is repeated and not stored."""
     model = ir.load(exported.folder / files.MODEL)
+    subgraphs.link(model)
     written_out = any(value.name.startswith(PAST) for value in model.graph.inputs)  # and so tuned already
     return model, tune(model) if fuse and not written_out else []
 
 
 def _as_it_came(model: ir.Model) -> list[Finding]:
     """Return notes on a file from another tool: whether it is quantized already, and how it was fitted to the task."""
-    notes, tensors = already_quantized(model), [value.const_value for value in model.graph.initializers.values()]
-    if not notes and 2 * sum(x.nbytes for x in tensors if x.dtype == ir.DataType.FLOAT16) > sum(
-        x.nbytes for x in tensors
-    ):
-        notes.append(Finding.info("already-quantized", "The file's weights are already stored as float16."))
-    changes = model.metadata_props.pop(ADAPTED, "")
-    return notes + [Finding.info("data", changes)] * bool(changes)
+    scheme = model.metadata_props.pop(CAME_QUANTIZED, "")
+    findings = [scored_against_itself(scheme)] if scheme else already_quantized(model)
+    notes = [model.metadata_props.pop(key, "") for key in (MISFIT, ADAPTED)]
+    return findings + [Finding.info("data", note) for note in notes if note]
 
 
 def oldest_runtime(model: ir.Model) -> str:
     """Return the first ONNX Runtime known to give the file's answers. For what is untried, that is the one in use."""
     unknown = any(node.domain and node.op_type not in ITS_OPERATORS for node in model.graph.all_nodes())
-    unknown |= any(x.op_type == "MatMulNBits" and x.attributes.get_int("bits") != 4 for x in model.graph)
+    unknown |= any(x.op_type == "MatMulNBits" and x.attributes.get_int("bits") != 4 for x in model.graph.all_nodes())
     newer = model.opset_imports.get("", 0) > ITS_OPSET or model.ir_version > ITS_IR_VERSION
     return ".".join(version("onnxruntime").split(".")[:2]) if unknown or newer else OLDEST_RUNTIME
 
@@ -80,6 +86,6 @@ def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None
     if recipe.kv_cache and recipe.fuse:
         merge_products(model.graph)
         tidy(model)
-    operators = Counter(node.op_type for node in model.graph)
+    operators = Counter(node.op_type for node in model.graph.all_nodes())
     names, oldest = tuple(files.save(model, out)), oldest_runtime(model)
     return Written(operators=operators, layers=layers, files=names, findings=findings, oldest_runtime=oldest)
