@@ -1,5 +1,6 @@
 """4-bit weights in groups, in the layout of the runtime's MatMulNBits. The layers that need them get 8 bits."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -40,22 +41,46 @@ def _stored(product: ir.Node, recipe: Recipe, rounded: Path | None) -> tuple[int
     return 4, pack(levels[..., 0::2], levels[..., 1::2]), scales.reshape(len(scales), -1)
 
 
+def zero_points(add: Builder, levels: ir.Value) -> ir.Value:
+    """Return a zero point of 8 for each group of a 4-bit layer, two to a byte. Layers of one shape share the tensor.
+
+    The operator assumes 8 anyway, but on Arm their absence selects a KleidiAI kernel that is less exact: it rounds
+    activations with one scale for a whole token, which outliers do hurt, and it cuts the weights' scales to bfloat16.
+    8-bit layers have no such kernel, and need none.
+    """
+    outputs, groups, _ = levels.const_value.shape
+    shape = (outputs, math.ceil(groups / 2))
+    eights = np.full(shape, 8, np.uint8)
+    packed = pack(eights, eights)
+    if add.graph is not add.main_graph:  # ONNX Runtime 1.19 gives wrong answers with zero points from an outer graph
+        return add("Constant", value=ir.tensor(packed))
+    name = f"zero_points.{shape[0]}x{shape[1]}"
+    return add.graph.initializers.get(name) or add.constant(packed, name)
+
+
+def _operands(product: ir.Node, bits: int, levels: np.ndarray, scales: np.ndarray) -> list[ir.Value]:
+    """Store a layer's weights, and return their integers and their scales."""
+    add = Builder(product)
+    layer = layer_of(product)
+    integers = add.constant(np.ascontiguousarray(levels), f"{layer}.weight.groups{bits}")
+    scale = add.constant(np.ascontiguousarray(scales), f"{layer}.weight.scale")
+    if scales.dtype == np.float16:
+        scale = add("Cast", scale, to=ir.DataType.FLOAT)
+    return [integers, scale]
+
+
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges], rounded: Path | None = None) -> None:
     """Quantize these layers. `rounded` is the folder with the integers of those that were rounded with compensation."""
-    firsts, stored = list({x.inputs[1]: x for x in reversed(products)}.values()), {}
-    for product, (bits, levels, scales) in zip(
-        firsts, list(in_lanes(lambda x: _stored(x, recipe, rounded), firsts)), strict=True
-    ):
-        add, layer = Builder(product), layer_of(product)
-        scale = add.constant(np.ascontiguousarray(scales), f"{layer}.weight.scale")
-        scale = add("Cast", scale, to=ir.DataType.FLOAT) if scales.dtype == np.float16 else scale
-        stored[product.inputs[1]] = (
-            bits,
-            add.constant(np.ascontiguousarray(levels), f"{layer}.weight.groups{bits}"),
-            scale,
-        )
+    first_readers = list({product.inputs[1]: product for product in reversed(products)}.values())
+    results = list(in_lanes(lambda product: _stored(product, recipe, rounded), first_readers))
+    stored = {}
+    for product, (bits, levels, scales) in zip(first_readers, results, strict=True):
+        stored[product.inputs[1]] = bits, _operands(product, bits, levels, scales)
     for product in products:
-        (x, weight), (bits, *operands) = product.inputs, stored[product.inputs[1]]
+        x, weight = product.inputs
+        bits, (integers, scale) = stored[weight]
+        add = Builder(product)
+        operands = [integers, scale, zero_points(add, integers)] if bits == 4 else [integers, scale]
         options = dict(zip("KN", weight.const_value.shape, strict=True))
         options |= {"bits": bits, "block_size": GROUP if bits == 4 else WIDE_GROUP, "accuracy_level": INT8_ARITHMETIC}
-        replace(product.outputs[0], Builder(product)("MatMulNBits", x, *operands, domain=CONTRIB, **options))
+        replace(product.outputs[0], add("MatMulNBits", x, *operands, domain=CONTRIB, **options))

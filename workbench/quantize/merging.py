@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.graph.edit import CONTRIB, Builder, layer_of, read, replace, source
+from workbench.quantize.int4 import zero_points
 
 
 def merge_products(graph: ir.Graph) -> None:
@@ -16,17 +17,26 @@ def merge_products(graph: ir.Graph) -> None:
     for node in graph:
         if node.op_type == "MatMulNBits":
             groups[node.inputs[0], node.attributes.get_int("bits")].append(node)
-    for (x, _), (first, *others) in groups.items():
-        if others:
-            add, nodes, layer = Builder(first), (first, *others), layer_of(first)
-            halves = [source(node.inputs[2], "Cast") for node in nodes]
-            stored = [(half or node).inputs[0 if half else 2] for half, node in zip(halves, nodes, strict=True)]
-            levels = add.constant(np.concatenate([read(node.inputs[1]) for node in nodes]), f"{layer}.merged.groups")
-            scales = add.constant(np.concatenate(list(map(read, stored))), f"{layer}.merged.scale")
-            sizes = [node.attributes.get_int("N") for node in nodes]
-            options = {name: x.value for name, x in first.attributes.items()} | {"N": sum(sizes)}
-            together = add(
-                "MatMulNBits", x, levels, add("Cast", scales, to=ir.DataType.FLOAT), domain=CONTRIB, **options
-            )
-            for node, part in zip(nodes, add.many("Split", [together, sizes], len(nodes), axis=-1), strict=True):
-                replace(node.outputs[0], part)
+    for (x, bits), nodes in groups.items():
+        if len(nodes) > 1:
+            _merge(x, bits, nodes)
+
+
+def _merge(x: ir.Value, bits: int, nodes: list[ir.Node]) -> None:
+    add = Builder(nodes[0])
+    layer = layer_of(nodes[0])
+    levels = add.constant(np.concatenate([read(node.inputs[1]) for node in nodes]), f"{layer}.merged.groups")
+    scales = add.constant(np.concatenate([_stored_scales(node) for node in nodes]), f"{layer}.merged.scale")
+    operands = [levels, add("Cast", scales, to=ir.DataType.FLOAT)]
+    if bits == 4:
+        operands.append(zero_points(add, levels))
+    sizes = [node.attributes.get_int("N") for node in nodes]
+    options = {name: attribute.value for name, attribute in nodes[0].attributes.items()} | {"N": sum(sizes)}
+    together = add("MatMulNBits", x, *operands, domain=CONTRIB, **options)
+    for node, part in zip(nodes, add.many("Split", [together, sizes], len(nodes), axis=-1), strict=True):
+        replace(node.outputs[0], part)
+
+
+def _stored_scales(node: ir.Node) -> np.ndarray:
+    widening = source(node.inputs[2], "Cast")
+    return read(widening.inputs[0] if widening else node.inputs[2])
