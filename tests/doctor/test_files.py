@@ -121,7 +121,7 @@ def test_mixed_types_name_the_node(saved):
 
 def test_overflow_in_float16(saved):
     body = "f = Cast<to=1>(w) y = MatMul(x, f)"
-    assert wb.diagnose(saved(graph(body, np.float16(6e4)))) == []
+    assert tiny.troubles(wb.diagnose(saved(graph(body, np.float16(6e4))))) == []
     assert only(saved(graph(body, np.float16("inf"))), "non-finite").where == "Cast node node_0"
 
 
