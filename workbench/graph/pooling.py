@@ -72,7 +72,7 @@ def _require_understood(step: Config, is_first: bool) -> None:
     if is_first != (kind == "Pooling"):
         _refuse(f"The folder has a {kind} step {'before any' if is_first else 'after the first'} pooling")
     for name, value in step.items():
-        unknown = value and name not in ("kind", "path", *SETTINGS[kind])
+        unknown = value and name not in ("kind", "type", "path", *SETTINGS[kind])
         on_another_tensor = name in VALUE_NAMES and value not in (None, "sentence_embedding")
         if unknown or on_another_tensor:
             _refuse(f"The folder's {kind} step has {name}={value!r}")
