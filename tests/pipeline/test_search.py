@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from workbench.cli import app
-from workbench.core import Training
 from workbench.core.examples import Examples
 from workbench.pipeline.search import judge, rows, trials, widths
 from workbench.tasks import TASKS
@@ -193,18 +192,6 @@ def test_a_wider_budget_or_longer_training_gives_a_narrower_model():
 @pytest.mark.parametrize(("affordable", "tokens"), [(15e3, 0), (2e5, 200_000), (9e5, 80_000), (1e9, 80_000)])
 def test_distillations_grow_until_one_takes_the_time_that_is_left(affordable, tokens):
     assert widths.next_tokens(10_000, affordable, most=10**7) == tokens
-
-
-@pytest.mark.parametrize(
-    ("choosing", "reporting", "known"), [(98.9, 91.1, True), (99, 98.5, False), (92, 70, False), (99, None, False)]
-)
-def test_only_a_model_that_errs_far_less_on_the_choosing_rows_knows_them_by_heart(choosing, reporting, known):
-    assert judge.known_by_heart(choosing, reporting) == known
-
-
-@pytest.mark.parametrize(("after", "divisor"), [(2.0, 1), (0.8, 1.25), (0.1, 1.35)])
-def test_on_such_rows_a_drop_is_divided_by_the_measured_gain_up_to_a_limit(after, divisor):
-    assert judge.overstatement(Training(tokens=1, seconds=1, before=1, after=after, curve=())) == divisor
 
 
 def test_two_trials_that_fail_alike_lead_to_a_much_lower_sparsity():

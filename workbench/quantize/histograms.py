@@ -31,7 +31,8 @@ def histograms(
     session = open_session(model, threads, folder)
     passes = [activations(session, taps, batch) for batch in batches[: 1 if convs else None]]
     del session
-    found, groups = {}, int8.sharing_inputs(candidates(model.graph)) + [[x] for x in convs]
+    outermost = [product for product in candidates(model.graph) if product.graph is model.graph]
+    found, groups = {}, int8.sharing_inputs(outermost) + [[x] for x in convs]
     for group in track(groups, "histograms"):
         seen = ranges.get(layer_of(group[0]))
         factors = None if group[0].op_type == "Conv" else int8.factors_for(group, recipe, seen)

@@ -65,7 +65,7 @@ class AnyModel(OutputMatch):
         raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
-        message = "The graph has no config and tokenizer of a known task beside it, so its inputs are random."
+        message = "The graph is scored on random inputs."
         return Arrays.explored(original.example(), original.run, original.config()), [
             Finding.info("data", message)
         ] * model.is_graph

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from workbench.core import RunRecord, card
-from workbench.workspace.shared_record import is_from_hub, public_name, shared
+from workbench.workspace.shared_record import is_from_hub, public_name, repository_of, shared
 
 OPTIMUM = {
     "text-classification": ("SequenceClassification", "text-classification", '"A fine film."'),
@@ -82,7 +82,7 @@ def text(run: RunRecord, layout: str) -> str:
     body = "\n\n".join(filter(None, parts)) + "\n"
     if layout != "hub":
         return body
-    return _hub_fields(run, name if is_from_hub(run.job.model) else None) + body
+    return _hub_fields(run, repository_of(name) if is_from_hub(run.job.model) else None) + body
 
 
 def _section(run: RunRecord, client: str, language: str, code: str) -> str:

@@ -53,8 +53,14 @@ def is_private(rows: Rows) -> bool:
 
 
 def is_from_hub(source: Source) -> bool:
-    """Return whether the model's name is a Hub name. Its folder is then a snapshot, which is named for its commit."""
-    return source.on_disk and last_part(source.folder) == source.fingerprint
+    """Return whether the model's name is a Hub name. Its folder is then a commit's snapshot, or lies in one."""
+    cached_as = "models--" + repository_of(source.name).replace("/", "--")
+    return source.on_disk and (last_part(source.folder) == source.fingerprint or cached_as in source.folder.parts)
+
+
+def repository_of(name: str) -> str:
+    """Return a Hub name without its revision and its path inside the repository."""
+    return "/".join(name.partition("@")[0].split("/")[:2])
 
 
 def public_name(source: Source) -> str:
