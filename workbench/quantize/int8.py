@@ -122,7 +122,7 @@ def _round_in_range(add: Builder, x: ir.Value, low: float, high: float) -> list[
 
 
 def _round_each_token(add: Builder, x: ir.Value) -> list[ir.Value]:
-    """Round activations with a scale for each token. Return the integers, and each token's largest value.
+    """Round activations with a scale for each token. Return the integers, and those scales.
 
     One scale for the whole tensor would let a text's neighbours in the batch, and its padding, change its answer.
     A token of zeros is divided by zero here. Whatever integers that gives are multiplied by zero afterwards.
@@ -132,7 +132,7 @@ def _round_each_token(add: Builder, x: ir.Value) -> list[ir.Value]:
     else:
         largest = _largest_of_each_token(add, add("Abs", x))
     from_minus_one_to_one = add("Div", x, largest)
-    return [add("QuantizeLinear", from_minus_one_to_one, STEP, MIDDLE), largest]
+    return [add("QuantizeLinear", from_minus_one_to_one, STEP, MIDDLE), add("Mul", largest, STEP)]
 
 
 def _largest_of_each_token(add: Builder, x: ir.Value) -> ir.Value:
@@ -150,18 +150,19 @@ def _static_product(product: ir.Node, activations: list[ir.Value], weight: list[
 
 
 def _dynamic_product(product: ir.Node, activations: list[ir.Value], weight: list[ir.Value]) -> None:
-    """Multiply the integers, and scale each sum by its output's scale and then by its token's.
+    """Multiply the integers, and scale each sum by its token's scale and its output's.
 
-    These are standard operators, and ONNX Runtime joins all but the last into one kernel as it loads the file. It does
-    so only if the two scales are multiplied in the graph, so the step is written in a form that it does not fold.
+    These are standard operators, which ONNX Runtime joins into one kernel as it loads the file. It would take a
+    following Add in too, and then apply the token's scale to the bias. Sum computes the same, and is left alone.
     """
     add = Builder(product)
-    x_integers, largest = activations
+    x_integers, x_scale = activations
     w_integers, w_scale, w_zero = weight
+    for user in product.outputs[0].consumers():
+        if user.op_type == "Add":
+            user.op_type = "Sum"
     sums = add("Cast", add("MatMulInteger", x_integers, w_integers, MIDDLE, w_zero), to=ir.DataType.FLOAT)
-    step = add("DequantizeLinear", np.uint8(1), STEP)
-    scaled = add("Mul", sums, add("Mul", step, w_scale))
-    replace(product.outputs[0], add("Mul", scaled, largest))
+    replace(product.outputs[0], add("Mul", sums, add("Mul", x_scale, w_scale)))
 
 
 def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:
