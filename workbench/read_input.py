@@ -26,18 +26,29 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes()))
 
 
+def _first_step(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with which sentence-transformers feeds the model, if it is one of that library's."""
+    return dict((config.get("pooling_steps") or [{}])[0])
+
+
+def needs_transformers(folder: Path) -> bool:
+    """Return whether reading a text takes more than the small library tokenizers."""
+    is_plain = (folder / "tokenizer.json").exists()
+    return not is_plain or uses_chat_template(_first_step(read_json(folder / "config.json")))
+
+
 class TextReader:
     """The tokenizer of a saved folder, with the prompt and the template that its checkpoint asks for."""
 
     def __init__(self, folder: Path, fixed_length: int | None = None) -> None:
         config = read_json(folder / "config.json")
         self.folder = folder
-        self.step = (config.get("pooling_steps") or [{}])[0]
+        self.step = _first_step(config)
         self.options = self.step.get("processing_kwargs", {}).get("text", {})
         self.settings = read_json(folder / "tokenizer_config.json")
         positions = max(config.get("max_position_embeddings") or 0, 0)  # XLNet has no limit, and says -1
         self.limit = fixed_length or min(self.settings.get("model_max_length", 512), positions or 2**20)
-        self.needs_transformers = uses_chat_template(self.step) or not (folder / "tokenizer.json").exists()
+        self.needs_transformers = needs_transformers(folder)
         self.tokenizer = self._load_tokenizer()
 
     def _load_tokenizer(self) -> Any:

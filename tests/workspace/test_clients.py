@@ -55,6 +55,18 @@ def answers(run, texts, pairs=None):
     return np.concatenate([model(dict(tokenizer(*row, truncation=True, return_tensors="np"))) for row in rows])
 
 
+def embedder_that_adds_an_end_token(folder):
+    tiny.build("llama", transformers.AutoModel).save_pretrained(folder)
+    words = ["<unk>", "<s>", "</s>", "\u2581", *"abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    transformers.LlamaTokenizer(vocab=vocabulary, merges=[], pad_token="<unk>").save_pretrained(folder)
+    settings = json.loads((folder / "tokenizer_config.json").read_bytes())
+    settings |= {"add_bos_token": False, "add_eos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    transformers.AutoTokenizer.from_pretrained(folder, add_eos_token=True).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.pretrained
 def test_the_clients(open_bench, optimum, node, tmp_path):
@@ -115,6 +127,20 @@ def test_the_clients(open_bench, optimum, node, tmp_path):
             json.loads(optimum(code))
             == original.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), max_new_tokens=20).tolist()
         )
+    settings = json.loads((writer / "generation_config.json").read_bytes()) | {"repetition_penalty": 1.3}
+    (writer / "generation_config.json").write_text(json.dumps(settings))
+    folder = str(open_bench(writer, max_rows=5).run().save(tmp_path / "writer", layout="hub"))
+    loaded = f"o.ORTModelForCausalLM.from_pretrained({folder!r}, subfolder='onnx')"
+    assert optimum(f"import optimum.onnxruntime as o; print({loaded}.generation_config.repetition_penalty)") == "1.3"
+
+    marked = embedder_that_adds_an_end_token(tmp_path / "marked")
+    folder = str(open_bench(marked, task="embeddings", max_rows=5).run().save(tmp_path / "marked-out"))
+    ids = transformers.AutoTokenizer.from_pretrained(marked)("a b", return_tensors="pt")
+    assert ids["input_ids"][0, -1] == 2
+    expected = transformers.AutoModel.from_pretrained(marked)(**ids).last_hidden_state.mean(1).detach()
+    code = f"import sentence_transformers as s; print(s.SentenceTransformer({folder!r}, backend='onnx')"
+    np.testing.assert_allclose(json.loads(optimum(f"{code}.encode(['a b']).tolist())")), expected, atol=2e-4)
+
     for family, auto in (("resnet", "AutoModelForImageClassification"), ("dinov2", "AutoModel")):
         tiny.seeing(family, tmp_path / family, getattr(transformers, auto))
         runs.append(open_bench(tmp_path / family).run(wb.Recipe(quantize="int8-static")))

@@ -24,7 +24,8 @@ def test_saved_folders_give_their_answers_on_every_runtime(open_bench, family, t
     llama = tiny.save(
         tiny.build("llama", transformers.AutoModelForCausalLM, tie_word_embeddings=True), tmp_path / "llama"
     )
-    runs.append(open_bench(llama, max_rows=5).run(RECIPES[3].replace(kv_cache=True, fuse=False)))
+    runs.append(open_bench(llama, max_rows=5).run(RECIPES[3].replace(fuse=False, keep_8bit=())))
+    runs.append(open_bench(llama, max_rows=5).run(RECIPES[1]))
     tiny.seeing("resnet", tmp_path / "resnet")
     runs.append(open_bench(tmp_path / "resnet").run(RECIPES[2]))
     assert {run.oldest_runtime for run in runs} == {"1.19"}

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from workbench.core import Finding, Histogram, Job, Layer, Quality, Recipe, Repair, RunRecord, Weight
-from workbench.core.job import SAMPLE
+from workbench.core.job import EXAMPLE, SAMPLE
 from workbench.doctor.expectations import loses_too_much, near_chance
 from workbench.tasks import TASKS
 
@@ -26,7 +26,10 @@ def unused_options(asked: Recipe) -> list[Finding]:
 
 
 def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
-    """Return a note where a run rests on the bundled sample."""
+    """Return a note where a run rests on the bundled sample, or on a module's one example."""
+    if job.calibration.name == EXAMPLE and recipe.is_fitted:
+        message = "There is nothing but the example inputs to fit this run on and to score it on."
+        return [Finding.info("data", message, "Give more inputs as data, to learn how it does on others.")]
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
     fitted = fitted and all(note.code != "fitted-on" for note in job.notes)  # that note says so already
     uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from workbench.core import RunRecord, card
+from workbench.read_input import needs_transformers
 from workbench.workspace.shared_record import is_from_hub, public_name, repository_of, shared
 
 OPTIMUM = {
@@ -147,13 +148,16 @@ def _javascript_pipeline(run: RunRecord) -> str:
 def _script(run: RunRecord) -> str:
     """Return each way of using run_model.py, after the line that installs what it needs."""
     runtime = RUNTIMES.get(run.recipe.target, f'"onnxruntime>={run.oldest_runtime or "1.19"}"')
-    has_tokenizer = "tokenizer.json" in run.files
+    has_tokenizer = "tokenizer_config.json" in run.files
+    readers = ""
+    if has_tokenizer:
+        readers = " transformers jinja2" if needs_transformers(run.folder) else " tokenizers"
     lines = [
-        f"pip install {runtime} tokenizers" if has_tokenizer else f"pip install {runtime}",
+        f"pip install {runtime}{readers}",
         "python run_model.py  # checks the saved answers on this machine, and times the model",
     ]
     if _takes_pictures(run):
-        lines += ["", "pip install transformers pillow", "python run_model.py picture.jpg"]
+        lines += ["", "pip install transformers pillow pillow-heif", "python run_model.py picture.jpg"]
     elif run.recipe.kv_cache:
         lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]
         lines += ["pip install transformers jinja2", 'python run_model.py "A question" --chat  # by its chat template']
