@@ -1,10 +1,16 @@
-"""Builds every architecture that transformers lists for our tasks small, exports it, and compares it with itself.
+"""Walks over every architecture that transformers lists for our tasks, and holds each against its own class.
+
+Each model type is exported under the first task that takes it, and a well-known one under every task. Under its other
+tasks a model type is loaded and compared with its own class, but not exported, which would take twice the time.
 
 `python tests/architectures.py [MODEL_TYPE ...]` prints each outcome, and the counts that the manual gives.
 """
 
-import inspect
-import sys
+import argparse
+import gc
+import multiprocessing
+import os
+import resource
 import tempfile
 import time
 import warnings
@@ -15,10 +21,9 @@ from unittest import mock
 
 import cloudpickle
 import numpy as np
-import tiny
 import torch
 import transformers
-from PIL import Image
+from small_models import save_small
 
 import workbench as wb
 from workbench.core import StageFailed
@@ -29,103 +34,42 @@ from workbench.pipeline.exporting import after_repair, export, verify
 from workbench.pipeline.loading import load
 from workbench.tasks import TASKS
 
-AGREES, REFUSED, UNBUILT, WRONG = "agrees", "refused", "not built", "WRONG"
+AGREES, LOADS, REFUSED, UNBUILT, WRONG, DIED = "agrees", "loads", "refused", "not built", "WRONG", "DIED"
+NO_TASK = "no task"
 HEADS = {
     "AutoModelForSequenceClassification": "text-classification",
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForMaskedLM": "fill-mask",
     "AutoModelForTokenClassification": "token-classification",
     "AutoModelForQuestionAnswering": "question-answering",
-    "AutoModelForMaskedLM": "fill-mask",
-    "AutoModelForCausalLM": "text-generation",
     "AutoModelForImageClassification": "image-classification",
     "AutoModel": "no head",
 }
-MOST_WEIGHTS = 12e6
-SIZES = {
-    32: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim embedding_dim word_embed_proj_dim "
-    "pooler_hidden_size input_embedding_size output_embedding_size true_hidden_size intra_bottleneck_size "
-    "attention_hidden_size lru_width entity_emb_size image_size mamba_d_ssm hidden_size_per_layer_input",
-    48: "intermediate_size d_ff ffn_dim n_inner hidden_dim d_inner dff encoder_ffn_dim decoder_ffn_dim "
-    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size "
-    "intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size feed_forward_size",
-    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
-    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads attention_heads "
-    "num_key_value_heads num_kv_heads num_experts_per_tok moe_topk moe_k linear_num_key_heads linear_num_value_heads",
-    16: "head_dim d_kv d_head kv_channels v_head_dim kv_lora_rank q_lora_rank linear_key_head_dim "
-    "linear_value_head_dim entity_vocab_size",
-    8: "patch_size qk_nope_head_dim qk_rope_head_dim rotary_dim",
-    4: "num_experts num_local_experts n_routed_experts moe_num_experts",
-    1: "n_group topk_group first_k_dense_replace",
-    72: "max_position_embeddings n_positions",
-    tiny.VOCABULARY: "vocab_size vocab_size_per_layer_input",
-}
-SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
-TOKEN_IDS = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "sep_token_id": 3, "cls_token_id": 2}
-TOKEN_IDS |= {"decoder_start_token_id": 2, "pad_index": 0}
-WORDS = tiny.tokenizer().backend_tokenizer
-SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]", "mask_token": "[MASK]"}
-TEXT = "the film was long but the cast was very good"
+WELL_KNOWN = (
+    "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "electra", "albert", "mpnet", "modernbert",
+    "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe",
+    "vit", "deit", "beit", "swin", "resnet", "convnext", "mobilenet_v2", "dinov2", "dinov2_with_registers",
+)  # fmt: skip
+MOST_SECONDS = 180
+MOST_BYTES = 10e9
+"""The limits of the process that walks one model type. The bytes are address space, of which it fills far less."""
 
 
 class Outcome(NamedTuple):
     kind: str
     code: str = ""
+    """The finding's code for a refusal, and the repairs that were made for an export."""
     detail: str = ""
 
 
-def listed():
-    """Return each auto class with each model type that transformers has for it."""
-    return [(auto, kind) for auto in HEADS for kind in getattr(transformers, auto)._model_mapping._model_mapping]
+def class_names(auto):
+    """Return the name of the class that an auto class has for each model type."""
+    listed = getattr(transformers, auto)._model_mapping._model_mapping
+    return {kind: name if isinstance(name, str) else name[0] for kind, name in listed.items()}
 
 
-def shrunk(config):
-    """Return the settings that make a config small, with those of the configs inside it."""
-    settings = {}
-    for name, value in config.to_dict().items():
-        if isinstance(getattr(config, name, None), transformers.PreTrainedConfig):
-            settings[name] = shrunk(getattr(config, name)) | {"model_type": value.get("model_type")}
-        elif name in SMALL and type(value) is int and value > SMALL[name]:
-            settings[name] = SMALL[name]
-        elif name in TOKEN_IDS and value is not None:
-            settings[name] = TOKEN_IDS[name]
-        elif name in ("layer_types", "mlp_layer_types", "layers_block_type") and value:
-            settings[name] = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
-        elif name == "initializer_range":
-            settings[name] = 0.2
-    return settings
-
-
-def small_model(auto, kind):
-    """Return the model with small sizes or, as a convolutional network may need, with its usual ones."""
-    usual = transformers.AutoConfig.for_model(kind)
-    errors = []
-    for settings in (shrunk(usual), {}):
-        try:
-            config = transformers.AutoConfig.for_model(kind, **settings)
-            with torch.device("meta"):
-                count = getattr(transformers, auto).from_config(config).num_parameters()
-            if count > MOST_WEIGHTS * (1 if "vocab_size" in usual.to_dict() else 3):
-                raise ValueError(f"it has {count:,} weights")
-            torch.manual_seed(0)
-            return getattr(transformers, auto).from_config(config).float().eval()
-        except Exception as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def save_reader(model, folder):
-    """Save a tokenizer or an image processor, and return what it gives for one example."""
-    if hasattr(model.config, "vocab_size") or model.main_input_name != "pixel_values":
-        names = ["input_ids", "attention_mask"]
-        if getattr(model.config, "type_vocab_size", 0) > 1 and not isinstance(model, transformers.GenerationMixin):
-            names.append("token_type_ids")
-        tokenizer = transformers.TokenizersBackend(tokenizer_object=WORDS, model_input_names=names, **SPECIAL)
-        tokenizer.save_pretrained(folder)
-        return dict(transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="np"))
-    side = getattr(model.config, "image_size", None) or 64
-    height, width = (side, side) if isinstance(side, int) else side[-2:]
-    processor = transformers.ViTImageProcessorPil(size={"height": height, "width": width})
-    processor.save_pretrained(folder)
-    return dict(processor(Image.open(TASKS["image-classification"].example[0]), return_tensors="np"))
+def model_types():
+    return sorted({kind for auto in HEADS for kind in class_names(auto)})
 
 
 def in_this_process(work, *_):
@@ -136,102 +80,159 @@ def in_this_process(work, *_):
     return body[0]
 
 
-def walk(auto, kind, folder):
-    """Return what becomes of one architecture with default settings, as far as its verified export."""
+def refusal_by_config(auto, kind):
+    """Return the outcome for an architecture that its config alone decides, or None for one that has a task."""
     try:
         usual = transformers.AutoConfig.for_model(kind).to_dict()
-        name = getattr(transformers, auto)._model_mapping._model_mapping[kind]
-        usual["architectures"] = [name if isinstance(name, str) else name[0]]
-        wb.tasks.find_task(usual, kind, None)
+    except Exception as error:
+        return Outcome(UNBUILT, detail=repr(error))
+    try:
+        wb.tasks.find_task(usual | {"architectures": [class_names(auto)[kind]]}, kind, None)
     except wb.WorkbenchError as error:
-        return Outcome(REFUSED, "no task", str(error))
-    except Exception as error:
-        return Outcome(UNBUILT, detail=repr(error))
-    try:
-        model = small_model(auto, kind)
-        model.save_pretrained(folder / "model")
-        batch = save_reader(model, folder / "model")
-    except Exception as error:
-        return Outcome(UNBUILT, detail=repr(error))
+        return Outcome(REFUSED, NO_TASK, str(error))
+    return None
 
-    own_error = None
+
+def walk(auto, kind, folder, exports=True, **settings):
+    """Return what becomes of one architecture with the default recipe. `settings` go into its config."""
     try:
-        takes = inspect.signature(model.forward).parameters
-        with torch.no_grad():
-            expected = model(**{name: torch.tensor(array) for name, array in batch.items() if name in takes})
+        batch, expected = save_small(auto, kind, folder / "model", **settings)
     except Exception as error:
-        own_error = error
+        return Outcome(UNBUILT, detail=repr(error))
+    fails_itself = isinstance(expected, Exception)
     try:
         with mock.patch.object(WORKERS, "call", in_this_process):
-            task, run = verified_export(folder)
+            model, run = loaded_and_exported(folder, exports)
     except wb.WorkbenchError as error:
-        return Outcome(REFUSED, "no task", str(error))
-    except Refusal as refusal:
-        if own_error and refusal.finding.code != "input-mismatch":  # the small config is one that its class cannot run
-            return Outcome(UNBUILT, detail=repr(own_error))
-        return Outcome(REFUSED, refusal.finding.code, f"{refusal.finding.where}: {refusal.finding.message}")
-    if own_error:
-        return Outcome(WRONG, detail=f"It is exported, though its own class fails: {own_error!r}")
-    return Outcome(AGREES) if agrees(run(batch), expected, task) else Outcome(WRONG, detail="The outputs differ.")
+        failure = error.__context__
+        if not isinstance(failure, StageFailed):
+            return Outcome(REFUSED, NO_TASK, str(error))
+        finding = explain(failure)
+        if fails_itself and finding.code != "input-mismatch":  # the small config is one that its class cannot run
+            return Outcome(UNBUILT, detail=repr(expected))
+        trace = failure.trace[-600:] if finding.code == "stage-failed" else ""
+        return Outcome(REFUSED, finding.code, f"{finding.where}: {finding.message} {trace}")
+    finally:
+        worker.KEPT.clear()
+    if fails_itself:
+        return Outcome(WRONG, detail=f"It is accepted, though its own class fails: {expected!r}")
+    if not exports:
+        return Outcome(LOADS)
+    if not agrees(run(padded(batch, model.recipe.lengths)), expected, model.task):
+        return Outcome(WRONG, detail="The outputs differ.")
+    repairs = ", ".join(repair.label for _, repair in model.cured)
+    return Outcome(AGREES, repairs, " ".join(f"{finding.where}: {finding.message}" for finding, _ in model.cured))
 
 
-class Refusal(Exception):
-    def __init__(self, finding):
-        self.finding = finding
-
-
-def verified_export(folder):
+def loaded_and_exported(folder, exports):
+    """Take the model as far as the pipeline's verified export. Return it, and a function that runs the export."""
     bench = wb.Workbench(folder / "model", workspace=folder / "runs", max_rows=2, threads=1)
     with bench.working() as session:
         job = bench.settings.job(session)
-        try:
-            model = load(session, job, with_defaults(wb.Recipe(), job.model, TASKS[job.task]).resolved())
-            while True:
-                try:
-                    exported = export(session, model)
-                    verify(session, model, exported)
-                    break
-                except StageFailed as failure:
-                    model = after_repair(model, failure)
-        except StageFailed as failure:
-            raise Refusal(explain(failure)) from failure
-        run = model.target.load_export(exported, model.recipe.fuse, 1)[0]
+        model = load(session, job, with_defaults(wb.Recipe(), job.model, TASKS[job.task]).resolved())
+        if not exports:
+            return model, None
+        while True:
+            try:
+                exported = export(session, model)
+                verify(session, model, exported)
+            except StageFailed as failure:
+                model = after_repair(model, failure)
+            else:
+                return model, model.target.load_export(exported, model.recipe.fuse, 1)[0]
 
-    def run_padded(batch):
-        """An export of fixed length takes a text that is padded to it."""
-        spare = max(model.recipe.lengths) - batch["input_ids"].shape[1] if model.recipe.lengths else 0
-        return run({name: np.pad(x, ((0, 0), (0, spare))) for name, x in batch.items()} if spare else batch)
 
-    return model.task, run_padded
+def padded(batch, lengths):
+    """An export of fixed length takes a text that is padded to it."""
+    if not lengths:
+        return batch
+    return {name: np.pad(x, ((0, 0), (0, max(lengths) - x.shape[1]))) for name, x in batch.items()}
 
 
 def agrees(output, expected, task):
     if "start_logits" in expected:
         wanted = torch.stack([expected["start_logits"], expected["end_logits"]], -1)
-    elif task.output == "pooler_output" and expected.get("pooler_output") is None:
+    elif task.output != "pooler_output":
+        wanted = expected[task.output]
+    elif expected.get("pooler_output") is None:
         wanted = expected["last_hidden_state"][:, 0]
     else:
-        wanted = expected[task.output].flatten(1) if task.output == "pooler_output" else expected[task.output]
+        wanted = expected["pooler_output"].flatten(1)
     difference = np.abs(output[:, : wanted.shape[1]] - wanted.numpy()).max()
     return difference <= 2e-3 * max(1, wanted.abs().max())
 
 
-def outcomes(pairs):
-    for auto, kind in pairs:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-            yield auto, kind, walk(auto, kind, Path(folder))
-        worker.KEPT.clear()
+def outcomes(kind):
+    """Yield the outcome of a model type under each auto class that lists it."""
+    exports = True
+    for auto in autos_of(kind):
+        with tempfile.TemporaryDirectory() as folder:
+            outcome = refusal_by_config(auto, kind) or walk(auto, kind, Path(folder), exports)
+        yield outcome
+        if outcome.kind != UNBUILT and outcome.code != NO_TASK and kind not in WELL_KNOWN:
+            exports = False
+
+
+def autos_of(kind):
+    return [auto for auto in HEADS if kind in class_names(auto)]
+
+
+def send_outcomes(kind, pipe):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # an export that fails prints its whole graph
+    resource.setrlimit(resource.RLIMIT_AS, (int(MOST_BYTES), int(MOST_BYTES)))
+    pipe.send(list(outcomes(kind)))
+
+
+def outcomes_apart(kind):
+    """Return the outcomes from a fork of this process, so that no model type can hang the walk or affect another."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=send_outcomes, args=(kind, theirs))
+    child.start()
+    theirs.close()
+    try:
+        if ours.poll(MOST_SECONDS):
+            return ours.recv()
+        reason = f"It took over {MOST_SECONDS} seconds."
+    except EOFError:
+        reason = "Its process crashed, or raised an error that is no refusal."
+    finally:
+        child.kill()
+        child.join()
+    return [Outcome(DIED, detail=reason) for _ in autos_of(kind)]
+
+
+def prepare():
+    """Import here what every fork would otherwise import for itself."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)  # a fork has none of its parent's threads
+    os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1"}
+    for auto, kind in (("AutoModelForSequenceClassification", "bert"), ("AutoModelForImageClassification", "vit")):
+        with tempfile.TemporaryDirectory() as folder:
+            walk(auto, kind, Path(folder))
+    gc.freeze()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
+    kinds = parser.parse_args().kinds or model_types()
+    prepare()
+    counts = {auto: Counter() for auto in HEADS}
+    for kind in kinds:
+        start = time.monotonic()
+        found = outcomes_apart(kind)
+        seconds = f"{time.monotonic() - start:.1f}"
+        for auto, outcome in zip(autos_of(kind), found, strict=True):
+            counts[auto][outcome.kind] += 1
+            detail = " ".join(outcome.detail.split())[:900]
+            print(kind, HEADS[auto], seconds, outcome.kind, outcome.code, detail, sep="\t", flush=True)
+    columns = (AGREES, LOADS, REFUSED, UNBUILT, WRONG, DIED)
+    print("| task | listed", *columns, sep=" | ", end=" |\n")
+    for auto, count in counts.items():
+        print(f"| {HEADS[auto]}", count.total(), *(count[column] for column in columns), sep=" | ", end=" |\n")
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-    counts = {auto: Counter() for auto in HEADS}
-    start = time.monotonic()
-    for auto, kind, outcome in outcomes(x for x in listed() if x[1] in sys.argv[1:] or not sys.argv[1:]):
-        counts[auto][outcome.kind] += 1
-        print(HEADS[auto], kind, f"{time.monotonic() - start:.1f}", outcome.kind, outcome.code, sep="\t", end="\t")
-        print(" ".join(outcome.detail.split())[:400], flush=True)
-        start = time.monotonic()
-    for auto, count in counts.items():
-        print(f"| {HEADS[auto]} | {count.total()} | {count[AGREES]} | {count[REFUSED]} | {count[UNBUILT]} |")
+    main()

@@ -1,11 +1,13 @@
 """Finds the cause of an export that failed, and the repair if there is one. Called in a worker."""
 
 import re
+from contextlib import nullcontext
 
 from workbench.core import Finding, Recipe, Repair
 from workbench.doctor import smallest_failure, tracing
 from workbench.models.loading import load
 from workbench.targets import TARGETS, ExportRequest, Target
+from workbench.targets.onnx.rewrites import exportable
 
 
 def add_repair(recipe: Recipe, name: str, label: str, automatic: bool = True, **more: object) -> Repair:
@@ -29,7 +31,9 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
         repair = add_repair(recipe, "cast-bools", "Pass the bool as a number")
         return Finding.error("unsupported-op", message, "Give it 0 or 1.", where, repairs=(repair,))
 
-    found = smallest_failure.find(module := load(model, task), batch, target.attempt)
+    module = load(model, task)
+    with exportable(module.model) if target.name == "onnx" else nullcontext():  # or a cured fault would be blamed
+        found = smallest_failure.find(module, batch, target.attempt)
     if found is None:
         return None
     path, script, cause = found

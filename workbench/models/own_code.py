@@ -29,7 +29,7 @@ def require_stock(source: Source, task: Task) -> None:
     for file in (source.folder / "config.json", *source.tokenizer_folder.glob("*r_config.json")):
         _refuse_auto_map(file, source)
     config = read_config(source.folder)
-    stock = {name.casefold() for name in dir(transformers)}
+    stock = {name.casefold() for name in transformers.__all__}  # dir() takes a second
     encoder_only = task.auto_class == "AutoModel" and (POOLING in config or not task.recognises(config))
     for name in config.get("architectures") or ():
         if name.casefold() not in stock and not encoder_only:

@@ -10,7 +10,10 @@ from torch.ao.nn.quantized import Embedding as QuantizedEmbedding
 from torch.ao.nn.quantized.dynamic import Linear as QuantizedLinear
 from torch.overrides import TorchFunctionMode
 
-FILL_OPERATORS = {"constant_pad_nd", "pad", "full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_"}
+FILL_OPERATORS = {
+    "constant_pad_nd", "pad", "full", "full_like", "new_full", "fill_", "masked_fill", "masked_fill_", "scatter",
+    "scatter_",
+}  # fmt: skip
 
 
 def intercept_functions(handler: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -70,7 +70,9 @@ class Checkpoint:
 
     def answer(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         """Return every tensor that the model gives for a batch of one, and those that its users make of them."""
-        given = {name: torch.tensor(inputs[name]) for name in self.inputs_taken(inputs)}
+        given: dict[str, Any] = {name: torch.tensor(inputs[name]) for name in self.inputs_taken(inputs)}
+        if "use_cache" in inspect.signature(self.model.forward).parameters:
+            given["use_cache"] = False  # it changes no answer, and some models cannot build one for every config
         with torch.no_grad():
             result = self.model(**given, return_dict=True)
         outputs = {name: value.numpy() for name, value in result.items() if torch.is_tensor(value)}

@@ -18,9 +18,8 @@ from workbench.graph import LAYER
 from workbench.graph.clean import clean
 from workbench.models.families import FAMILIES
 from workbench.models.loading import TaskModule, tensors
+from workbench.targets.onnx.rewrites import OPSET, exportable
 from workbench.tasks import MASK, Axes, Batch
-
-OPSET = 20
 
 
 def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
@@ -35,9 +34,16 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     outputs = list(shapes)
     names: dict[str, Any] = {"input_names": module.names, "output_names": outputs, "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}
-    file, inputs = io.BytesIO(), tuple(tensors(example).values())
-    strides = mock.patch.object(torch.Tensor, "as_strided", _as_strided)
-    with torch.no_grad(), _shorten_mask(module, example), _without_copying_weights(), strides, _giving_all(module):
+    file = io.BytesIO()
+    inputs = tuple(tensors(example).values())
+    with (
+        torch.no_grad(),
+        _shorten_mask(module, example),
+        exportable(module.model),
+        _without_copying_weights(),
+        _giving_all(module),
+    ):
+        weights = module.state_dict()  # a rewrite may name weights anew
         torch.onnx.export(module, inputs, file, opset_version=OPSET, dynamo=False, **names, **graph_only)  # type: ignore[arg-type]
     model = ir.from_proto(onnx.load_from_string(file.getvalue()))
     paths = {name for name, _ in module.model.named_modules()}
@@ -49,7 +55,6 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     for name in example.keys() - {value.name for value in model.graph.inputs}:  # unread, but a caller will pass it
         sizes = [axes[name].get(axis, size) for axis, size in enumerate(example[name].shape)]
         model.graph.inputs.append(ir.val(name, ir.DataType.from_numpy(example[name].dtype), sizes))
-    weights = module.state_dict()
     for value in [value for value in model.graph.inputs if value.name not in example]:
         model.graph.inputs.remove(value)
         value.const_value = ir.tensor(weights[value.name].numpy())
@@ -120,9 +125,3 @@ def _module_path(node_name: str, paths: set[str]) -> str:
         joined = (f"{path}.{option}".lstrip(".") for option in options)
         path = next((candidate for candidate in joined if candidate in paths), path)
     return path
-
-
-def _as_strided(tensor: torch.Tensor, *args: Any, **named: Any) -> torch.Tensor:
-    """Put the axes in their order in memory first. The exporter assumes that they are, and Longformer's are not."""
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    return torch.as_strided(tensor.permute(order), *args, **named)
