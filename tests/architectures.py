@@ -1,7 +1,7 @@
 """Walks over every architecture that transformers lists for our tasks, and holds each against its own class.
 
-Each model type is exported under the first task that takes it, and a well-known one under every task. Under its other
-tasks a model type is loaded and compared with its own class, but not exported, which would take twice the time.
+Each model type is exported under the first task that takes it. Under its other tasks it is loaded and compared with
+its own class, but not exported, which would take twice the time.
 
 `python tests/architectures.py [MODEL_TYPE ...]` prints each outcome, and the counts that the manual gives.
 """
@@ -12,7 +12,6 @@ import multiprocessing
 import os
 import resource
 import tempfile
-import time
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -27,6 +26,7 @@ from small_models import save_small
 
 import workbench as wb
 from workbench.core import StageFailed
+from workbench.data.reading import read
 from workbench.doctor.messages import explain
 from workbench.engine import WORKERS, worker
 from workbench.pipeline.defaults import with_defaults
@@ -45,14 +45,10 @@ HEADS = {
     "AutoModelForImageClassification": "image-classification",
     "AutoModel": "no head",
 }
-WELL_KNOWN = (
-    "bert", "distilbert", "roberta", "xlm-roberta", "deberta-v2", "electra", "albert", "mpnet", "modernbert",
-    "gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3", "mixtral", "qwen3_moe",
-    "vit", "deit", "beit", "swin", "resnet", "convnext", "mobilenet_v2", "dinov2", "dinov2_with_registers",
-)  # fmt: skip
-MOST_SECONDS = 180
-MOST_BYTES = 10e9
-"""The limits of the process that walks one model type. The bytes are address space, of which it fills far less."""
+LIMITS = {resource.RLIMIT_CPU: 180, resource.RLIMIT_AS: 10**10, resource.RLIMIT_CORE: 0}
+"""The seconds and the bytes of address space for the process that walks one model type."""
+LONGEST_WAIT = 900
+FIRST_ROWS = {}
 
 
 class Outcome(NamedTuple):
@@ -80,6 +76,15 @@ def in_this_process(work, *_):
     return body[0]
 
 
+def first_rows(path, options):
+    """Stand in for the reader of the bundled samples, which would read and tokenize them whole for each model."""
+    key = (path, repr(options))
+    if key not in FIRST_ROWS:
+        examples, notes = read(path, options)
+        FIRST_ROWS[key] = examples.take(range(2)), notes
+    return FIRST_ROWS[key]
+
+
 def refusal_by_config(auto, kind):
     """Return the outcome for an architecture that its config alone decides, or None for one that has a task."""
     try:
@@ -101,7 +106,7 @@ def walk(auto, kind, folder, exports=True, **settings):
         return Outcome(UNBUILT, detail=repr(error))
     fails_itself = isinstance(expected, Exception)
     try:
-        with mock.patch.object(WORKERS, "call", in_this_process):
+        with mock.patch.object(WORKERS, "call", in_this_process), mock.patch("workbench.data.reading.read", first_rows):
             model, run = loaded_and_exported(folder, exports)
     except wb.WorkbenchError as error:
         failure = error.__context__
@@ -169,7 +174,7 @@ def outcomes(kind):
         with tempfile.TemporaryDirectory() as folder:
             outcome = refusal_by_config(auto, kind) or walk(auto, kind, Path(folder), exports)
         yield outcome
-        if outcome.kind != UNBUILT and outcome.code != NO_TASK and kind not in WELL_KNOWN:
+        if outcome.kind != UNBUILT and outcome.code != NO_TASK:
             exports = False
 
 
@@ -179,7 +184,8 @@ def autos_of(kind):
 
 def send_outcomes(kind, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # an export that fails prints its whole graph
-    resource.setrlimit(resource.RLIMIT_AS, (int(MOST_BYTES), int(MOST_BYTES)))
+    for name, limit in LIMITS.items():
+        resource.setrlimit(name, (limit, limit))
     pipe.send(list(outcomes(kind)))
 
 
@@ -190,11 +196,11 @@ def outcomes_apart(kind):
     child.start()
     theirs.close()
     try:
-        if ours.poll(MOST_SECONDS):
+        if ours.poll(LONGEST_WAIT):
             return ours.recv()
-        reason = f"It took over {MOST_SECONDS} seconds."
+        reason = f"It took over {LONGEST_WAIT} seconds."
     except EOFError:
-        reason = "Its process crashed, or raised an error that is no refusal."
+        reason = "Its process crashed, passed a limit, or raised an error that is no refusal."
     finally:
         child.kill()
         child.join()
@@ -202,16 +208,22 @@ def outcomes_apart(kind):
 
 
 def prepare():
-    """Import here what every fork would otherwise import for itself."""
+    """Import and read here what every fork would otherwise load for itself."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # a fork has none of its parent's threads
     os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1"}
-    for auto, kind in (("AutoModelForSequenceClassification", "bert"), ("AutoModelForImageClassification", "vit")):
+    for auto in HEADS:
+        kind = "vit" if auto == "AutoModelForImageClassification" else "bert"
         with tempfile.TemporaryDirectory() as folder:
-            walk(auto, kind, Path(folder))
+            walk(auto, kind, Path(folder), exports=auto == "AutoModel")
     gc.freeze()
+
+
+def seconds_in_forks():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def main():
@@ -221,9 +233,9 @@ def main():
     prepare()
     counts = {auto: Counter() for auto in HEADS}
     for kind in kinds:
-        start = time.monotonic()
+        start = seconds_in_forks()
         found = outcomes_apart(kind)
-        seconds = f"{time.monotonic() - start:.1f}"
+        seconds = f"{seconds_in_forks() - start:.1f}"
         for auto, outcome in zip(autos_of(kind), found, strict=True):
             counts[auto][outcome.kind] += 1
             detail = " ".join(outcome.detail.split())[:900]

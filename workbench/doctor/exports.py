@@ -14,8 +14,18 @@ def add_repair(recipe: Recipe, name: str, label: str, automatic: bool = True, **
     return Repair(label=label, changes={"repairs": (*recipe.repairs, name), **more}, automatic=automatic)
 
 
+def without_cache(code: str, evidence: str) -> Finding:
+    """Return the finding for a checkpoint that differs from its family in a way that the cached graph does not know."""
+    message = f"The graph with a key-value cache does not follow this checkpoint. {evidence} "
+    message += "A file without the cache reads the whole text again for each token that it writes."
+    repair = Repair(label="Export it without the cache", changes={"kv_cache": False}, automatic=True)
+    return Finding.error(code, message, "Set kv_cache=False.", repairs=(repair,))
+
+
 def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) -> Finding | None:
     """Return the finding for an export that raised this error, or None if it exports when it is asked plainly."""
+    if request.kv_cache:
+        return without_cache("unsupported-op", error.removeprefix("NotImplementedError: ")[:300])
     model, task, batch = request.weights, request.task, request.inputs().example()
     calls_python = re.search("Python (function call|operator)|PythonOp", error)
     if calls_python and (functions := tracing.custom_functions(load(model, task), batch)):
@@ -32,7 +42,8 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
         return Finding.error("unsupported-op", message, "Give it 0 or 1.", where, repairs=(repair,))
 
     module = load(model, task)
-    with exportable(module.model) if target.name == "onnx" else nullcontext():  # or a cured fault would be blamed
+    rewritten = exportable(module.model) if target.name == "onnx" else nullcontext()
+    with rewritten, module.repaired():  # or a fault that is already cured would be blamed
         found = smallest_failure.find(module, batch, target.attempt)
     if found is None:
         return None

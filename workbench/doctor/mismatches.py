@@ -11,10 +11,10 @@ import torch
 
 from workbench.core import Fault, Finding, Recipe, Repair
 from workbench.doctor import tracing
-from workbench.doctor.exports import add_repair
+from workbench.doctor.exports import add_repair, without_cache
 from workbench.measure.verification import CASES, TOLERANCE, Case, check_case, error_of, load_cases
 from workbench.models.loading import TaskModule, load
-from workbench.targets import ExportRequest, Target
+from workbench.targets import TARGETS, ExportRequest, Target
 from workbench.tasks import Batch, Runner, shape_of
 
 Problems = list[tuple[Case, Finding]]
@@ -28,6 +28,8 @@ def explain(
     fixed = request.inputs().fallback_shape(*timed)
     run = target.load(exported, 1)
     problems = problems_of(run, cases)
+    if problems and request.kv_cache:
+        return without_cache("output-mismatch", problems[0][1].message)
     if not problems:  # the stored graph is the one before tuning
         message = "The graph is right as it was exported, and wrong once it is fused."
         unfused = Repair(label="Leave it unfused", changes={"fuse": False}, automatic=True)
@@ -41,6 +43,9 @@ def explain(
             message = f"The model answers differently with plain attention than with its own, {module.own_attention}."
             repair = add_repair(recipe, "own-attention", "Export the model's own attention")
             return Finding.error("output-mismatch", message, repairs=(repair,))
+    first_case, first_problem = problems[0]
+    if first_case is cases[0] and first_problem.code == "shape-frozen":
+        return mistranslated(target, first_problem.message)
     finding = cause(module, run, cases, problems, target, exported / target.file)
     if finding.code != "shape-frozen":
         return finding
@@ -56,6 +61,13 @@ def explain(
         label = f"Use full attention, at any length; outputs move by up to {change:.1%}"
         repairs.append(add_repair(recipe, "full-attention", label, automatic=False, lengths=(), fixed_batch=None))
     return finding.model_copy(update={"repairs": tuple(repairs)})
+
+
+def mistranslated(target: Target, evidence: str) -> Finding:
+    """Return the finding for an export that fails at the shape that it was made with, so that no fixed shape helps."""
+    message = f"The exporter translated an operator wrongly, since even its own example does not run. {evidence}"
+    others = " or ".join(name for name in TARGETS if name != target.name)
+    return Finding.error("unsupported-op", message, f"Rewrite that part with plainer operators, or try {others}.")
 
 
 def problems_of(run: Runner, cases: list[Case]) -> Problems:

@@ -1,8 +1,8 @@
 """Loads a checkpoint or a live module, and gives it the one shape that every stage sees."""
 
 import pickle
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,14 +45,20 @@ class TaskModule(torch.nn.Module):
             if encoder.attention_type != "block_sparse" and length >= (sparse_from(encoder.config) or 0):
                 encoder.set_attention_type("block_sparse")
         values = {name: value for name, value in self.given.items() if isinstance(value, live.PLAIN)} | named
-        with ExitStack() as contexts:
-            for name in set(self.repairs) & set(AROUND_CALLS):
-                contexts.enter_context(AROUND_CALLS[name]())
+        with self.repaired():
             if self.unbatched:
                 result = last_token.classify(self.model, values)
             else:
                 result = self.model(*[values.pop(name) for name in self.by_position], **values)
         return self.task.result(self.model, result, named)
+
+    @contextmanager
+    def repaired(self) -> Iterator[None]:
+        """Make those repairs that must be in force while the model is called."""
+        with ExitStack() as contexts:
+            for name in set(self.repairs) & set(AROUND_CALLS):
+                contexts.enter_context(AROUND_CALLS[name]())
+            yield
 
     def use_attention(self, attention: str | None) -> bool:
         """Switch to this implementation of attention, or with None to the model's own, and return whether it could."""

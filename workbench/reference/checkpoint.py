@@ -40,6 +40,7 @@ class Checkpoint:
         model_class = own_class or getattr(transformers, self.auto_class)
         options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
         self.model, report = model_class.from_pretrained(self.folder, **options)
+        self.model.config.use_cache = False  # it changes no answer, and not every config can have one
         self._random = set(report["missing_keys"])
 
     @property
@@ -70,9 +71,7 @@ class Checkpoint:
 
     def answer(self, inputs: Mapping[str, np.ndarray]) -> Arrays:
         """Return every tensor that the model gives for a batch of one, and those that its users make of them."""
-        given: dict[str, Any] = {name: torch.tensor(inputs[name]) for name in self.inputs_taken(inputs)}
-        if "use_cache" in inspect.signature(self.model.forward).parameters:
-            given["use_cache"] = False  # it changes no answer, and some models cannot build one for every config
+        given = {name: torch.tensor(inputs[name]) for name in self.inputs_taken(inputs)}
         with torch.no_grad():
             result = self.model(**given, return_dict=True)
         outputs = {name: value.numpy() for name, value in result.items() if torch.is_tensor(value)}

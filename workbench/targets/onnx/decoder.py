@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from workbench.core import Fault
 from workbench.graph import LAYER
 from workbench.graph.clean import clean
 from workbench.graph.edit import CONTRIB, Builder
@@ -175,5 +174,5 @@ class Decoder:
         if name in ("silu", "swish"):
             return self.add("Mul", x, self.add("Sigmoid", x))
         if name not in GELU:
-            raise Fault("unsupported-op", f"The cached graph has no {name} activation.", "Leave kv_cache out.")
+            raise NotImplementedError(f"It has no {name} activation.")
         return self.add("Gelu", x, approximate=GELU[name])

@@ -1,58 +1,124 @@
-"""Translations of PyTorch operators that the tracing exporter lacks.
+"""Operators that the tracing exporter lacks or translates wrongly, each written with plainer ones.
 
-Each takes the graph that is being built, `g`, and then the operator's own arguments as values of that graph.
+A stand-in has the arguments of the function that it replaces, under the same names.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.onnx import symbolic_helper
+from torch.overrides import TorchFunctionMode
 
 
-def _constant(g: Any, value: float | list[int]) -> Any:
-    return g.op("Constant", value_t=torch.tensor(value))
+def as_strided(input: Tensor, *args: Any, **named: Any) -> Tensor:
+    """Put the axes in their order in memory first. The exporter assumes that they are, and Longformer's are not."""
+    order = sorted(range(input.ndim), key=lambda axis: -input.stride()[axis])
+    return torch.as_strided(input.permute(order), *args, **named)
 
 
-def expm1(g: Any, x: Any) -> Any:
-    return g.op("Sub", g.op("Exp", x), _constant(g, 1.0))
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    result = torch.cat([part for part in (prepend, input, append) if part is not None], dim)
+    for _ in range(n):
+        later = _slice(result, dim, 1, None)
+        earlier = _slice(result, dim, 0, -1)
+        result = later != earlier if result.dtype == torch.bool else later - earlier
+    return result
 
 
-@symbolic_helper.parse_args("v", "is", "v", "f")
-def rms_norm(g: Any, x: Any, shape: list[int], weight: Any, epsilon: float | None) -> Any:
-    epsilon = torch.finfo(torch.float32).eps if epsilon is None else epsilon
-    last_axes = _constant(g, list(range(-len(shape), 0)))
-    mean_square = g.op("ReduceMean", g.op("Pow", x, _constant(g, 2.0)), last_axes)
-    normal = g.op("Div", x, g.op("Sqrt", g.op("Add", mean_square, _constant(g, epsilon))))
-    return normal if weight.node().mustBeNone() else g.op("Mul", normal, weight)
+def expm1(input: Tensor) -> Tensor:
+    return input.exp() - 1
 
 
-def resize_with_antialias(mode: str, g: Any, x: Any, size: Any, align_corners: Any, *_: Any) -> Any:
-    """With antialiasing PyTorch follows Pillow: the cubic's coefficient is -0.5, and nothing lies beyond the edge."""
-    if size.node().mustBeNone() or symbolic_helper._parse_arg(align_corners, "b"):
-        raise NotImplementedError("Resizing with antialias=True is exported only with a size and no align_corners.")
-    sizes = g.op("Concat", g.op("Shape", x, end_i=2), g.op("Cast", size, to_i=torch.onnx.TensorProtoDataType.INT64), axis_i=0)
-    unused = symbolic_helper._optional_input_placeholder_tensor(g)
-    options = {"mode_s": mode, "antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
-    return g.op("Resize", x, unused, unused, sizes, **options)
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    """The exporter adds only one of the rows that go to the same place."""
+    sizes = [1] * source.ndim
+    sizes[dim] = -1
+    places = index.long().reshape(sizes).expand_as(source)
+    return input.scatter_add(dim, places, source if alpha == 1 else source * alpha)
 
 
-TRANSLATIONS: dict[str, Callable[..., Any]] = {
-    "aten::expm1": expm1,
-    "aten::rms_norm": rms_norm,
-    "aten::_upsample_bicubic2d_aa": partial(resize_with_antialias, "cubic"),
-    "aten::_upsample_bilinear2d_aa": partial(resize_with_antialias, "linear"),
+def permute(input: Tensor, *axes: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """Count every axis from the front, because ONNX's Transpose takes no negative ones."""
+    if dims is None:
+        dims = axes[0] if isinstance(axes[0], Sequence) else axes
+    return input.permute([axis % input.ndim for axis in dims])
+
+
+def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, **named: Any) -> Tensor:
+    """The exporter gives the result a wrong shape where the axis is counted from the end."""
+    if repeats is None:
+        return torch.repeat_interleave(input, **named)
+    if not isinstance(repeats, int) or dim is None:
+        return torch.repeat_interleave(input, repeats, dim, **named)
+    axis = dim % input.ndim
+    sizes = [-1] * (input.ndim + 1)
+    sizes[axis + 1] = repeats
+    return input.unsqueeze(axis + 1).expand(sizes).flatten(axis, axis + 1)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    last_axes = list(range(-len(normalized_shape), 0))
+    mean_square = input.pow(2).mean(last_axes, keepdim=True)
+    normal = input * torch.rsqrt(mean_square + (torch.finfo(input.dtype).eps if eps is None else eps))
+    return normal if weight is None else normal * weight
+
+
+def tensor_split(input: Tensor, *args: Any, **named: Any) -> tuple[Tensor, ...]:
+    """The exporter takes a list with one place to cut at for a number of equal parts."""
+    if not args or not isinstance(args[0], Sequence):
+        return torch.tensor_split(input, *args, **named)
+    dim = args[1] if len(args) > 1 else named.get("dim", 0)
+    return tuple(_slice(input, dim, start, end) for start, end in pairwise([0, *args[0], None]))
+
+
+def _slice(tensor: Tensor, dim: int, start: Any, end: Any) -> Tensor:
+    places = [slice(None)] * tensor.ndim
+    places[dim] = slice(start, end)
+    return tensor[tuple(places)]
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {
+    function.__name__: function
+    for function in (as_strided, diff, expm1, index_add, permute, repeat_interleave, rms_norm, tensor_split)
 }
 
 
+class PlainOperators(TorchFunctionMode):
+    """Calls the stand-ins in place of PyTorch's functions and tensor methods of those names."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        function = STAND_INS.get(getattr(func, "__name__", ""), func)
+        return function(*args, **kwargs or {})
+
+
+def _resize_with_antialias(mode: str, graph: Any, x: Any, size: Any, align_corners: Any, *_: Any) -> Any:
+    """With antialiasing PyTorch follows Pillow: the cubic's coefficient is -0.5, and nothing lies beyond the edge."""
+    if size.node().mustBeNone() or symbolic_helper._parse_arg(align_corners, "b"):
+        raise NotImplementedError("Resizing with antialias=True is exported only with a size and no align_corners.")
+    height_and_width = graph.op("Cast", size, to_i=torch.onnx.TensorProtoDataType.INT64)
+    sizes = graph.op("Concat", graph.op("Shape", x, end_i=2), height_and_width, axis_i=0)
+    unused = symbolic_helper._optional_input_placeholder_tensor(graph)
+    options = {"mode_s": mode, "antialias_i": 1, "cubic_coeff_a_f": -0.5, "exclude_outside_i": 1}
+    return graph.op("Resize", x, unused, unused, sizes, **options)
+
+
 @contextmanager
-def translated(opset: int) -> Iterator[None]:
-    for name, translation in TRANSLATIONS.items():
-        torch.onnx.register_custom_op_symbolic(name, translation, opset)
+def antialiasing(opset: int) -> Iterator[None]:
+    """Teach the exporter to resize with antialiasing, as DINOv2 with registers does to its position embeddings."""
+    modes = {"aten::_upsample_bicubic2d_aa": "cubic", "aten::_upsample_bilinear2d_aa": "linear"}
+    for name, mode in modes.items():
+        torch.onnx.register_custom_op_symbolic(name, partial(_resize_with_antialias, mode), opset)
     try:
         yield
     finally:
-        for name in TRANSLATIONS:
+        for name in modes:
             torch.onnx.unregister_custom_op_symbolic(name, opset)

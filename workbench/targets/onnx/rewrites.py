@@ -20,13 +20,13 @@ OPSET = 20
 @contextmanager
 def exportable(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as changes:
-        changes.enter_context(operators.translated(OPSET))
-        changes.enter_context(mock.patch.object(Tensor, "as_strided", _as_strided))
+        changes.enter_context(operators.antialiasing(OPSET))
         for layer in model.modules():
             if experts.holds_experts(layer):
                 changes.enter_context(experts.one_by_one(layer))
             if getattr(layer, "rope_type", None) == "longrope":
                 changes.enter_context(_choosing_frequencies(layer))
+        changes.enter_context(operators.PlainOperators())
         yield
 
 
@@ -48,9 +48,3 @@ def _choosing_frequencies(rotary: Any) -> Iterator[None]:
 
     with mock.patch.object(rotary, "forward", forward):
         yield
-
-
-def _as_strided(tensor: Tensor, *args: Any, **named: Any) -> Tensor:
-    """Put the axes in their order in memory first. The exporter assumes that they are, and Longformer's are not."""
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
-    return torch.as_strided(tensor.permute(order), *args, **named)
