@@ -163,7 +163,7 @@ def agrees(output, expected, task):
         wanted = expected["last_hidden_state"][:, 0]
     else:
         wanted = expected["pooler_output"].flatten(1)
-    difference = np.abs(output[:, : wanted.shape[1]] - wanted.numpy()).max()
+    difference = np.abs(output[:, : wanted.shape[1]] - wanted.detach().numpy()).max()
     return difference <= 2e-3 * max(1, wanted.abs().max())
 
 

@@ -15,7 +15,8 @@ MOST_WEIGHTS = {"text": 12e6, "pictures": 36e6}
 SIZES = {
     32: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim embedding_dim word_embed_proj_dim "
     "pooler_hidden_size input_embedding_size output_embedding_size true_hidden_size intra_bottleneck_size "
-    "attention_hidden_size lru_width entity_emb_size image_size mamba_d_ssm hidden_size_per_layer_input qk_head_dim d_embed hidden_sizes embed_dims",
+    "attention_hidden_size lru_width entity_emb_size image_size mamba_d_ssm hidden_size_per_layer_input "
+    "qk_head_dim d_embed hidden_sizes embed_dims",
     48: "intermediate_size d_ff ffn_dim n_inner hidden_dim d_inner dff encoder_ffn_dim decoder_ffn_dim "
     "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size expert_ffn_hidden_size feed_forward_size "
@@ -105,7 +106,7 @@ def build(auto, config):
 def save_reader(model, folder):
     """Save a tokenizer or an image processor, and return what it gives for one example."""
     takes = inspect.signature(model.forward).parameters
-    if "input_ids" in takes or "pixel_values" not in takes:
+    if "pixel_values" not in takes or ("input_ids" in takes and hasattr(model.config, "vocab_size")):
         names = ["input_ids", "attention_mask"]
         if getattr(model.config, "type_vocab_size", 0) > 1 and not isinstance(model, transformers.GenerationMixin):
             names.append("token_type_ids")

@@ -25,6 +25,7 @@ OPERATORS = {
     "diff": lambda x: x.diff(dim=1) + torch.diff(x, n=2, dim=1, prepend=x[:, :1]),
     "diff of bools": lambda x: (x > 0).diff().float(),
     "expm1": torch.expm1,
+    "fold": lambda x: functional.fold(functional.unfold(x, 2), x.shape[2:], 2),
     "index_add": lambda x: x.index_add(2, torch.tensor([1, 1, 4]), x[:, :, :3], alpha=2),
     "permute": lambda x: x.permute(0, -1, -2, 1) + torch.permute(x, (0, 3, -2, 1)),
     "repeat_interleave": lambda x: torch.cat([x.repeat_interleave(2, dim=-1), x], -1).repeat_interleave(3, 1),
@@ -79,7 +80,7 @@ def test_an_operator_that_the_exporter_lacks_is_right_at_another_shape(name):
     np.testing.assert_allclose(output, module(x), atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_experts_that_the_example_never_chose_are_in_the_graph_once(kind):
     """Two tokens choose at most four of the eight experts. GPT-OSS has biases, and stores its matrices transposed."""
     model = small_writer(kind, num_local_experts=8, num_hidden_layers=2)

@@ -29,6 +29,10 @@ def require_stock(source: Source, task: Task) -> None:
     for file in (source.folder / "config.json", *source.tokenizer_folder.glob("*r_config.json")):
         _refuse_auto_map(file, source)
     config = read_config(source.folder)
+    if config.get("model_type") == "mra":
+        message = f"{source.name} has MRA's attention, which exists only as a CUDA kernel. "
+        message += "On a CPU transformers puts zeros in its place, so an export would have no attention at all."
+        raise Fault("unsupported-op", message, "Use a model with another kind of attention.", "config.json")
     stock = {name.casefold() for name in transformers.__all__}  # dir() takes a second
     encoder_only = task.auto_class == "AutoModel" and (POOLING in config or not task.recognises(config))
     for name in config.get("architectures") or ():

@@ -36,6 +36,13 @@ def expm1(input: Tensor) -> Tensor:
     return input.exp() - 1
 
 
+def fold(input: Tensor, output_size: Any, *args: Any, **named: Any) -> Tensor:
+    """The exporter needs the size as plain numbers, and while a model is traced its sizes are tensors."""
+    if isinstance(output_size, Sequence):
+        output_size = [int(size) for size in output_size]
+    return torch.nn.functional.fold(input, output_size, *args, **named)
+
+
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
     """The exporter adds only one of the rows that go to the same place."""
     sizes = [1] * source.ndim
@@ -88,7 +95,7 @@ def _slice(tensor: Tensor, dim: int, start: Any, end: Any) -> Tensor:
 
 STAND_INS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (as_strided, diff, expm1, index_add, permute, repeat_interleave, rms_norm, tensor_split)
+    for function in (as_strided, diff, expm1, fold, index_add, permute, repeat_interleave, rms_norm, tensor_split)
 }
 
 
