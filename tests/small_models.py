@@ -12,6 +12,7 @@ from PIL import Image
 from workbench.tasks import TASKS
 
 MOST_WEIGHTS = {"text": 12e6, "pictures": 36e6}
+MOST_PIXELS = 256 * 256
 SIZES = {
     32: "hidden_size d_model n_embd dim embed_dim embedding_size emb_dim embedding_dim word_embed_proj_dim "
     "pooler_hidden_size input_embedding_size output_embedding_size true_hidden_size intra_bottleneck_size "
@@ -54,8 +55,8 @@ class Saved(NamedTuple):
 
 
 def shallow(config):
-    """Return the settings that leave two blocks in the first stage of a network, and one in each later stage."""
-    settings = {}
+    """Return the settings that fit our tokenizer, and leave two blocks in the first stage and one in the others."""
+    settings = {name: value for name, value in ALWAYS.items() if name in config.to_dict()}
     for name, depths in config.to_dict().items():
         if name in STAGE_DEPTHS and isinstance(depths, list | tuple):
             settings[name] = [min(depths[0], 2)] + [1] * (len(depths) - 1)
@@ -75,8 +76,6 @@ def shrunk(config):
     for name, value in config.to_dict().items():
         if isinstance(vars(config).get(name), transformers.PreTrainedConfig):
             settings[name] = value | shrunk(getattr(config, name))
-        elif name in ALWAYS:
-            settings[name] = ALWAYS[name]
         elif name in SMALL and type(value) is int and value > SMALL[name]:
             settings[name] = SMALL[name]
         elif name in TOKEN_IDS and value is not None:
@@ -116,6 +115,8 @@ def save_reader(model, folder):
         return dict(tokenizer(TEXT, return_tensors="np"))
     side = getattr(model.config, "image_size", None) or 64
     height, width = (side, side) if isinstance(side, int) else side[-2:]
+    if height * width > MOST_PIXELS:
+        raise ValueError(f"It takes pictures of {height} by {width} pixels.")
     processor = transformers.ViTImageProcessorPil(size={"height": height, "width": width})
     processor.save_pretrained(folder)
     return dict(processor(Image.open(TASKS["image-classification"].example[0]), return_tensors="np"))
