@@ -66,7 +66,8 @@ def shallow(config):
 def filled(config):
     """Return small values for the settings that a config leaves at None, and that its model may need."""
     known = SMALL | TOKEN_IDS
-    return {name: known[name] for name, value in config.to_dict().items() if value is None and name in known}
+    stated = {"decoder_start_token_id": None} | config.to_dict()  # T5 needs it, and its config does not list it
+    return {name: known[name] for name, value in stated.items() if value is None and name in known}
 
 
 def shrunk(config):
@@ -123,8 +124,8 @@ def save_reader(model, folder):
 
 
 def save(model, folder):
+    batch = save_reader(model, folder)  # first, so that a model that it refuses does not replace an earlier one
     model.save_pretrained(folder)
-    batch = save_reader(model, folder)
     takes = inspect.signature(model.forward).parameters
     inputs = {name: torch.tensor(array) for name, array in batch.items()}
     model.config.use_cache = False
