@@ -40,6 +40,7 @@ class Checkpoint:
         model_class = own_class or getattr(transformers, self.auto_class)
         options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
         self.model, report = model_class.from_pretrained(self.folder, **options)
+        self.model.config.use_cache = False  # it changes no answer, and not every config can have one
         self._random = set(report["missing_keys"])
 
     @property
