@@ -37,8 +37,11 @@ def check_checkpoint(out: Path, source: Source, task: Task, original: Encoded) -
     heads = task.heads or ("EncoderModel",)  # AutoModel would give T5 a decoder that the checkpoint lacks
     checkpoint = Checkpoint(source.folder, source.tokenizer_folder, task.auto_class, heads)
     inputs = task.inputs.load(original.folder)
-    compare = _compare_texts if inputs.unit == "tokens" else _compare_pictures
-    batches = compare(checkpoint, source, task, inputs, original.folder / "files")
+    if task.checks():
+        compare = _compare_texts if inputs.unit == "tokens" else _compare_pictures
+        batches = compare(checkpoint, source, task, inputs, original.folder / "files")
+    else:  # only the task knows how to read its examples, so both ways start from its inputs
+        batches = [(inputs.example(), inputs.example())]
     if source.is_graph or pruned.is_pruned(source.folder):  # transformers has no class for these
         return Output()
 
