@@ -63,7 +63,8 @@ def test_runs_outlive_the_workbench_and_the_cache(bench, open_bench, trained, tm
 def test_a_damaged_run_hides_no_other(bench):
     damaged, whole = bench.run(INT8), bench.run(wb.Recipe())
     (damaged.folder / "run.json").write_text('{"format": 1, "run": {')
-    assert bench.runs == [whole]
+    assert [run.ok for run in bench.runs] == [False, True]
+    assert bench.runs[1] == whole
     assert bench.run(INT8).ok
 
 

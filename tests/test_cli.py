@@ -20,7 +20,7 @@ def test_run_prints_one_object_and_saves(call, trained, tmp_path):
     assert result.exit_code == 0
     report = json.loads(result.stdout)
     assert report["ok"]
-    assert report["recipe"] | {"prune": "magnitude", "sparsity": 0.5, "quantize": "int8-dynamic"} == report["recipe"]
+    assert report["recipe"] | {"prune": "magnitude", "sparsity": 0.3, "quantize": "int8-dynamic"} == report["recipe"]
     assert report["size_bytes"] == (tmp_path / "out" / "model.onnx").stat().st_size
     assert report["latency_ms"] > 0
     assert set(report["quality"]) >= {"metric", "value", "baseline", "agreement", "drop"}

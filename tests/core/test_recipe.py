@@ -10,7 +10,7 @@ def test_defaults():
     recipe = wb.Recipe()
     assert (recipe.quantize, recipe.embeddings, recipe.prune, recipe.target) == ("none", "auto", "none", "onnx")
     assert recipe.reduce_range
-    assert wb.Recipe(prune="structured").sparsity == 0.5
+    assert wb.Recipe(prune="structured").sparsity is None  # it is chosen for the model
 
 
 def test_frozen_and_keyword_only():
@@ -54,4 +54,4 @@ def test_replace_chooses_afresh_what_followed_from_the_change():
     assert resolved.replace(quantize="none").resolved().embeddings == "fp32"
     assert resolved.replace(fuse=False).heads == (1,)
     assert resolved.replace(prune="none").sparsity == 0
-    assert wb.Recipe().replace(prune="magnitude").sparsity == 0.5
+    assert wb.Recipe().replace(prune="magnitude").sparsity is None

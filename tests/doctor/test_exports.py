@@ -136,12 +136,12 @@ def test_outliers_name_their_layer_and_the_repair_works(open_bench):
     assert tiny.troubles(bench.apply(run, finding).findings) == []
 
 
-def test_dynamic_scales_depend_on_the_batch_and_static_ones_do_not(open_bench, family):
-    bench = open_bench(family("bert"))
-    run = bench.run(INT8)
-    static = bench.apply(run, tiny.finding(run.findings, "batch-dependent"))
-    assert static.recipe.quantize == "int8-static"
-    assert "batch-dependent" not in {finding.code for finding in static.findings}
+def test_another_tools_dynamic_scales_depend_on_the_batch_and_ours_do_not(open_bench, family, tmp_path):
+    bench = open_bench(family("bert"), max_rows=20)
+    assert "batch-dependent" not in tiny.troubles(bench.run(INT8).findings)
+    file = bench.run().save(tmp_path / "out") / "model.onnx"
+    quantize_dynamic(file, file.with_name("stock.onnx"))
+    assert "batch-dependent" in tiny.troubles(open_bench(file.with_name("stock.onnx"), max_rows=20).run().findings)
 
 
 def test_a_module_that_pytorch_quantized_keeps_its_integers(open_bench):

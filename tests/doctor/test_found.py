@@ -197,7 +197,7 @@ def test_the_original_is_matched_by_its_head(encoder, tmp_path, family):
     assert tiny.troubles(wb.diagnose(classifier, original=original)) == ["config-mismatch"]
     (original / "1_Pooling").mkdir()
     (original / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
-    (original / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (original / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]')
     assert wb.diagnose(encoder / "onnx/model.onnx", original=original) == []
     tiny.build("bert", transformers.AutoModel, initializer_range=0.1).save_pretrained(original)
     assert tiny.troubles(wb.diagnose(encoder, original=original)) == ["output-mismatch"]

@@ -68,5 +68,5 @@ def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path
     files.save(model, tmp_path)
     operators = time_nodes(tmp_path, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
     assert ("SkipLayerNormalization" in operators) == (not apart)
-    assert "DynamicQuantizeMatMul" in operators
+    assert "MatMulIntegerToFloat" in operators
     assert "MatMulInteger" not in operators

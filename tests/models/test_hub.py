@@ -70,14 +70,17 @@ def repository(tmp_path, monkeypatch):
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            if "/revision/absent" in self.path:
+            if "/absent" in self.path:
                 self.send_response(404)
                 self.send_header("X-Error-Code", "RevisionNotFound")
                 self.end_headers()
                 return
-            commit = TAGGED if "/revision/v1" in self.path or TAGGED in self.path else COMMIT
+            commit = TAGGED if "/v1" in self.path or TAGGED in self.path else COMMIT
             held = files | {"config.json": '{"tag": "v1"}'} if commit == TAGGED else files
-            name = self.path.partition(f"/resolve/{commit}/")[2]
+            name = self.path.partition("/resolve/")[2].partition("/")[2]
+            if name and name not in held:
+                self.send_error(404)
+                return
             tree = [{"type": "file", "path": path, "size": len(text), "oid": "0"} for path, text in held.items()]
             body = held.get(name) or json.dumps(tree if "/tree/" in self.path else {"id": "x", "sha": commit})
             self.send_response(400 if body == "broken" else 200)

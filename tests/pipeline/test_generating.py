@@ -76,7 +76,7 @@ def test_it_writes_what_transformers_writes_also_past_the_window(open_bench, tmp
 def test_compensation_loses_less_and_a_tied_head_is_stored_once(open_bench, tmp_path):
     model = writer("llama", tmp_path / "model")
     bench = open_bench(tmp_path / "model", max_rows=25)
-    nearest = bench.run(FOUR_BITS.replace(kv_cache=True, keep_8bit=("lm_head",)))
+    nearest = bench.run(FOUR_BITS.replace(rounding="nearest", keep_8bit=("lm_head",)))
     run = bench.run(nearest.recipe.replace(rounding="compensated", keep_8bit=("lm_head",), calibration_tokens=1000))
     assert run.quality.others["KL divergence"][0] < 0.8 * nearest.quality.others["KL divergence"][0]
     session, divergences = onnxruntime.InferenceSession(run.folder / "model.onnx"), []

@@ -60,7 +60,7 @@ def test_a_fixed_length_is_scored_against_whole_texts_and_says_when_it_cuts(benc
 def test_positions_that_were_cut_off_count_as_unanswered(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 9, "id2label": {0: "PER", 1: "O"}}))
     task = next(x for x in TASKS.values() if name in (x.name, *x.aliases))
-    theirs = np.tile([5.0, 1.0, 2.0], (4, 1))
+    theirs = np.tile([5.0, 1.0, 2.0, 3.0][: 4 if name == "qa" else 3], (4, 1))
     ((ours, _),) = task.completed([(theirs[:2], theirs)], ModelFiles(tmp_path))
     assert (ours[:, 0] == 5).tolist() == [True, True, False, False]
 
@@ -133,8 +133,11 @@ def test_the_steps_of_sentence_transformers_are_kept_to(open_bench, tmp_path, gi
     folder = tiny.save(model := tiny.build("bert", transformers.AutoModel), tmp_path / "steps")
     width = 1 if gives == "scores" else 8
     dense = {"in_features": 64, "out_features": width, "use_residual": True, "module_output_name": gives}
+    paths = {"Transformer": "", "Pooling": "Pooling", "Dense": "Dense"}
     files = {
-        "modules.json": [{"type": x, "path": x * (x != "Transformer")} for x in ("Transformer", "Pooling", "Dense")],
+        "modules.json": [
+            {"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in paths.items()
+        ],
         "sentence_bert_config.json": {"max_seq_length": 6, "module_output_name": "token_embeddings"},
         "config_sentence_transformers.json": {"prompts": {"query": "the "}, "default_prompt_name": "query"},
         "Pooling/config.json": {"pooling_mode": "mean"},

@@ -60,7 +60,7 @@ def test_every_weight_really_has_the_type(bench, quantize, dtype, per_element, o
     assert sum(array.size * per_element for array in stored if array.dtype == dtype) >= BLOCK_WEIGHTS + TABLE
     assert max(array.size for array in stored if array.dtype == np.float32) < 64 * 64
     assert operators(run)[operator] >= 13
-    assert ("DynamicQuantizeLinear" in operators(run)) == (quantize == "int8-dynamic")
+    assert ("ReduceMax" in operators(run)) == (quantize == "int8-dynamic")
     assert 0 < distance(run, bench.run()) < tolerance
 
 

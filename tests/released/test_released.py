@@ -16,6 +16,9 @@ import workbench as wb
 from workbench.targets import TARGETS
 
 HERE = Path(__file__).parent
+NEW_DEFAULTS = {("workbench.Workbench", "search", "kv_cache")}
+NEW_IN_RECIPES = {"kv_cache", "rounding"}
+"""The arguments and fields whose default has changed since a release. CHANGELOG.md has the upgrade step for each."""
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
@@ -45,9 +48,12 @@ def test_names_arguments_flags_and_routes(release):
             if before is not None:
                 by_position = [x for x in before if "POSITIONAL" in x[1]]
                 assert now[: len(by_position)] == by_position, f"{name}.{member}"
-                assert all(x in now for x in before), f"{name}.{member}"
+                assert all(x[:2] in [y[:2] for y in now] for x in before), f"{name}.{member}"
+                changed = {(name, member, x[0]) for x in before if x not in now}
+                assert changed <= NEW_DEFAULTS
                 assert all(x in before or x[2] is not None for x in now), f"{name}.{member} needs a new argument"
         assert name in new["names"]
+    old["recipe"] |= {name: new["recipe"][name] for name in NEW_IN_RECIPES}
     assert within(old, new)
 
 
@@ -107,6 +113,6 @@ def test_a_pruned_folder_loads_and_is_a_model(stored):
 
 def test_a_saved_folder_runs_and_can_be_saved_over(stored):
     assert "saved answers match" in subprocess.check_output([sys.executable, "saved/run_model.py"], text=True)
-    assert wb.Recipe.from_json(Path("saved/recipe.json").read_text()) == stored.runs[0].recipe
+    assert wb.Recipe.from_json(Path("saved/recipe.json").read_text()).resolved() == stored.runs[0].recipe
     stored.runs[1].save("saved")
     assert [path.name for path in Path("saved").glob("model.*")] == ["model.pt"]

@@ -36,7 +36,9 @@ def checkpoint(task, folder, **more):
     tiny.save(model, folder)
     if task == "embeddings":
         steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
-        (folder / "modules.json").write_text(json.dumps([{"path": x, "type": f"m.{y}"} for x, y in steps.items()]))
+        (folder / "modules.json").write_text(
+            json.dumps([{"path": x, "type": f"sentence_transformers.models.{y}"} for x, y in steps.items()])
+        )
         configs = {"1_Pooling": {"pooling_mode_max_tokens": True}, "2_Dense": {"in_features": 64, "out_features": 32}}
         for name, config in configs.items():
             (folder / name).mkdir()
@@ -117,7 +119,7 @@ def test_search(open_bench, tmp_path, monkeypatch, task):
         bench = open_bench(tmp_path / "model", max_rows=30)
     run = bench.search(20)
     assert run.ok
-    assert run.recipe.quantize.startswith("int8")
+    assert run.recipe.quantize.startswith("int4" if task == "text-generation" else "int8")
     assert run.recipe.label in [trial.label for trial in run.trials if trial.estimated_drop <= 20]
     assert bench.predict(run, "" if task == "module" else "a film")["run"]
 
@@ -164,13 +166,18 @@ def test_past_the_size_of_one_file(bench, tmp_path, monkeypatch):
         ("adapter_config.json", {"task_type": "SEQ_CLS"}, r"SequenceClassification.*merge_and_unload"),
         ("config.json", {"architectures": ["T5Model"], "vocab_size": 9, "is_encoder_decoder": True}, "no task here"),
         ("config.json", {"architectures": ["ViTForImageClassification"]}, "no task here"),
-        ("config.json", {"architectures": ["OwnForCausalLM"], "vocab_size": 9, "model_type": "own"}, "never run"),
     ],
 )
 def test_refusals(open_bench, tmp_path, file, content, message):
     (tmp_path / file).write_text(json.dumps(content))
     with pytest.raises(wb.WorkbenchError, match=message):
         open_bench(tmp_path).run()
+
+
+def test_a_class_that_transformers_lacks_is_named(open_bench, tmp_path):
+    config = {"architectures": ["OwnForCausalLM"], "vocab_size": 9, "model_type": "own"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "OwnForCausalLM" in tiny.finding(open_bench(tmp_path).run().findings, "own-code").message
 
 
 @pytest.mark.parametrize("family", ["bart", pytest.param("t5", marks=pytest.mark.slow)])

@@ -5,6 +5,7 @@ import pytest
 import tiny
 
 import workbench as wb
+from workbench.core import Repair
 from workbench.ui.app import App
 from workbench.ui.plots import pareto_front
 from workbench.ui.zero_plots import break_even
@@ -114,6 +115,8 @@ def test_a_target_disables_what_it_cannot_do(app):
 def test_a_finding_has_an_apply_button(app):
     press(app, app.run)
     app.tabs.selected_index = app.tabs.children.index(app.doctor)
+    static = Repair(label="Use static INT8", changes={"quantize": "int8-static"})
+    app.doctor.findings.fill(app.results.current.with_findings(wb.Finding.warning("slow", "Slow.", repairs=(static,))))
     (apply,) = [row for row in app.doctor.findings.children if row.description.startswith("Apply")]
     press(app, apply)
     assert app.results.current.recipe.quantize == "int8-static"

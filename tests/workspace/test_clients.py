@@ -175,7 +175,10 @@ def test_the_hubs_layout_has_a_card_runs_and_can_be_saved_over(bench, tmp_path):
 def test_every_file_of_an_embedder_gives_one_length(open_bench, tmp_path):
     tiny.save(tiny.build("bert", transformers.AutoModel), model := tmp_path / "model")
     (model / "1_Pooling").mkdir()
-    steps = [{"path": "", "type": "m.Transformer"}, {"path": "1_Pooling", "type": "m.Pooling"}]
+    steps = [
+        {"path": "", "type": "sentence_transformers.models.Transformer"},
+        {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"},
+    ]
     files = {
         "modules": steps,
         "sentence_bert_config": {"max_seq_length": 24},

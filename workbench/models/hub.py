@@ -262,16 +262,19 @@ def _fetch(
 
     place = hub_names.parse(name)
     prefix = PurePosixPath(glob.escape(str(inside)))
+    commit = _commit_of(place)
     snapshot = partial(
         snapshot_download,
         place.repository,
-        revision=place.revision,
+        revision=commit or place.revision,
         allow_patterns=[str(prefix / pattern) for pattern in wanted],
         ignore_patterns=[str(prefix / pattern) for pattern in unwanted],
         tqdm_class=Bar,
     )
+    # After these failures to connect, the library does not turn to its cache by itself.
+    unreachable = (httpx.ProxyError, errors.LocalEntryNotFoundError) if commit else (httpx.ProxyError,)
     try:
-        with suppress(httpx.ProxyError):  # the only failure to connect after which the library skips its cache
+        with suppress(*unreachable):
             return Path(snapshot()) / inside
         return Path(snapshot(local_files_only=True)) / inside
     except errors.HFValidationError:
@@ -280,6 +283,19 @@ def _fetch(
         return Path(error.snapshot_path) / inside if optional else _refuse(name, error)
     except (OSError, httpx.HTTPError) as error:
         return _refuse(name, error)
+
+
+def _commit_of(place: hub_names.HubName) -> str | None:
+    """Return the commit that `from_pretrained` would load: that of the config. Both then share the cached weights."""
+    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub.utils import httpx
+
+    config = place.folder / "config.json"
+    try:
+        path = hf_hub_download(place.repository, str(config), revision=place.revision)
+    except (OSError, httpx.HTTPError, errors.HFValidationError):
+        return None  # the model may have no config, and any other cause shows when its files are fetched
+    return Path(path).parents[len(config.parts) - 1].name
 
 
 def _refuse(name: str, error: BaseException) -> Path:
