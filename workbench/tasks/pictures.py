@@ -16,7 +16,7 @@ from workbench.read_input import pixel_values
 from workbench.tasks import retrieval, timm
 from workbench.tasks.base import ModelFiles, Original, OutputPairs, Scored, Task, Tensor
 from workbench.tasks.classification import Classifier
-from workbench.tasks.config import Config, read_config
+from workbench.tasks.config import Config, read_config, reads_pictures
 from workbench.tasks.embeddings import Embeddings, as_a_search
 from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
 from workbench.tasks.ranking import cosine
@@ -73,7 +73,7 @@ class PictureTask(Task):
     safe_sparsity = {"structured": 0.05, "magnitude": 0.2, "block": 0.05}
 
     def takes(self, config: Config) -> bool:
-        return "vocab_size" not in config and bool({"num_channels", "image_size"} & config.keys())
+        return reads_pictures(config)
 
     def fits_graph(self, model: Source, inputs: Mapping[str, tuple[str, bool]], output: str) -> bool:
         return list(inputs) == [PIXELS] and output == self.output and (model.tokenizer_folder / PROCESSOR).exists()

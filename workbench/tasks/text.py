@@ -8,7 +8,7 @@ from typing import Any
 from workbench.core import Examples, Finding, Source
 from workbench.tasks import sentence_files
 from workbench.tasks.base import Original, Task
-from workbench.tasks.config import POOLING, Config, encoder_step, has_tokenizer, read_config
+from workbench.tasks.config import POOLING, Config, encoder_step, has_tokenizer, read_config, reads_pictures
 from workbench.tasks.inputs import Inputs
 from workbench.tasks.tokens import TOKENIZED, Passages, Tokens
 
@@ -32,9 +32,8 @@ class TextTask(Task):
     def takes(self, config: Config) -> bool:
         """An encoder with a decoder is taken only where it answers in one pass, and does not write token by token."""
         one_pass = any(name.endswith(ONE_PASS) for name in config.get("architectures") or ())
-        return (
-            "vocab_size" in config and "conv_dim" not in config and (one_pass or not config.get("is_encoder_decoder"))
-        )
+        reads_text = "vocab_size" in config and "conv_dim" not in config and not reads_pictures(config)
+        return reads_text and (one_pass or not config.get("is_encoder_decoder"))
 
     def as_read(self, examples: Examples, config: Config) -> list[Passages]:
         """Return one example for each row that the model reads, with the prompt that the checkpoint asks for."""
