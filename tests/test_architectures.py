@@ -29,9 +29,10 @@ def is_acceptable(kind, outcome, code, detail):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_each_architecture_agrees_with_its_own_class_or_is_refused_with_a_cause(shard):
+def test_each_architecture_agrees_with_its_own_class_or_is_refused_with_a_cause(shard, tmp_path):
     kinds = architectures.model_types()[shard::SHARDS]
     walk = subprocess.run([sys.executable, architectures.__file__, *kinds], capture_output=True, text=True, check=False)
+    (tmp_path / "outcomes.tsv").write_text(walk.stdout)
     assert walk.returncode == 0, walk.stderr[-2000:]
     rows = [line.split("\t") for line in walk.stdout.splitlines() if "\t" in line]
     assert {row[0] for row in rows} == set(kinds)

@@ -92,6 +92,7 @@ def cause(
     line = tracing.frozen_line(module, right[0], batch) if right else None
     lengths = {shape_of(x)[1] for x in right}
     by_length = right and finding.code != "non-finite" and not any(shape_of(x[0])[1] in lengths for x, _ in problems)
+    by_length = by_length and not _is_right_without_padding(module, run, batch)
     if not same_shape and (line or by_length or finding.code == "shape-frozen"):
         why = " This line gives a size to Python, so the trace kept it as a constant." if line else ""
         fix = "Use tensor operations there, or export for fixed shapes."
@@ -106,6 +107,13 @@ def cause(
         fix = "Use torch.where or other tensor operations there."
     code = "non-finite" if finding.code == "non-finite" else "output-mismatch"
     return Finding.error(code, message, fix, layer or line)
+
+
+def _is_right_without_padding(module: TaskModule, run: Runner, batch: Batch) -> bool:
+    """Return whether the export is right at this shape for whole, single texts. The shape is then not to blame."""
+    fills = {"attention_mask": 1, "token_type_ids": 0}
+    plain = {name: np.full_like(x, fills[name]) if name in fills else x for name, x in batch.items()}
+    return not problems_of(run, [(plain, module.run(plain))])
 
 
 def _input_mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:

@@ -149,6 +149,9 @@ class ImageEmbeddings(PictureTask):
     def result(self, model: Any, result: Any, inputs: dict[str, Any]) -> Tensor:
         """Return what the model pools itself, or else its first token."""
         pooled = result.get("pooler_output")
+        if pooled is None and "last_hidden_state" not in result:
+            message = f"This backbone gives only {', '.join(result)}, and no embedding of the whole picture."
+            raise Fault("unsupported-op", message, "Give it as a module with example_inputs.")
         return result["last_hidden_state"][:, 0] if pooled is None else pooled.flatten(1)
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:

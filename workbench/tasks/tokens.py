@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.core import Examples
-from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs
+from workbench.tasks.inputs import MASK, Axes, Batch, FixedShape, Inputs
 
 Row = dict[str, Any]
 FILE, ARRAYS = "tokens.json", "tokens.npz"
@@ -175,8 +175,12 @@ class Tokens(Inputs):
             rows.append({name: [int(name == "attention_mask")] * length for name in self.names} | {"input_ids": ids})
         batch = self.pad(rows)
         if self.second_type and "token_type_ids" in batch:
-            batch["token_type_ids"] = second_half(batch["attention_mask"])
+            batch["token_type_ids"] = second_half(batch.get(MASK, np.ones_like(batch["input_ids"])))
         return batch
+
+    def by_length(self, amount: int = 512) -> list[list[int]]:
+        """A model that takes no attention mask, such as FNet, would read padding as text. So it is given none."""
+        return super().by_length(amount) if MASK in self.names else self.of_equal_length(amount)
 
 
 def second_half(mask: np.ndarray) -> np.ndarray:
