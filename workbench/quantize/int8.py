@@ -9,7 +9,18 @@ import onnx_ir as ir
 
 from workbench.core import Recipe
 from workbench.core.progress import in_lanes
-from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace, source
+from workbench.graph.edit import (
+    CONTRIB,
+    Builder,
+    bias_of,
+    is_constant,
+    layer_of,
+    other_input,
+    read,
+    replace,
+    sole_user,
+    source,
+)
 from workbench.quantize import asymmetric_grid, recover_int8, symmetric
 from workbench.quantize.calibrate import Ranges
 from workbench.quantize.smooth import choose_factors
@@ -152,17 +163,37 @@ def _static_product(product: ir.Node, activations: list[ir.Value], weight: list[
 def _dynamic_product(product: ir.Node, activations: list[ir.Value], weight: list[ir.Value]) -> None:
     """Multiply the integers, and scale each sum by its token's scale and its output's.
 
-    These are standard operators, which ONNX Runtime joins into one kernel as it loads the file. It would take a
-    following Add in too, and then apply the token's scale to the bias. Sum computes the same, and is left alone.
+    These are standard operators, which ONNX Runtime joins into one kernel as it loads the file.
     """
     add = Builder(product)
     x_integers, x_scale = activations
     w_integers, w_scale, w_zero = weight
-    for user in product.outputs[0].consumers():
-        if user.op_type == "Add":
-            user.op_type = "Sum"
+    _keep_bias_apart(product)
     sums = add("Cast", add("MatMulInteger", x_integers, w_integers, MIDDLE, w_zero), to=ir.DataType.FLOAT)
     replace(product.outputs[0], add("Mul", sums, add("Mul", x_scale, w_scale)))
+
+
+def _keep_bias_apart(product: ir.Node) -> None:
+    """Keep the runtime from taking the bias into the integer kernel, which would apply the token's scale to it too.
+
+    It looks for an Add. Subtracting the negated bias computes the same, and is quicker than a Sum. Where the residual
+    stream is added as well, that comes first, so that no Sum is needed before the normalisation either.
+    """
+    result = product.outputs[0]
+    found = bias_of(product)
+    if not found:
+        for user in result.consumers():
+            if user.op_type == "Add":
+                user.op_type = "Sum"
+        return
+    end, bias = found
+    add = Builder(end)
+    negated = add("Neg", bias)  # the runtime works this out once, as it loads the file
+    residual = sole_user(end.outputs[0], "Sum")
+    if residual and len(residual.inputs) == 2 and not any(map(is_constant, residual.inputs)):
+        result = add("Add", result, other_input(residual, end.outputs[0]))
+        end = residual
+    replace(end.outputs[0], add("Sub", result, negated))
 
 
 def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:
