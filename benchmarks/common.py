@@ -62,7 +62,8 @@ def stock_export(folder: Path):
 @contextmanager
 def peak_memory(pid):
     """Gives a list that holds the peak summed PSS, in GB, of a process and all below it. Linux only."""
-    peak, done = [0.0], threading.Event()
+    peak = [0.0]
+    done = threading.Event()
 
     def watch():
         root = psutil.Process(pid)

@@ -27,7 +27,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--workspace", help="keep the runs here")
 with tempfile.TemporaryDirectory() as folder:
     options = {"length": 128, "workspace": parser.parse_args().workspace or folder}
-    bench, runs, exports = wb.Workbench("dslim/bert-base-NER", **options), {}, {}
+    bench = wb.Workbench("dslim/bert-base-NER", **options)
+    runs = {}
+    exports = {}
     for name, recipe in RECIPES.items():
         log = []
         runs[name] = bench.run(recipe, progress=lambda stage, _, log=log: log.append((stage, time.perf_counter())))

@@ -13,7 +13,8 @@ model = genai.Model(config)
 for _ in range(2):  # the first round warms up
     options = genai.GeneratorParams(model)
     options.set_search_options(do_sample=False, min_length=prompt + new + 2, max_length=prompt + new + 2)
-    generator, times = genai.Generator(model, options), []
+    generator = genai.Generator(model, options)
+    times = []
     generator.append_tokens(list(range(100, 100 + prompt)))
     for _ in range(new + 1):
         generator.generate_next_token()

@@ -10,7 +10,8 @@ from pathlib import Path
 import gguf
 import safetensors.torch
 
-folder, writer = Path(sys.argv[1]), gguf.GGUFWriter(sys.argv[2], "llama")
+folder = Path(sys.argv[1])
+writer = gguf.GGUFWriter(sys.argv[2], "llama")
 config, tokenizer = (json.loads((folder / name).read_bytes()) for name in ("config.json", "tokenizer.json"))
 heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 writer.add_block_count(config["num_hidden_layers"])
@@ -21,7 +22,8 @@ writer.add_head_count(heads["q_proj"])
 writer.add_head_count_kv(heads["k_proj"])
 writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 writer.add_rope_freq_base(config["rope_theta"])
-words, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+words = tokenizer["model"]["vocab"]
+special = {token["id"] for token in tokenizer["added_tokens"]}
 writer.add_tokenizer_model("gpt2")
 writer.add_tokenizer_pre("smollm")
 writer.add_token_list(sorted(words, key=words.get))
@@ -32,7 +34,8 @@ writer.add_eos_token_id(config["eos_token_id"])
 writer.add_add_bos_token(False)
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-    if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, and not a head's two halves
+    count = heads.get(name.split(".")[-2])
+    if count:  # llama.cpp rotates neighbours, and not a head's two halves
         tensor = tensor.reshape(count, 2, -1, tensor.shape[1]).swapaxes(1, 2).reshape(tensor.shape)
     array = (tensor.half() if tensor.ndim > 1 else tensor.float()).numpy()
     writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), array)

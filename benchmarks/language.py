@@ -28,13 +28,19 @@ parser.add_argument(
 )
 parser.add_argument("--workspace", help="reuse the runs in this workspace")
 arguments = parser.parse_args()
-folder, text = Path((temporary := tempfile.TemporaryDirectory()).name), arguments.calibration.read_text()
-ROWS, LENGTH, PROMPT, NEW = 24, 256, 32, 64
+temporary = tempfile.TemporaryDirectory()
+folder = Path(temporary.name)
+text = arguments.calibration.read_text()
+ROWS = 24
+LENGTH = 256
+PROMPT = 32
+NEW = 64
 texts = {"WikiText": text[len(text) // 2 :][:60_000], "other": arguments.other.read_text()[:60_000]}
 
 (folder / "calibration.txt").write_text(text[: len(text) // 2])
 with peak_memory(os.getpid()) as peak:
-    began, workspace = time.perf_counter(), arguments.workspace or folder / "workspace"
+    began = time.perf_counter()
+    workspace = arguments.workspace or folder / "workspace"
     bench = wb.Workbench(arguments.model, calibration=folder / "calibration.txt", workspace=workspace)
     run = bench.run(wb.Recipe(quantize="int4-weights", rounding="compensated", kv_cache=True))
 print(run, f"{time.perf_counter() - began:.0f} s, {peak[0]:.2f} GB", sep="\n", flush=True)
@@ -71,7 +77,8 @@ def compare():
         times = [time.perf_counter() for _ in islice(greedy(writer, rows[0][0, 0, :PROMPT].tolist()), NEW + 1)]
         return NEW / (times[-1] - times[0])
 
-    original, ours = perplexities(lambda ids: model(torch.tensor(ids)).logits), arguments.out / "model.onnx"
+    original = perplexities(lambda ids: model(torch.tensor(ids)).logits)
+    ours = arguments.out / "model.onnx"
     (options := onnxruntime.SessionOptions()).intra_op_num_threads = cpu_count()
     session = onnxruntime.InferenceSession(ours, options)
     found = {"PyTorch": (run.size.original, original / original, lambda: speed(TorchWriter(model)))}
@@ -94,10 +101,8 @@ def compare():
             "-c",
             folder / "cache",
         )
-        peer, size = (
-            onnxruntime.InferenceSession(built / "model.onnx", options),
-            sum(x.stat().st_size for x in built.glob("model.*")),
-        )
+        peer = onnxruntime.InferenceSession(built / "model.onnx", options)
+        size = sum(x.stat().st_size for x in built.glob("model.*"))
         shape = (1, model.config.num_key_value_heads, 0, model.config.head_dim)
         empty = {x.name: np.zeros(shape, np.float32) for x in peer.get_inputs() if "past" in x.name}
         rise = perplexities(
@@ -110,7 +115,8 @@ def compare():
             lambda: float(output(arguments.genai, script, built, PROMPT, NEW, cpu_count())[0]),
         )
     if arguments.llama:
-        (programs, *files), scores = arguments.llama, []
+        (programs, *files) = arguments.llama
+        scores = []
         for content in texts.values():
             (folder / "text.txt").write_text(content)
             flags = "-f", folder / "text.txt", "-c", LENGTH, "--chunks", ROWS, "-t", cpu_count()

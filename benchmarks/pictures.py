@@ -19,7 +19,8 @@ parser.add_argument("quantize", choices=["int8-dynamic", "int8-static"])
 parser.add_argument("--also", type=Path, nargs="*", default=[], help="more ONNX files, such as a search's result")
 parser.add_argument("--workspace", help="reuse the runs in this workspace")
 arguments = parser.parse_args()
-folder = Path((temporary := tempfile.TemporaryDirectory()).name)
+temporary = tempfile.TemporaryDirectory()
+folder = Path(temporary.name)
 
 # The first 100 pictures calibrate, and the others are scored.
 rows = list(csv.reader((arguments.data / "metadata.csv").read_text().splitlines()))[1:]
@@ -64,7 +65,8 @@ def compare():
     print("| Model | Size | Smaller | Top-1 | Latency | Against stock |\n" + "|---" * 6 + "|")
     for (name, each), taken in zip(runners.items(), times, strict=True):
         right = np.mean([each(x).argmax() == int(row[1]) for x, row in zip(batches[100:], rows[100:], strict=True)])
-        size, timing = files[name].stat().st_size, f"{np.median(taken):.1f} ms | {speedup(taken, times[0]):.2f}"
+        size = files[name].stat().st_size
+        timing = f"{np.median(taken):.1f} ms | {speedup(taken, times[0]):.2f}"
         print(f"| {name} | {size / 1e6:.1f} MB | {run.size.original / size:.2f} | {100 * right:.1f} | {timing} |")
 
 

@@ -48,7 +48,9 @@ def onnx_int8(folder):
     return st.SentenceTransformer(str(folder), backend="onnx", model_kwargs={"file_name": file}), folder / file
 
 
-documents, queries, judged = texts("corpus"), texts("queries"), {}
+documents = texts("corpus")
+queries = texts("queries")
+judged = {}
 for line in (arguments.collection / "qrels" / "test.tsv").read_text().splitlines()[1:]:
     query, document, grade = line.split("\t")
     judged.setdefault(query, {})[document] = int(grade)
@@ -57,7 +59,9 @@ with tempfile.TemporaryDirectory() as temporary:
     models |= {
         x: (st.SentenceTransformer(x, backend="onnx"), next(Path(x).rglob("model.onnx"))) for x in arguments.saved
     }
-    vectors, seconds, rows = {x: [] for x in models}, dict.fromkeys(models, 0.0), list(documents.values())
+    vectors = {x: [] for x in models}
+    seconds = dict.fromkeys(models, 0.0)
+    rows = list(documents.values())
     for start in range(0, len(rows), 128):  # the models take turns, so that a slow minute slows them all
         for name, (model, _) in models.items():
             model.encode(rows[:8])

@@ -36,7 +36,8 @@ def integer_share(path, tokens, scratch):
     """Return the share of the time in integer products at 32 and 128 tokens, by the runtime's own profile."""
     shares = []
     for length in (32, 128):
-        session, times = open_session(path, cpu_count(), profile=scratch / "profile"), defaultdict(list)
+        session = open_session(path, cpu_count(), profile=scratch / "profile")
+        times = defaultdict(list)
         for _ in range(20):
             runner(session)(tokens.shaped([length]))
         for event in json.loads(Path(session.end_profiling()).read_text()):
@@ -55,7 +56,8 @@ parser.add_argument("--also", type=Path, nargs="*", default=[], help="more ONNX 
 parser.add_argument("--workspace", help="reuse the runs in this workspace")
 arguments = parser.parse_args()
 
-source, options = hub.download(DEFAULT_MODEL, check=str), ReadOptions(task=TASK, names=["negative", "positive"])
+source = hub.download(DEFAULT_MODEL, check=str)
+options = ReadOptions(task=TASK, names=["negative", "positive"])
 with tempfile.TemporaryDirectory() as temporary:
     folder = Path(temporary)
     files = dict(zip(("ONNX FP32", "stock INT8"), stock_export(folder), strict=True))

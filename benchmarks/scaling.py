@@ -16,7 +16,8 @@ header, *rows = parser.parse_args().data.read_text(encoding="utf-8").splitlines(
 print("| Rows | Time | Peak |\n|---|---|---|")
 for times in (1, 10):
     with tempfile.TemporaryDirectory() as folder, peak_memory(os.getpid()) as peak:
-        (file := Path(folder) / "data.tsv").write_text("\n".join([header, *rows * times]), encoding="utf-8")
+        file = Path(folder) / "data.tsv"
+        file.write_text("\n".join([header, *rows * times]), encoding="utf-8")
         start = time.perf_counter()
         run = wb.Workbench(data=file, workspace=folder).run(wb.Recipe(quantize="int8-dynamic"))
         print(f"| {run.quality.rows:,} | {time.perf_counter() - start:.0f} s | {peak[0]:.2f} GB |", flush=True)

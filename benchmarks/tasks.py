@@ -23,7 +23,8 @@ ROWS = {"xquad.en.json": 500, "wikitext2-valid.txt": 150}
 def figures(run):
     if not run.ok:
         return f"{next(finding.code for finding in run.findings if finding.severity == 'error')} | | | "
-    quality, notes = run.quality, "".join(f" ({x.code})" for x in run.findings if x.code == "quality-drop")
+    quality = run.quality
+    notes = "".join(f" ({x.code})" for x in run.findings if x.code == "quality-drop")
     size = f"{run.size_bytes / 1e6:.0f} MB, {run.size.original / run.size_bytes:.1f}\u00d7"
     score = f"{quality.metric} {quality.after(0):.1f} \u2192 {quality.figure:.1f}{notes}"
     return f"{run.recipe.label} | {size} | {run.latency.speedup:.1f}\u00d7 | {score}"

@@ -30,7 +30,8 @@ with tempfile.TemporaryDirectory() as folder:
         bench.warm_up()  # as the panels do when they are shown
         time.sleep(arguments.choosing)
     for name, recipe in RUNS.items():
-        sized, start = [], time.perf_counter()
+        sized = []
+        start = time.perf_counter()
         with peak_memory(os.getpid()) as peak:
             run = bench.run(recipe, on_result=lambda run, sized=sized: run.size and sized.append(time.perf_counter()))
             seconds = time.perf_counter() - start

@@ -64,7 +64,8 @@ class Bench:
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
-        self._cancel, self._busy = threading.Event(), threading.RLock()
+        self._cancel = threading.Event()
+        self._busy = threading.RLock()
 
     @property
     def runs(self) -> list[Run]:
@@ -195,10 +196,12 @@ class Bench:
         if not isinstance(text, str) or not isinstance(pair, str | None):
             raise WorkbenchError('predict() takes one text, as in bench.predict(run, "A fine film.").')
         _require_trust(run)
-        task, target = TASKS[run.job.task], TARGETS[run.recipe.target]
+        task = TASKS[run.job.task]
+        target = TARGETS[run.recipe.target]
         asked = task.question(text, pair)
         with self.working(progress) as session:
-            job, shape = self.settings.job_of(session, run.job), target.fixed_shape(run.recipe)
+            job = self.settings.job_of(session, run.job)
+            shape = target.fixed_shape(run.recipe)
             work = partial(predicting.predict, job, task, target, shape, run.folder, asked)
             try:
                 answers, notes = session.call("Asking both models", work, torch=True)
@@ -235,9 +238,11 @@ class Bench:
                 on_token(json.loads(stage.removeprefix("Writing: ")))
 
         with self.working(listen) as session:
-            job, task = self.settings.job_of(session, run.job), TASKS[run.job.task]
+            job = self.settings.job_of(session, run.job)
+            task = TASKS[run.job.task]
             work = partial(generating.write, job, task, run.folder, well_formed(prompt), max_new_tokens, chat)
-            on_token(texts := session.call("Writing", work, torch=True))
+            texts = session.call("Writing", work, torch=True)
+            on_token(texts)
         return texts
 
     def delete(self, run: Run) -> None:
@@ -317,7 +322,8 @@ class Bench:
         """Lock the workspace and its workers, and yield the session that runs stages. This is for internal use."""
         with self._busy:
             self._cancel.clear()
-            threads, listener = self.settings.threads or machine.cpu_count(), progress or (lambda stage, fraction: None)
+            threads = self.settings.threads or machine.cpu_count()
+            listener = progress or (lambda stage, fraction: None)
             try:
                 with self.store.session(threads, self._cancel, listener) as session:
                     session.metric = self.settings.metric

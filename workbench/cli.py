@@ -114,7 +114,9 @@ def search(
     """Find the fastest model within a budget of quality."""
     with _exit_on_error(options["as_json"]):
         check_layout(options["layout"], "onnx")
-        bench, progress, log = _bench(model, options), _stage_printer(), partial(print, file=sys.stderr)
+        bench = _bench(model, options)
+        progress = _stage_printer()
+        log = partial(print, file=sys.stderr)
         result = bench.search(
             max_drop, objective=objective, time_budget=time_budget, progress=progress, on_run=log, kv_cache=kv_cache
         )
@@ -169,14 +171,16 @@ def _read_recipe(path: Path | None) -> Recipe:
 
 def _stage_printer() -> Listener:
     """Return a listener that prints each stage's title, and how far a long one is every ten seconds."""
-    last, printed = "", 0.0
+    last = ""
+    printed = 0.0
 
     def show(stage: str, fraction: float | None) -> None:
         nonlocal last, printed
         title = stage.partition(":")[0]
         if title != last or time.monotonic() > printed + 10:
             print(f"{title}..." if title != last else stage, file=sys.stderr)
-            last, printed = title, time.monotonic()
+            last = title
+            printed = time.monotonic()
 
     return show
 

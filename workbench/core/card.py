@@ -44,7 +44,8 @@ def verdict(run: RunRecord) -> str:
         return f"This run failed at the step \u201c{run.stage}\u201d."
     source = "your ONNX file" if run.job.model.is_graph else "PyTorch"
     matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
-    if not (quality := run.quality):
+    quality = run.quality
+    if not quality:
         return matches
     if any(finding.code == "no-signal" for finding in run.findings):
         return f"{matches} The {quality.metric} tells nothing on this data."
@@ -67,11 +68,13 @@ def warnings_of(run: RunRecord) -> list[Finding]:
 def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
     """Return each headline figure's value, how it compares with the original, and how it was measured."""
     figures = []
-    if size := run.size:
+    size = run.size
+    if size:
         zipped = f"; {megabytes(size.compressed_bytes)} zipped" if size.compressed_bytes else ""
         ratio = _ratio_text(size.original / size.total, "smaller", "larger")
         figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
-    if (speed := run.generation) and run.latency:
+    speed = run.generation
+    if speed and run.latency:
         value = f"{speed.tokens_per_second:.0f} tokens/s{' (busy)' * run.latency.busy}"
         first = f"first token after {milliseconds(speed.first_token_ms)}"
         figures.append((value, _ratio_text(speed.speedup, "faster", "slower"), first))
@@ -82,7 +85,8 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         ratio += " ({:.1f} to {:.1f})".format(*latency.speedup_range) if latency.speedup_range else ""
         value = f"{milliseconds(latency.median_ms)}{' (busy)' * (latency.busy or latency.baseline_busy)}"
         figures.append((value, ratio, setting + "s" * (latency.threads > 1)))
-    if quality := run.quality:
+    quality = run.quality
+    if quality:
         ends = sorted(quality.interval, key=quality.after)
         change = f"{quality.change(quality.drop)} (95% interval {' to '.join(map(quality.change, ends))})"
         is_share = not (quality.own or quality.metric.startswith(("perplexity", "Spearman", "nDCG")))
@@ -94,8 +98,10 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
 
 def small_print(run: RunRecord) -> list[str]:
     """Return sentences on which data the score is from, and on what was checked."""
-    lines, rows = [], run.job.data
-    if quality := run.quality:
+    lines = []
+    rows = run.job.data
+    quality = run.quality
+    if quality:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
         lines.append(f"Scored on {scored} of {where}.")
@@ -109,10 +115,12 @@ def small_print(run: RunRecord) -> list[str]:
             lines.append(f"Agreement {'; '.join([f'{quality.agreement:.1f}', *others])}.")
         elif others:
             lines.append(f"Also measured: {'; '.join(others)}.")
-    if (speed := run.generation) and run.latency:
+    speed = run.generation
+    if speed and run.latency:
         timed = f"{speed.new_tokens} tokens after a prompt of {speed.prompt_tokens}, on {run.latency.threads} threads"
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
-    if (check := run.verification) and run.ok:
+    check = run.verification
+    if check and run.ok:
         pruned = " against the pruned model" * run.recipe.removes_weights
         compared = (
             f"Checked{pruned} at {len(check.shapes)} shapes, up to {check.largest or f'length {check.longest:,}'}"

@@ -28,7 +28,8 @@ def compare(first: RunRecord, second: RunRecord) -> Differences:
     for run in (first, second):
         run.require_ok("compare")
     assert first.size and second.size
-    before, after = Counter(first.operators), Counter(second.operators)
+    before = Counter(first.operators)
+    after = Counter(second.operators)
     sizes = {part: second.size.parts[part] - size for part, size in first.size.parts.items()}
     return Differences(
         names=(f"#{first.number}", f"#{second.number}"),

@@ -100,4 +100,6 @@ class StageFailed(Exception):
 
     def __init__(self, error: str, trace: str = "", finding: Finding | None = None, stage: str = "") -> None:
         super().__init__(error)
-        self.trace, self.finding, self.stage = trace, finding, stage
+        self.trace = trace
+        self.finding = finding
+        self.stage = stage

@@ -30,4 +30,5 @@ def flat_name(folder: str, name: str) -> str:
 
 def nested_name(name: str) -> str:
     """Return the path in a saved folder of one of a run's files."""
-    return "/".join(found.groups()) if (found := NESTED.fullmatch(name)) else name
+    found = NESTED.fullmatch(name)
+    return "/".join(found.groups()) if found else name

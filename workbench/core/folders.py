@@ -12,8 +12,10 @@ from typing import IO, Any
 
 from workbench.core.errors import WorkbenchError
 
-MAX_FOLDER_BYTES, MAX_FILES = 20 * 10**9, 200_000
-UTF8_FLAG, UNIX_SYSTEMS = 0x800, (3, 19)
+MAX_FOLDER_BYTES = 20 * 10**9
+MAX_FILES = 200_000
+UTF8_FLAG = 0x800
+UNIX_SYSTEMS = (3, 19)
 """What a zip's entry says of its name: that it is UTF-8, and that it was written on Linux or macOS."""
 
 

@@ -9,12 +9,17 @@ from workbench.core.errors import Finding
 from workbench.core.examples import SUFFIX
 from workbench.core.record import Record
 
-SAMPLE, EXAMPLE = "bundled sample", "example inputs"
+SAMPLE = "bundled sample"
+EXAMPLE = "example inputs"
 """The names of the rows that are used when the user gives no data."""
-DERIVED, SET_ASIDE, TRAINING = "derived", "set-aside", "training"
+DERIVED = "derived"
+SET_ASIDE = "set-aside"
+TRAINING = "training"
 """The parts for calibration rows that come from the data: the scored rows' own texts, a share that is not scored,
 and the training split."""
-FITTING, CHOOSING, REPORTING = "fitting", "choosing", "reporting"
+FITTING = "fitting"
+CHOOSING = "choosing"
+REPORTING = "reporting"
 """The parts of a search's three sets."""
 GIVEN = "given"
 

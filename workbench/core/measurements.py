@@ -46,7 +46,8 @@ class Latency(Record):
 
     def on_scale_of(self, other: "Latency") -> "Latency":
         """Return this latency as it stands beside another, whose baseline was measured at another time."""
-        factor, export_ms = other.baseline_ms / self.baseline_ms, other.export_ms
+        factor = other.baseline_ms / self.baseline_ms
+        export_ms = other.export_ms
         if self.against_export and self.export_ms:
             export_ms = other.export_ms or self.export_ms * factor
             factor = export_ms / self.export_ms

@@ -31,7 +31,8 @@ def in_lanes(work: Callable[[T], R], items: Sequence[T], lanes: int = 0, detail:
 
     Only a few results are made ahead, so memory does not grow with the number of items.
     """
-    if (lanes := lanes or int(os.environ.get("OMP_NUM_THREADS", 1))) == 1:
+    lanes = lanes or int(os.environ.get("OMP_NUM_THREADS", 1))
+    if lanes == 1:
         yield from map(work, track(items, detail))
         return
     with ThreadPoolExecutor(lanes) as pool:

@@ -79,7 +79,8 @@ class Recipe(BaseModel):
                 "kv_cache needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
             )
         for rule in RULES:
-            if reason := rule(self):
+            reason = rule(self)
+            if reason:
                 raise WorkbenchError(reason)
         return self
 

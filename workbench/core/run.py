@@ -152,7 +152,8 @@ class RunRecord(Record):
                 f"This run's archive left its weights out, so there is no model to {verb}. "
                 f"Make it again with the button under its findings, or with bench.rerun({self.id!r})."
             )
-        if path := self.damaged_file():
+        path = self.damaged_file()
+        if path:
             raise WorkbenchError(f"{path} is missing or damaged, so there is no model to {verb}. Run its recipe again.")
 
     def code_for(self, repair: Repair) -> str:

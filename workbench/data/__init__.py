@@ -114,7 +114,8 @@ def check(data: Data, for_module: bool = False) -> None:
         if is_path(data) or not (hasattr(data, "__iter__") or hasattr(data, "__getitem__")):
             raise WorkbenchError("A module has no tokenizer or processor, so its data is tensors or a DataLoader.")
     elif is_path(data):
-        if not (path := Path(data).expanduser()).exists():
+        path = Path(data).expanduser()
+        if not path.exists():
             raise WorkbenchError(f"There is no data file {data}. Check the path; the current folder is {Path.cwd()}.")
         if not is_folder(path) and path.stat().st_size > MAX_BYTES:
             raise WorkbenchError(f"{path.name} is larger than {MAX_BYTES // 10**6} MB. Give a sample of it.")

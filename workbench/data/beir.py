@@ -30,8 +30,11 @@ def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     if not corpus:
         raise WorkbenchError(f"{folder.name} has no corpus.jsonl. {LAYOUT}")
     queries, notes = _queries(folder, options) if options.role == "evaluation" else ({}, [])
-    needed, rng, count = {name for query in queries.values() for name in query.judged} | {*queries}, random.Random(0), 0
-    kept, lottery = dict[str, tuple[int, str]](), list[tuple[float, int, str, str]]()
+    needed = {name for query in queries.values() for name in query.judged} | {*queries}
+    rng = random.Random(0)
+    count = 0
+    kept = dict[str, tuple[int, str]]()
+    lottery = list[tuple[float, int, str, str]]()
     for count, (name, text) in enumerate(_records(folder, corpus, options.encoding), 1):
         if count > MAX_DOCUMENTS:
             raise WorkbenchError(f"{folder.name} has more than {MAX_DOCUMENTS:,} documents. Give a sample of it.")
@@ -45,7 +48,8 @@ def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     if count <= options.max_rows and len(kept) < count:
         notes.append(f"{count - len(kept):,} documents repeat an earlier one's id, and replace it.")
     judged = {name for query in queries.values() for name in query.judged}
-    if absent := len(judged - kept.keys()):
+    absent = len(judged - kept.keys())
+    if absent:
         if absent == len(judged):
             raise WorkbenchError(f"No judged document is in {corpus}. Check that the two files use the same ids.")
         notes.append(f"{absent:,} judged documents are not in the corpus, so no model can find them.")
@@ -74,7 +78,8 @@ def _around_corpus(folder: Folder) -> Folder:
 
 def _queries(folder: Folder, options: ReadOptions) -> tuple[dict[str, Query], list[str]]:
     """Return the queries that have a relevant document, or all of them if there are no judgements."""
-    file, qrels = folder.find("queries.jsonl", "queries.jsonl.gz"), _judgements_file(folder, options.sheet)
+    file = folder.find("queries.jsonl", "queries.jsonl.gz")
+    qrels = _judgements_file(folder, options.sheet)
     if not file:
         if qrels:
             raise WorkbenchError(f"{folder.name} has judgements, but no queries.jsonl. {LAYOUT}")
@@ -86,9 +91,11 @@ def _queries(folder: Folder, options: ReadOptions) -> tuple[dict[str, Query], li
         cause = f"has a relevant document in {qrels}. Check that both use the same ids" if qrels else "has a text"
         raise WorkbenchError(f"No query in {file} {cause}.")
     notes = [f"The judgements are from {qrels}." if qrels else "There are no judgements, so the original is the judge."]
-    if missing := len(judged.keys() - texts.keys()):
+    missing = len(judged.keys() - texts.keys())
+    if missing:
         notes.append(f"{missing:,} judged queries are not in {file}, and were skipped.")
-    if (count := len(texts)) > MAX_QUERIES:
+    count = len(texts)
+    if count > MAX_QUERIES:
         texts = dict(random.Random(0).sample(list(texts.items()), MAX_QUERIES))
         notes.append(f"Only a seeded sample of {MAX_QUERIES:,} of the {count:,} queries is used.")
     return {name: Query(text=text, judged=judged.get(name, {})) for name, text in texts.items()}, notes

@@ -27,7 +27,8 @@ NO_WORD = re.compile(
 )
 """The parts of dates, times, amounts and codes such as A-1023."""
 TOTAL = re.compile(r"((grand |sub)?totals?( rows| count)?|sum|(?P<word>average|mean|count))[ :]*(\d[\d.,]*)?", re.I)
-SAMPLE_ROWS, TITLE_ROWS = 1000, 20
+SAMPLE_ROWS = 1000
+TITLE_ROWS = 20
 
 
 @dataclass
@@ -47,7 +48,8 @@ def _normalise(name: str) -> str:
 
 def _named_roles(cells: list[str], wanted: ReadOptions) -> dict[str, list[int]]:
     """Return the columns that these names suggest for each role. Plain `text` and `label` win over other names."""
-    task, header = wanted.task, [_normalise(cell) for cell in cells]
+    task = wanted.task
+    header = [_normalise(cell) for cell in cells]
 
     def matching(*patterns: str | re.Pattern[str]) -> list[int]:
         found = ([i for i, cell in enumerate(header) if cell and re.fullmatch(x, cell)] for x in patterns)
@@ -66,7 +68,8 @@ def _find_header(table: Table, wanted: ReadOptions) -> int | None:
         return 0 if table.named else None
     rows = [cells for _, cells in table.rows[:SAMPLE_ROWS]]
     requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()}
-    known, familiar = {name.casefold() for name in (*wanted.names, *wanted.labels)}, list[int]()
+    known = {name.casefold() for name in (*wanted.names, *wanted.labels)}
+    familiar = list[int]()
     for cells in rows[:TITLE_ROWS]:
         words = ["" if cell.casefold() in known else _normalise(cell) for cell in cells]
         count = sum(map(bool, _named_roles(words, wanted).values())) + 2 * len(requested.intersection(words))
@@ -104,7 +107,8 @@ def _body(table: Table, header: int | None) -> list[Row]:
     rows = [row for row in table.rows[header or 0 :] if row[1] != first]  # files get joined, headers and all
     while len(rows) > 1 < len(rows[-1][1]):
         word, *rest = filter(None, rows[-1][1])
-        if not (total := TOTAL.fullmatch(word)) or not all(re.match(r"[-=\d]", cell) for cell in rest):
+        total = TOTAL.fullmatch(word)
+        if not total or not all(re.match(r"[-=\d]", cell) for cell in rest):
             break
         if total["word"] and any(set(rest) <= set(cells) for _, cells in rows[:-1]):
             break  # "Average" with an ordinary label is a review
@@ -123,9 +127,11 @@ def _body(table: Table, header: int | None) -> list[Row]:
 
 
 def find_columns(table: Table, wanted: ReadOptions) -> Columns:
-    task, top = wanted.task, _find_header(table, wanted)
+    task = wanted.task
+    top = _find_header(table, wanted)
     number, first = (0, [""] * len(table.rows[0][1])) if top is None else table.rows[top]
-    rows, suggested = _body(table, top), _named_roles(first, wanted)
+    rows = _body(table, top)
+    suggested = _named_roles(first, wanted)
     if top or (top == 0 and not table.named and not any(suggested.values())):
         table.notes.append(f"{table.unit} {number} of {table.name} was taken for the header. header_row= changes that.")
     names = [cell or str(index + 1) for index, cell in enumerate(first)]
@@ -140,7 +146,8 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
             raise
         chosen = {}  # the choice was made for the other file
     columns = list(zip(*(cells for _, cells in rows[:SAMPLE_ROWS]), strict=True))
-    settled, unclear = dict(chosen), []
+    settled = dict(chosen)
+    unclear = []
     for role, indices in suggested.items():
         indices = [index for index in indices if index not in chosen.values()]
         indices = _known_labels(indices, columns, wanted) if role == "label" else indices

@@ -10,7 +10,8 @@ from workbench.core import WorkbenchError
 from workbench.tasks.labels import NUMBER
 
 SEPARATORS = "\t;,|"
-STRAY, NO_SEPARATOR = "\ufdd0", "\x1f"
+STRAY = "\ufdd0"
+NO_SEPARATOR = "\x1f"
 """The first is a code point that Unicode keeps out of text. It stands in for a stray quote while pandas reads."""
 MAX_CELLS = 20_000_000
 
@@ -20,7 +21,8 @@ def read_cells(text: str, name: str) -> pd.DataFrame:
     suffix = name.lower().rpartition(".")[2]
     separator = _separator(text, suffix) or NO_SEPARATOR
     text, widths = _mask_stray_quotes(text, separator, quoted=separator != NO_SEPARATOR or suffix == "csv")
-    if (widest := max(widths, default=1)) * len(widths) > MAX_CELLS:
+    widest = max(widths, default=1)
+    if widest * len(widths) > MAX_CELLS:
         raise WorkbenchError(f"{name} has rows of up to {widest:,} columns. Keep only the texts and the labels.")
     options = {"dtype": object, "na_filter": False, "skip_blank_lines": False, "skipinitialspace": separator != "\t"}
     # The line put on top settles the number of columns, and is line 0.
@@ -31,7 +33,8 @@ def read_cells(text: str, name: str) -> pd.DataFrame:
 
 def _separator(text: str, suffix: str) -> str | None:
     """Return the separator that gives most rows one width, or None for a single column."""
-    head, shares = "\n".join(text.lstrip("\n")[:200_000].split("\n")[:200]), {}
+    head = "\n".join(text.lstrip("\n")[:200_000].split("\n")[:200])
+    shares = {}
     for separator in SEPARATORS:
         lines = _quoted(separator).sub(lambda cell: "text" if cell[1] else cell[0], head).split("\n")
         rows = [line.split(separator) for line in lines if line.strip(f" {separator}")]

@@ -116,7 +116,8 @@ def _layout_by_content(rows: list[list[str]], file: str, query_ids: Collection[s
     query = next(iter(of_queries or values))
     others = [index for index in values if index != query]
     if len(others) > 2:
-        second, third = values[others[0]], values[others[1]]
+        second = values[others[0]]
+        third = values[others[1]]
         if second <= {"0", "Q0"} or len(second) < len(third):  # TREC's form has an unused second column
             others.pop(0)
     numeric = [index for index in others if any(NUMBER.fullmatch(cell) for cell in values[index])]

@@ -112,14 +112,17 @@ def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
     if is_folder(data) or options.task.folder == "pictures":
         return _preview_folder(data, options)
-    table, count, problem = Table("", []), None, None
+    table = Table("", [])
+    count = None
+    problem = None
     columns = Columns([], [], dict.fromkeys(ROLES), header_row=options.header_row or 0)
     try:
         table = _table(data, options)
         columns = find_columns(table, options)
         count = len(_examples(table, columns, options).texts)
     except WorkbenchError as error:
-        problem, table.sheets = str(error), error.sheets if isinstance(error, BadSheet) else table.sheets
+        problem = str(error)
+        table.sheets = error.sheets if isinstance(error, BadSheet) else table.sheets
     values, mapping = _labels(columns, options)
     offered = offer(values, options.names, mapping) if options.task.name == "text-classification" else {}
     return Preview(
@@ -157,14 +160,16 @@ def _conll(table: Table, names: list[str]) -> Table:
         return table
     rows = [(0, ["tokens", "tags"])]
     for _, group in groupby(enumerate(lines), lambda line: line[1][0] - line[0]):
-        if words := [(number, parts) for _, (number, parts) in group if parts[0] != "-DOCSTART-"]:
+        words = [(number, parts) for _, (number, parts) in group if parts[0] != "-DOCSTART-"]
+        if words:
             rows.append((words[0][0], [" ".join(parts[end] for _, parts in words) for end in (0, -1)]))
     return Table(table.name, rows, True, table.unit, table.notes)
 
 
 def _labels(columns: Columns, options: ReadOptions) -> tuple[list[str], dict[str, Any]]:
     """Return the labels of the rows that have a text, and the mapping by which the preview and the run read them."""
-    text, label = columns.roles["text"], columns.roles["label"]
+    text = columns.roles["text"]
+    label = columns.roles["label"]
     if text is None or label is None:
         return [], {}
     values = list(dict.fromkeys(cells[label] for _, cells in columns.rows if cells[text] and cells[label]))
@@ -175,8 +180,11 @@ def _labels(columns: Columns, options: ReadOptions) -> tuple[list[str], dict[str
 def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
     if columns.problem:
         raise WorkbenchError(columns.problem)
-    task, roles, name = options.task, dict(columns.roles), table.name
-    if len(used := [index for index in roles.values() if index is not None]) > len(set(used)):
+    task = options.task
+    roles = dict(columns.roles)
+    name = table.name
+    used = [index for index in roles.values() if index is not None]
+    if len(used) > len(set(used)):
         raise WorkbenchError(f"One column of {name} was chosen for two roles. Choose another for one of them.")
 
     values, mapping = _labels(columns, options)

@@ -68,7 +68,8 @@ def from_memory(data: Any, name: str, label_names: Sequence[str] = ()) -> Table:
         except (ValueError, TypeError, AttributeError) as error:
             raise WorkbenchError(f"{name} is not a table ({error}). Give one record for each example.") from None
     frame = frame.set_axis(range(1, len(frame) + 1))
-    if named := not all(isinstance(column, int) for column in frame.columns):
+    named = not all(isinstance(column, int) for column in frame.columns)
+    if named:
         frame = pd.concat([pd.DataFrame([list(frame.columns)], columns=frame.columns), frame.astype(object)])
     return _table(frame, name, named, header_row=0)
 
@@ -206,13 +207,15 @@ def _table(
     rows = [(number, cells) for number, cells in cleaned if any(cells)]
     if not rows:
         raise WorkbenchError(f"{name} has no rows. Give one example on each.")
-    if number := next((number for number, cells in rows if max(map(len, cells)) > MAX_CELL), 0):
+    number = next((number for number, cells in rows if max(map(len, cells)) > MAX_CELL), 0)
+    if number:
         raise WorkbenchError(f"{unit} {number} of {name} has a text of over {MAX_CELL:,} characters. Split it.")
     filled = [sum(map(bool, cells)) for _, cells in rows]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
     first = next(index for index, count in enumerate(filled) if count >= min(usual, 2))
     if header_row is not None:
-        first, named = next((i for i, row in enumerate(rows) if row[0] >= header_row), -1), named or header_row > 0
+        first = next((i for i, row in enumerate(rows) if row[0] >= header_row), -1)
+        named = named or header_row > 0
         if header_row and rows[first][0] != header_row:
             raise WorkbenchError(f"{unit} {header_row} of {name} is empty, so it is no header. Choose another.")
     rows, notes = rows[first:], [f"What stands above {unit.lower()} {rows[first][0]} of {name} was taken for a title."]

@@ -23,12 +23,17 @@ FORMS = "Give a tensor, a pair of inputs and labels, a dict of tensors by name, 
 def read(data: Data, example: Mapping[str, Any], limit: int, folder: Path) -> tuple[Examples, list[Finding]]:
     """Write the first `limit` rows to a zip in `folder`, one at a time. `example` has the module's inputs by name."""
     shapes = {name: _array(x)[:1] for name, x in example.items() if hasattr(x, "shape")}
-    rows, checksums, labels, content = _rows(data, shapes), [], list[Any](), hashlib.sha256()
+    rows = _rows(data, shapes)
+    checksums = []
+    labels = list[Any]()
+    content = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
-        with zipfile.ZipFile(partial := Path(scratch, "rows.zip"), "w") as archive:
+        partial = Path(scratch, "rows.zip")
+        with zipfile.ZipFile(partial, "w") as archive:
             for inputs, label in islice(rows, limit):
-                np.savez(file := io.BytesIO(), **inputs)
+                file = io.BytesIO()
+                np.savez(file, **inputs)
                 archive.writestr(f"row {len(labels) + 1}", file.getvalue())
                 content.update(file.getvalue())
                 checksums.append(zlib.crc32(file.getvalue()))
@@ -68,12 +73,16 @@ def _rows(data: Data, example: dict[str, np.ndarray]) -> Iterator[tuple[dict[str
             label = next((batch[name] for name in LABELS if name in batch and name not in example), None)
         else:
             parts = list(batch) if isinstance(batch, list | tuple) else [batch]
-            batch, label = dict(zip(example, parts, strict=False)), next(iter(parts[len(example) :]), None)
-        if missing := [name for name in example if name not in batch]:
+            batch = dict(zip(example, parts, strict=False))
+            label = next(iter(parts[len(example) :]), None)
+        missing = [name for name in example if name not in batch]
+        if missing:
             raise WorkbenchError(f"The data lacks the module's input {missing[0]}. {FORMS}")
-        inputs, labels = {name: _array(batch[name]) for name in example}, None if label is None else _array(label)
+        inputs = {name: _array(batch[name]) for name in example}
+        labels = None if label is None else _array(label)
         if all(inputs[name].ndim == x.ndim - 1 for name, x in example.items()):  # one row, as a Dataset gives it
-            inputs, labels = {name: x[None] for name, x in inputs.items()}, None if labels is None else labels[None]
+            inputs = {name: x[None] for name, x in inputs.items()}
+            labels = None if labels is None else labels[None]
         for name, x in example.items():
             free = 2 if x.dtype.kind != "f" or x.ndim == 3 else 1  # a sequence may have another length
             given = inputs[name]
@@ -84,7 +93,8 @@ def _rows(data: Data, example: dict[str, np.ndarray]) -> Iterator[tuple[dict[str
             ):
                 kinds = [f"{each.dtype} of shape {each.shape[1:]}" for each in (given, x)]
                 raise WorkbenchError(f"A row's {name} is {kinds[0]} in the data, but {kinds[1]} in example_inputs.")
-        if len(counts := {len(np.atleast_1d(x)) for x in (*inputs.values(), labels) if x is not None}) > 1:
+        counts = {len(np.atleast_1d(x)) for x in (*inputs.values(), labels) if x is not None}
+        if len(counts) > 1:
             raise WorkbenchError(f"The tensors of one batch have {sorted(counts)} rows. Give them equally many.")
         for row in range(counts.pop()):
             arrays = {name: x[row].astype(example[name].dtype) for name, x in inputs.items()}

@@ -19,7 +19,8 @@ def check(path: Path, kind: str) -> list[Finding]:
         return []
     try:
         with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():
+            damaged = archive.testzip()
+            if damaged:
                 raise zipfile.BadZipFile(f"{damaged} does not match its checksum")
             version, code = _contents(archive, kind)
     except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
@@ -30,7 +31,8 @@ def check(path: Path, kind: str) -> list[Finding]:
 
     findings = []
     operators = set(re.findall(r"\bops\.(\w+)\.(\w+)", code))
-    if custom := sorted(f"{space}::{name}" for space, name in operators if space not in BUILT_IN):
+    custom = sorted(f"{space}::{name}" for space, name in operators if space not in BUILT_IN)
+    if custom:
         fix = "Import the library that defines them before loading the file."
         message = f"It calls operators that PyTorch lacks: {', '.join(custom[:5])}."
         findings.append(Finding.warning("unsupported-op", message, fix, str(path)))

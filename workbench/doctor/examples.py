@@ -10,7 +10,8 @@ BY_NAME = "Give example_inputs as a dict, so that each tensor is bound by name."
 
 def check_example(module: TaskModule) -> list[Finding]:
     """Return warnings about the example, or raise a Fault if the module itself fails on it."""
-    example, findings = module.example(), []
+    example = module.example()
+    findings = []
     if hides_the_start(example):
         message = "The attention mask hides the start of the text, or all of it, as token types would."
         fix = f"By position the order is {', '.join(module.by_position)}. " * bool(module.by_position) + BY_NAME
@@ -18,7 +19,8 @@ def check_example(module: TaskModule) -> list[Finding]:
     try:
         module.run(example)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
-        if excess := too_long(example, getattr(module.model, "config", None)):
+        excess = too_long(example, getattr(module.model, "config", None))
+        if excess:
             raise Fault("input-mismatch", excess, "Tokenize with truncation=True.") from error
         rows = getattr(getattr(module.model, "config", None), "vocab_size", None)
         if rows and "input_ids" in example and (highest := example["input_ids"].max()) >= rows:

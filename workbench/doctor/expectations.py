@@ -3,7 +3,8 @@
 from workbench.core import Finding, Quality, RunRecord
 from workbench.tasks import TASKS
 
-REMOVING, FOUR_BITS = 3, 5
+REMOVING = 3
+FOUR_BITS = 5
 """Removing weights, and rounding them to 4 bits with compensation, may cost so many times what 8 bits may."""
 NEAR = 0.1
 """A score is near chance until it has come this share of the way from chance to a perfect score."""

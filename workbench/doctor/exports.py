@@ -26,10 +26,13 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
     """Return the finding for an export that raised this error, or None if it exports when it is asked plainly."""
     if request.kv_cache:
         return without_cache("unsupported-op", error.removeprefix("NotImplementedError: ")[:300])
-    model, task, batch = request.weights, request.task, request.inputs().example()
+    model = request.weights
+    task = request.task
+    batch = request.inputs().example()
     calls_python = re.search("Python (function call|operator)|PythonOp", error)
     if calls_python and (functions := tracing.custom_functions(load(model, task), batch)):
-        names, where = ", ".join(functions), next(iter(functions.values()))
+        names = ", ".join(functions)
+        where = next(iter(functions.values()))
         message = f"{names} is a custom autograd.Function, a call into Python that {target.title} cannot save."
         fix = "Inference needs only the body of its forward(), so that can be traced in its place."
         repair = add_repair(recipe, "inline-functions", "Inline its forward()")

@@ -38,7 +38,8 @@ def missing_shards(folder: Path) -> list[Finding]:
 
 
 def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
-    config, problems = read_json(folder / "config.json"), []
+    config = read_json(folder / "config.json")
+    problems = []
     pruned = (folder / "pruning.json").exists()
     narrowed = pruned and "norms" in read_json(folder / "pruning.json")
     for pattern, axis, fields in SIZES[:-1] if pruned else SIZES:
@@ -67,7 +68,8 @@ def mismatches(folder: Path, shapes: Shapes) -> list[Finding]:
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
-    if not (path := folder / "tokenizer.json").exists():
+    path = folder / "tokenizer.json"
+    if not path.exists():
         return None
     try:
         tokenizer = Tokenizer.from_file(str(path))
@@ -79,17 +81,23 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
 def tokens_beyond(folder: Path, rows: int) -> list[Finding]:
     """Report tokens that an embedding table of so many rows lacks. A marker that no text gives does no harm."""
-    markers, words = set(), folder / "vocab.txt"
-    if tokenizer := read_tokenizer(folder):
-        ids, added = tokenizer.get_vocab(), tokenizer.get_added_tokens_decoder().values()
-        settings = read_json(path) if (path := folder / "tokenizer_config.json").exists() else {}
-        padding = pad.get("content") if isinstance(pad := settings.get("pad_token"), dict) else pad
+    markers = set()
+    words = folder / "vocab.txt"
+    tokenizer = read_tokenizer(folder)
+    if tokenizer:
+        ids = tokenizer.get_vocab()
+        added = tokenizer.get_added_tokens_decoder().values()
+        path = folder / "tokenizer_config.json"
+        settings = read_json(path) if path.exists() else {}
+        pad = settings.get("pad_token")
+        padding = pad.get("content") if isinstance(pad, dict) else pad
         markers = {x.content for x in added if x.special or re.fullmatch(r"<.+>|\[.+\]", x.content)}
         markers -= {padding, *tokenizer.encode("", "").tokens}
     else:
         lines = words.read_bytes().splitlines() if words.exists() else []
         ids = {line.decode(errors="replace"): index for index, line in enumerate(lines)}
-    if not (beyond := sorted((token in markers, index, token) for token, index in ids.items() if index >= rows)):
+    beyond = sorted((token in markers, index, token) for token, index in ids.items() if index >= rows)
+    if not beyond:
         return []
     harmless, index, token = beyond[0]
     message = f"The tokenizer has {len(ids):,} tokens, but the embedding table has {rows:,} rows, "

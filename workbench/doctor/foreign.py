@@ -45,7 +45,8 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
         ):
             return found
     else:
-        takes, opened = target.inputs(path), target.open(path, 1)
+        takes = target.inputs(path)
+        opened = target.open(path, 1)
     given = list(cases[0][0])
     unknown = [name for name in takes if name not in given]
     if unknown and len(takes) != len(given):
@@ -60,7 +61,8 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
     def run(batch: Batch) -> np.ndarray:
         return opened(feed(batch))
 
-    if finding := _another_head(run, cases, model, task):
+    finding = _another_head(run, cases, model, task)
+    if finding:
         return [finding]
     problems = problems_of(run, cases)
     if quantized and problems and all(finding.code == "output-mismatch" for _, finding in problems):
@@ -70,7 +72,8 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
 
 def _another_head(run: Runner, cases: list[Case], model: Source, task: Task) -> Finding | None:
     """Return a finding if the file gives another kind of output than the original, which no frozen size explains."""
-    (batch, expected), widths = cases[0], {output.shape[-1:] for _, output in cases}
+    (batch, expected) = cases[0]
+    widths = {output.shape[-1:] for _, output in cases}
     with suppress(Exception):  # a file that does not run is explained later
         shape = run(batch).shape
         wider = len(widths) == 1 and shape[:-1] == expected.shape[:-1] and shape != expected.shape

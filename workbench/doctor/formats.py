@@ -46,7 +46,8 @@ def identify(path: Path) -> str:
     kind = _kind(path, head)
     if kind not in KINDS:
         raise _not_a_model(path, kind, "Fetch the model's own file, or unpack it if this is an archive.")
-    if kind != (expected := EXPECTED.get(path.suffix.lower(), kind)):
+    expected = EXPECTED.get(path.suffix.lower(), kind)
+    if kind != expected:
         raise _not_a_model(path, f"{KINDS[kind]}, and not {KINDS[expected]}", "Renaming converts nothing: export it.")
     return kind
 
@@ -86,7 +87,8 @@ def _zip_kind(path: Path) -> str:
 
 
 def _require(path: Path, size: int, at_least: str = "") -> None:
-    if (missing := size - path.stat().st_size) > 0:
+    missing = size - path.stat().st_size
+    if missing > 0:
         message = f"The file is cut short: {at_least}{missing:,} of {size:,} bytes are missing."
         raise Fault("truncated-file", message, AGAIN, str(path))
 

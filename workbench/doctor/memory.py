@@ -23,7 +23,8 @@ def float_bytes(model: Source) -> int:
 
 
 def too_large(model: Source) -> Finding | None:
-    weights, limit = float_bytes(model), memory.limit()
+    weights = float_bytes(model)
+    limit = memory.limit()
     if needed(weights) <= limit:
         return None
     message = f"With {weights / 1e6:,.0f} MB of float32 weights a run takes about {needed(weights) / 1e9:.1f} GB, "

@@ -38,7 +38,8 @@ def explain(failure: StageFailed) -> Finding:
     error = str(failure)[:600]
     if "No space left" in error:
         return Finding.error("disk-full", error, "Free some disk space and run again.")
-    if (likely := recognise(error)) and likely.code in ("out-of-memory", "invalid-graph"):
+    likely = recognise(error)
+    if likely and likely.code in ("out-of-memory", "invalid-graph"):
         return likely.model_copy(update={"severity": "error", "message": f"{failure.stage} failed. {error}"})
     fix = "Try the recipe without pruning or quantization to narrow it down. run.traceback has the details."
     return Finding.error("stage-failed", f"{failure.stage} failed. {error}", fix)

@@ -24,7 +24,9 @@ def explain(
     target: Target, request: ExportRequest, exported: Path, probes: Path, recipe: Recipe, timed: tuple[int, int | None]
 ) -> Finding:
     """Return the finding for our own export, which failed verification. `timed` is the job's batch size and length."""
-    model, task, cases = request.weights, request.task, load_cases(probes / CASES)
+    model = request.weights
+    task = request.task
+    cases = load_cases(probes / CASES)
     fixed = request.inputs().fallback_shape(*timed)
     run = target.load(exported, 1)
     problems = problems_of(run, cases)
@@ -84,7 +86,8 @@ def cause(
     module: TaskModule, run: Runner, cases: list[Case], problems: Problems, target: Target, path: Path, feed: Any = dict
 ) -> Finding:
     """Return the finding that best explains these problems. `feed` turns a batch into what the file takes."""
-    if mixup := _input_mixup(module, run, cases):
+    mixup = _input_mixup(module, run, cases)
+    if mixup:
         return mixup
     right = [batch for batch, _ in cases if all(batch is not case[0] for case, _ in problems)]
     same_shape = [pair for pair in problems if shape_of(pair[0][0]) in map(shape_of, right)]
@@ -118,7 +121,8 @@ def _is_right_without_padding(module: TaskModule, run: Runner, batch: Batch) -> 
 
 def _input_mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:
     """Return a finding if swapped or ignored inputs account for every output of the export."""
-    names, mistakes = list(cases[0][0]), dict[str, Any]()
+    names = list(cases[0][0])
+    mistakes = dict[str, Any]()
     for a, b in combinations(names, 2):
         mistakes[f"takes {a} for {b}, and {b} for {a}"] = lambda x, a=a, b=b: x | {a: x[b], b: x[a]}
     for name in names[1:]:

@@ -38,7 +38,8 @@ def check(path: Path) -> list[Finding]:
     if not model.opset_imports:
         raise Fault("truncated-file", "The file ends before the model's list of opsets.", AGAIN, str(path))
     _require_loading(model, path)
-    adapt(model, folder := graph_source(path, weights=False).folder, ANY_MODEL)
+    folder = graph_source(path, weights=False).folder
+    adapt(model, folder, ANY_MODEL)
     rows = next((foreign.table_rows(value) for value in model.graph.inputs if value.name == "input_ids"), 0)
     findings = (tokens_beyond(folder, rows) if rows else []) + (_non_finite(model) or try_out(model, path, folder))
     return [
@@ -55,12 +56,15 @@ def _require_loading(model: ir.Model, path: Path) -> None:
     try:
         foreign.session_of(model, path, threads=1)
     except Exception as error:
-        text, runtime = str(error), f"ONNX Runtime {onnxruntime.__version__}"
+        text = str(error)
+        runtime = f"ONNX Runtime {onnxruntime.__version__}"
         newer = "Export again for the older version, or upgrade onnxruntime."
-        if most := re.search(r"max supported IR version: (\d+)", text):
+        most = re.search(r"max supported IR version: (\d+)", text)
+        if most:
             message = f"The file has IR version {model.ir_version}, and {runtime} reads up to {most[1]}."
             raise Fault("version-unsupported", message, newer, str(path)) from error
-        if most := re.search(r"support for domain (\S*) is till opset (\d+)", text):
+        most = re.search(r"support for domain (\S*) is till opset (\d+)", text)
+        if most:
             used = model.opset_imports.get("" if most[1] == "ai.onnx" else most[1])
             message = f"The file has opset {used}, and {runtime} runs up to {most[2]}."
             raise Fault("version-unsupported", message, newer, str(path)) from error
@@ -139,7 +143,8 @@ def _left_in_float(model: ir.Model) -> list[Finding]:
     findings = []
     for kind, nodes in groups.items():
         weights = {value for node in nodes for value in node.inputs if is_constant(value, 2)}
-        if (size := sum(value.const_value.nbytes for value in weights)) > total / 5:
+        size = sum(value.const_value.nbytes for value in weights)
+        if size > total / 5:
             message = f"The model is quantized, but {len(weights)} {kind} are still float32: "
             message += f"{size:,} of its {total:,} bytes of weights."
             fix = "Have the quantizer take Gather, Gemm and MatMul alike, or quantize the checkpoint here."

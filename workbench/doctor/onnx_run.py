@@ -22,20 +22,23 @@ SHAPES = ((3, 13), (1, 6))
 SECONDS = 10
 """A graph can loop for ever."""
 MAX_VALUES = 10**7
-TEXTS, JOINED_LENGTH = 32, 128
+TEXTS = 32
+JOINED_LENGTH = 128
 
 
 def try_out(model: ir.Model, path: Path, folder: Path) -> list[Finding]:
     """Return what running the model shows. `folder` may hold its tokenizer."""
     inputs = foreign.inputs_of(model.graph)
     findings = []
-    if names := [x.name for x in inputs if x.name in TOKENIZED and x.dtype != ir.DataType.INT64]:
+    names = [x.name for x in inputs if x.name in TOKENIZED and x.dtype != ir.DataType.INT64]
+    if names:
         message = f"A tokenizer gives int64, but the graph takes another type for {', '.join(names)}."
         fix = "Cast those arrays before each call, or export with int64 examples."
         findings.append(Finding.warning("input-mismatch", message, fix))
     if not inputs or not all(map(_takes_random_values, inputs)):
         return findings
-    session, options = foreign.session_of(model, path, threads=1), onnxruntime.RunOptions()
+    session = foreign.session_of(model, path, threads=1)
+    options = onnxruntime.RunOptions()
     timer = threading.Timer(SECONDS, setattr, (options, "terminate", True))
     timer.daemon = True
     timer.start()
@@ -46,7 +49,8 @@ def try_out(model: ir.Model, path: Path, folder: Path) -> list[Finding]:
     cases = []
     for batch in (foreign.example(model.graph, *shape) for shape in SHAPES):
         try:
-            cases.append((batch, output := run(batch)))
+            output = run(batch)
+            cases.append((batch, output))
         except Exception as error:  # random inputs may be invalid, so only the signs of a frozen size count
             return findings + _frozen_shape(model, str(error), batch)
         if _is_non_finite(output):
@@ -78,7 +82,8 @@ def _real_texts(graph: ir.Graph, folder: Path) -> Iterator[tuple[str, Batch]]:
         texts = [max(row.split("\t"), key=len) for row in rows]
         tokenizer.enable_truncation(JOINED_LENGTH)
         for text in (" ".join(texts), *texts):
-            batch = foreign.example(graph, 1, len(ids := tokenizer.encode(text).ids))
+            ids = tokenizer.encode(text).ids
+            batch = foreign.example(graph, 1, len(ids))
             real = {"input_ids": ids, "token_type_ids": [0], "position_ids": range(len(ids))}
             yield text, {name: np.resize(real.get(name, x), x.shape).astype(x.dtype) for name, x in batch.items()}
 

@@ -46,7 +46,8 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
 
 def review_size(run: RunRecord, known: tuple[Finding, ...] = (), convolutional: bool = False) -> list[Finding]:
     """Return findings on how the weights are stored, and on a file that is larger than one would hope."""
-    size, findings = run.size, _weights(run.weights) if run.weights else []
+    size = run.size
+    findings = _weights(run.weights) if run.weights else []
     if size and size.compressed_bytes:
         message = (
             f"Zeros are stored and multiplied like any other number, so this pruning makes the file "
@@ -78,7 +79,8 @@ def _weights(weights: tuple[Weight, ...]) -> list[Finding]:
     for reason, count in Counter(weight.reason for weight in weights if weight.layout == "dense").items():
         message += f" {count} stayed dense: {reason}."
     findings = [Finding.info("sparsity", message)]
-    if hidden := [weight.name for weight in weights if weight.transposes]:
+    hidden = [weight.name for weight in weights if weight.transposes]
+    if hidden:
         message = f"{len(hidden)} of the {len(weights)} weights lay behind transposes, which were folded."
         findings.append(Finding.info("hidden-weights", message, where=hidden[0]))
     return findings
@@ -106,7 +108,8 @@ def lost_to_length(run: RunRecord) -> Finding:
 def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     """Return the finding for lost quality. `layers` are sorted by error, and empty if pruning is the likely cause."""
     assert run.quality
-    recipe, quality = run.recipe, run.quality
+    recipe = run.recipe
+    quality = run.quality
     change = f"raises {quality.metric} by {quality.drop:.1f}%" if quality.unit == "%" else f"loses {quality.loss}"
     message = f"This run {change}, more than chance explains."
     finding = Finding.warning if loses_too_much(run) else Finding.info
@@ -119,7 +122,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
         compensate = [Repair(label="Round with compensation", changes={"rounding": "compensated"})]
     else:
         compensate = []
-    layers, repairs = [layer for layer in layers if layer.name not in recipe.keep_float], []
+    layers = [layer for layer in layers if layer.name not in recipe.keep_float]
+    repairs = []
     # Errors add as squares: these layers make up nine tenths of the total.
     shares = np.cumsum([layer.error**2 for layer in layers])
     worst = layers[: int(np.searchsorted(shares, 0.9 * shares[-1])) + 1] if layers else []
@@ -175,7 +179,8 @@ def _slower_convolutions(run: RunRecord) -> bool:
 def not_faster(run: RunRecord, operators: dict[str, float], integer_instructions: bool) -> Finding:
     """Return the finding for a slow run, which says from the runtime's profile where the time goes."""
     assert run.latency
-    total, recipe = sum(operators.values()) or 1, run.recipe
+    total = sum(operators.values()) or 1
+    recipe = run.recipe
     top = ", ".join(f"{name} {time / total:.0%}" for name, time in Counter(operators).most_common(4))
     integers = sum(time for name, time in operators.items() if any(op in name for op in INTEGER_PRODUCTS)) / total
     floats = sum(operators.get(name, 0) for name in FLOAT_PRODUCTS) / total

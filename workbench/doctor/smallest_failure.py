@@ -57,7 +57,8 @@ def find(module: TaskModule, batch: Batch, attempt: str) -> Failure | None:
 
     def smallest(path: str, found: Failure | None) -> Failure | None:
         for child in [other for other in scripts if other and scripts[other] and parent(other) == path]:
-            if (inner := failure(child)) and (found is None or type(inner[2]) is type(found[2])):
+            inner = failure(child)
+            if inner and (found is None or type(inner[2]) is type(found[2])):
                 return smallest(child, inner)
         return found
 

@@ -44,7 +44,8 @@ class ModuleTracker:
 
 def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Return each autograd.Function that is called, with the place of its first call."""
-    tracker, found = ModuleTracker(module), dict[str, str]()
+    tracker = ModuleTracker(module)
+    found = dict[str, str]()
 
     def note(function: Any, *args: Any, **named: Any) -> Any:
         found.setdefault(function.__name__, tracker.place())
@@ -57,7 +58,8 @@ def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
 
 def bool_fills(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Return each operator that is given a bool to fill with, with the place of its first call."""
-    tracker, found = ModuleTracker(module), dict[str, str]()
+    tracker = ModuleTracker(module)
+    found = dict[str, str]()
     with CastBools(lambda name: found.setdefault(name, tracker.place())):
         module.run(batch)
     return found
@@ -73,7 +75,8 @@ def frozen_line(module: TaskModule, right: Batch, wrong: Batch) -> str | None:
         class Watch(TorchFunctionMode):
             def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 result = func(*args, **kwargs or {})
-                if (name := getattr(func, "__name__", "")) in TO_PYTHON:
+                name = getattr(func, "__name__", "")
+                if name in TO_PYTHON:
                     seen.append((tracker.place(), len(result) if name == "unbind" else repr(result)))
                 return result
 

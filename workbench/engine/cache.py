@@ -17,7 +17,8 @@ from workbench.core import Finding, Record
 from workbench.core.files import checksum
 
 LIMIT_BYTES = 4 * 10**9
-RESULT, PINNED = "result.json", "pinned.txt"
+RESULT = "result.json"
+PINNED = "pinned.txt"
 
 
 class Output(Record):
@@ -101,7 +102,8 @@ class Cache:
 
     def trim(self, limit: int = LIMIT_BYTES) -> None:
         """Remove unfinished entries, and those used longest ago until the rest fit. Runs keep their own copies."""
-        kept, listing = 0, self.folder / PINNED
+        kept = 0
+        listing = self.folder / PINNED
         pinned = listing.read_text().split() if listing.exists() else []
         others = (folder for folder in self.folder.glob("*/") if folder.name not in pinned)
         for folder in sorted(others, key=lambda path: -path.stat().st_mtime):

@@ -24,7 +24,8 @@ def cpu_count() -> int:
 @cache
 def software() -> dict[str, str]:
     """Return the libraries' versions, and a hash of the part of this package that results depend on."""
-    source, package = hashlib.sha256(), Path(__file__).parents[1]
+    source = hashlib.sha256()
+    package = Path(__file__).parents[1]
     for path in sorted(package.rglob("*.py")):
         if not path.relative_to(package).as_posix().startswith(ONLY_DISPLAY):
             source.update(path.read_bytes())

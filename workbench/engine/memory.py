@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
 RESERVE = 120e6
 """Work is stopped this far below the limit, since it goes on growing until it is."""
 FASTEST_GROWTH = 8e9
@@ -48,7 +49,8 @@ def limit() -> int:
 
 def headroom() -> float:
     """Return the bytes that may still be taken. Page cache does not count as used, since the system reclaims it."""
-    most, (enforced, group) = limit(), _cgroup()
+    most = limit()
+    (enforced, group) = _cgroup()
     if most == psutil.virtual_memory().total:
         return math.inf  # without a limit the system swaps, or kills only the largest process
     if most == enforced:
@@ -59,7 +61,8 @@ def headroom() -> float:
     used = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.Error):
-            used += (info := process.memory_info()).rss - getattr(info, "shared", 0)
+            info = process.memory_info()
+            used += info.rss - getattr(info, "shared", 0)
     return most - RESERVE - used
 
 

@@ -11,7 +11,8 @@ from workbench.engine import memory
 from workbench.engine.worker import Worker, drop_models
 
 T = TypeVar("T")
-TORCH_IDLE_SECONDS, LIGHT_IDLE_SECONDS = 120, 900
+TORCH_IDLE_SECONDS = 120
+LIGHT_IDLE_SECONDS = 900
 MAX_WORKER_BYTES = 1000e6
 """An allocator keeps what a heavy stage used. Past these bytes, a fresh worker is worth its start-up time."""
 MAX_TOGETHER_BYTES = 1200e6
@@ -26,7 +27,8 @@ class Workers:
     """One worker that may import PyTorch, and a light one that never does. Both stay up between jobs."""
 
     def __init__(self) -> None:
-        self.torch, self.light = Worker(), Worker()
+        self.torch = Worker()
+        self.light = Worker()
         self._lock = threading.RLock()
         self._idle_since = 0.0
         self._watcher: threading.Thread | None = None
@@ -73,7 +75,8 @@ class Workers:
         while True:
             time.sleep(1)
             with self._lock:
-                idle, needed = time.monotonic() - self._idle_since, memory.claimed_elsewhere()
+                idle = time.monotonic() - self._idle_since
+                needed = memory.claimed_elsewhere()
                 for worker, limit in ((self.torch, TORCH_IDLE_SECONDS), (self.light, LIGHT_IDLE_SECONDS)):
                     if needed or idle > limit:
                         worker.close()

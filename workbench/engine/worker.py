@@ -88,7 +88,8 @@ class Worker:
         """Return the next reply. Stop the work if memory runs out, before the system stops the whole container."""
         while not cancel.is_set():
             self.make_room()
-            if (headroom := memory.headroom()) < 0 and self.bytes_used > memory.WORTH_STOPPING:
+            headroom = memory.headroom()
+            if headroom < 0 and self.bytes_used > memory.WORTH_STOPPING:
                 message = (
                     f"The work was stopped because it was about to use all {memory.limit() / 1e9:.1f} GB of memory."
                 )
@@ -119,7 +120,10 @@ class Worker:
             self.close()
 
     def close(self) -> None:
-        process, self._process, self._unanswered, self._user_code = self._process, None, 0, {}
+        process = self._process
+        self._process = None
+        self._unanswered = 0
+        self._user_code = {}
         if process and process.stdin:
             with contextlib.suppress(OSError):
                 process.stdin.close()
@@ -135,7 +139,8 @@ class Worker:
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
         if settings != self._settings or not self.running or _modified(self._user_code) != self._user_code:
             self.close()
-        self._process, self._settings = self._process or self._start(environment), settings
+        self._process = self._process or self._start(environment)
+        self._settings = settings
         assert self._process.stdin
         self._unanswered += 1
         with contextlib.suppress(OSError):  # a dead worker is noticed, and explained, by the reading side
@@ -184,7 +189,8 @@ def _read_messages(stream: IO[bytes], messages: "queue.Queue[Any]", on_close: Ca
 
 def serve() -> None:
     """Answer calls until the parent closes the input. This is the worker's main function."""
-    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    calls = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     pending: queue.Queue[Any] = queue.Queue()

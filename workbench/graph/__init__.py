@@ -2,5 +2,6 @@
 
 LAYER = "layer"
 """The metadata key for a node's module path in the original model. Netron shows it."""
-SPANS, SPAN_PARTS = "span_logits", ("start_logits", "end_logits")
+SPANS = "span_logits"
+SPAN_PARTS = ("start_logits", "end_logits")
 """A question answerer's two sets of logits are one tensor in here, and two outputs in the file, as its users expect."""

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from workbench.graph.edit import is_constant, read, sole_user, source
 
-HEADS_FIRST, HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+HEADS_FIRST = (0, 2, 1, 3)
+HEADS_FIRST_TRANSPOSED = (0, 2, 3, 1)
 LAST_TWO_SWAPPED = (0, 1, 3, 2)
 DROWNS_ANY_SCORE = -1e30
 """Adding a number below this to a score gives the same as putting it in the score's place."""

@@ -27,7 +27,8 @@ def clean(model: ir.Model) -> None:
 def expose_fused_weights(graph: ir.Graph) -> None:
     """Take the weights out of operators that ONNX Runtime's optimizer fused, so that they can be quantized."""
     for node in [node for node in graph.all_nodes() if node.domain == edit.CONTRIB]:
-        add, inputs = Builder(node), node.inputs
+        add = Builder(node)
+        inputs = node.inputs
         options = {name: attribute.value for name, attribute in node.attributes.items()}
         if node.op_type == "FusedMatMul" and is_constant(inputs[1], 2):
             if not any(options.get(name) for name in ("transA", "transBatchA", "transBatchB")):
@@ -59,7 +60,8 @@ def split_gemms(graph: ir.Graph) -> None:
         option = node.attributes
         if option.get_int("transA", 0) or option.get_float("alpha", 1.0) != 1 or option.get_float("beta", 1.0) != 1:
             continue
-        add, (x, weight, *bias) = Builder(node), node.inputs
+        add = Builder(node)
+        (x, weight, *bias) = node.inputs
         y = add("MatMul", x, add("Transpose", weight, perm=[1, 0]) if option.get_int("transB", 0) else weight)
         replace(node.outputs[0], add("Add", y, bias[0]) if bias and bias[0] is not None else y)
 
@@ -92,7 +94,8 @@ def fold_batch_norms(graph: ir.Graph) -> None:
     for conv in edit.convolutions(graph):
         norm = sole_user(conv.outputs[0], "BatchNormalization")
         if norm and all(map(is_constant, norm.inputs[1:])) and not norm.attributes.get_int("training_mode", 0):
-            (gain, shift, mean, variance), (weight, *bias) = map(read, norm.inputs[1:]), filter(None, conv.inputs[1:])
+            (gain, shift, mean, variance) = map(read, norm.inputs[1:])
+            (weight, *bias) = filter(None, conv.inputs[1:])
             gain = gain / np.sqrt(variance + np.float32(norm.attributes.get_float("epsilon", 1e-5)))
             folded = {"weight": (read(weight).T * gain).T, "bias": (sum(map(read, bias)) - mean) * gain + shift}
             conv.resize_inputs(3)
@@ -106,14 +109,16 @@ def fold_batch_norms(graph: ir.Graph) -> None:
 def drop_empty_sublayers(graph: ir.Graph) -> None:
     """Remove each sub-layer whose output projection is all zeros, since it adds only its bias to the stream."""
     for product in weight_products(graph):
-        weight, found = product.inputs[1], bias_of(product)
+        weight = product.inputs[1]
+        found = bias_of(product)
         # What pruning leaves of a dropped sub-layer is one unit, narrower than the stream.
         if found is None or weight.const_value.shape[0] > weight.const_value.shape[1] // 2 or read(weight).any():
             continue
         value = found[0].outputs[0]
         while reshape := sole_user(value, "Reshape"):  # GPT-2 flattens the tokens around each product
             value = reshape.outputs[0]
-        if (residual := sole_user(value, "Add")) and not is_constant(edit.other_input(residual, value)):
+        residual = sole_user(value, "Add")
+        if residual and not is_constant(edit.other_input(residual, value)):
             value.replace_all_uses_with(found[1])
 
 
@@ -121,10 +126,12 @@ def name_products(graph: ir.Graph) -> None:
     """Give each of a module's weight products a layer name of its own, because calibration goes by layer."""
     weights: dict[str, list[ir.Value]] = {}
     for product in (*weight_products(graph), *edit.convolutions(graph)):
-        known = weights.setdefault(layer := layer_of(product), [])
+        layer = layer_of(product)
+        known = weights.setdefault(layer, [])
         if product.inputs[1] not in known:
             known.append(product.inputs[1])
-        if (index := known.index(product.inputs[1])) or not layer:
+        index = known.index(product.inputs[1])
+        if index or not layer:
             product.metadata_props[LAYER] = f"{layer}.product{index}".lstrip(".")
 
 

@@ -125,6 +125,9 @@ class Builder:
 def replace(old: ir.Value, new: ir.Value) -> None:
     """Send `new` wherever `old` went. A graph output keeps its name and type."""
     if old.is_graph_output():
-        name, old.name = old.name, f"{old.name}_replaced"
-        new.name, new.type, new.shape = name, old.type, old.shape
+        name = old.name
+        old.name = f"{old.name}_replaced"
+        new.name = name
+        new.type = old.type
+        new.shape = old.shape
     old.replace_all_uses_with(new, replace_graph_outputs=True)

@@ -80,7 +80,8 @@ def bytes_by_layer(graph: ir.Graph) -> dict[str, int]:
 
 def part_spans(graph: ir.Graph) -> None:
     """Give a question answerer its two outputs."""
-    if (both := graph.outputs[0]).name != SPANS:
+    both = graph.outputs[0]
+    if both.name != SPANS:
         return
     graph.outputs.pop()
     for index, name in enumerate(SPAN_PARTS):

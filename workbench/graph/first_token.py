@@ -18,7 +18,8 @@ def keep_first_token(graph: ir.Graph) -> int:
         if _reads_first_token(node):
             wanted.add((node, 0))
             continue
-        slots, uses = _tokenwise_inputs(node), [tuple(use) for value in node.outputs for use in value.uses()]
+        slots = _tokenwise_inputs(node)
+        uses = [tuple(use) for value in node.outputs for use in value.uses()]
         if slots and uses and wanted.issuperset(uses) and not any(value.is_graph_output() for value in node.outputs):
             narrowed.add(node)
             wanted.update((node, slot) for slot in slots)
@@ -40,7 +41,8 @@ def _reads_first_token(node: ir.Node) -> bool:
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 1 or not is_constant(node.inputs[1], 0):
         return False
     states = node.inputs[0]
-    if (add := source(states, "Add")) and (gain := source(add.inputs[0], "MatMul") or source(add.inputs[1], "MatMul")):
+    add = source(states, "Add")
+    if add and (gain := source(add.inputs[0], "MatMul") or source(add.inputs[1], "MatMul")):
         states = gain.inputs[0] if is_constant(gain.inputs[1], 2) else states  # a narrowed model's gain is a matrix
     return read(node.inputs[1]) == 0 and source(states, "LayerNormalization") is not None
 

@@ -40,7 +40,8 @@ def _find_weights(model: ir.Model, path: Path) -> None:
 
     A link may lead only to where the graph really lies, or into the Hub's cache, so a model cannot read other files.
     """
-    if not (values := _stored_apart(model)):
+    values = _stored_apart(model)
+    if not values:
         return
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -68,7 +69,8 @@ def _find_weights(model: ir.Model, path: Path) -> None:
 
 def _module_path(node: ir.Node) -> str:
     """Return a node's module path, from the newer exporter's scopes or an older name like "/encoder/query/MatMul"."""
-    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+    scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes")
+    if scopes:
         return str(["", *ast.literal_eval(scopes)][-2])
     return ".".join((node.name or "").split("/")[:-1]).strip(".")
 
@@ -88,7 +90,8 @@ def signature(source: Source, task: Task) -> tuple[dict[str, tuple[str, bool]], 
 
 def example(graph: ir.Graph, rows: int, length: int) -> Batch:
     """Return seeded random inputs, with these sizes wherever the graph leaves one open."""
-    rng, batch = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    batch = {}
     for value in inputs_of(graph):
         sizes = value.shape if value.shape is not None else (None, None)
         shape = [n if isinstance(n, int) and n > 0 else length if axis else rows for axis, n in enumerate(sizes)]

@@ -6,7 +6,8 @@ from workbench.graph.edit import Builder, is_constant, source
 from workbench.tasks import Config, Task
 from workbench.tasks.config import label_names
 
-LOGITS, RAW_LOGITS = "logits", "raw_logits"
+LOGITS = "logits"
+RAW_LOGITS = "raw_logits"
 """The second name is for a graph that already gives probabilities under the first."""
 ACTIVATIONS = {"Softmax": "softmax", "QLinearSoftmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
 CONVERSIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")

@@ -30,7 +30,8 @@ def open_session(
     if weights:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights))
     if profile:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile)
     content = model if isinstance(model, Path) else ir.to_proto(model).SerializeToString()
     return ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 

@@ -24,9 +24,11 @@ def write_view(outline: Path, out: Path, measured: dict[str, Any], section: str 
     model = onnx.load(outline, load_external_data=False)
     graph = model.graph
     for node in graph.node:
-        if (time := measured.get("nodes", {}).get(node.name)) is not None:
+        time = measured.get("nodes", {}).get(node.name)
+        if time is not None:
             node.metadata_props.add(key="time", value=f"{time:.3f} ms, with the nodes that the runtime fused into it")
-        if (error := measured.get("errors", {}).get(_layer(node))) is not None:
+        error = measured.get("errors", {}).get(_layer(node))
+        if error is not None:
             node.metadata_props.add(key="error", value=f"{error:.2f} % of the output, with this layer alone quantized")
     if section:
         inside = [f"{_layer(node)}.".startswith(f"{section}.") for node in graph.node]

@@ -81,22 +81,29 @@ def grid(answer: Answer) -> Hint:
 def quantizer(answer: Answer) -> Hint:
     """Return two things: an array of integers, and one number for the scale."""
     for bits, values in ((8, _random(99)), (4, _random(50) - 2), (3, _random(70) + 1)):
-        (integers, scale), top, peak = answer(values, bits), 2 ** (bits - 1) - 1, np.abs(values).max()
+        (integers, scale) = answer(values, bits)
+        top = 2 ** (bits - 1) - 1
+        peak = np.abs(values).max()
         steps = values / (peak / top)
-        if hint := _hint(
-            scale, peak / top, "The largest absolute value should become the largest integer, 2 ** (bits - 1) - 1.",
+        hint = _hint(
+            scale,
+            peak / top,
+            "The largest absolute value should become the largest integer, 2 ** (bits - 1) - 1.",
             (values.max() / top, "The value that is furthest from zero can be negative. Use np.abs."),
             (peak / (top + 1), "The largest integer is one less than 2 ** (bits - 1)."),
             (peak / (2**bits - 1), "Half of the integers are negative, so the largest is 2 ** (bits - 1) - 1."),
             (peak / 127, "That suits 8 bits only. Work out the largest integer from `bits`."),
             (top / peak, "The scale is upside down. It is the size of one step."),
         ) or _hint(
-            integers, np.rint(steps), "The scale is right. Divide the values by it, and round.",
+            integers,
+            np.rint(steps),
+            "The scale is right. Divide the values by it, and round.",
             (steps, "Those are not whole numbers yet. Round them with np.round."),
             (np.trunc(steps), "Converting to int cuts the fraction off. Round to the nearest integer first."),
             (np.floor(steps), "Rounding down moves every value the same way. Round to the nearest integer."),
             (np.rint(steps) * peak / top, "Return the integers themselves, before they are multiplied by the scale."),
-        ):  # fmt: skip
+        )
+        if hint:  # fmt: skip
             return hint
     return None
 
@@ -105,7 +112,8 @@ def quantizer(answer: Answer) -> Hint:
 def settings(answer: Answer, weight: np.ndarray) -> Hint:
     """Give a dict whose keys are among bits, clip, symmetric, per_channel and group."""
     ours, cost = round_trip(weight, **answer())
-    error, allowed = relative_error(ours, weight), 0.8 * relative_error(round_trip(weight, 4, 1, True, True)[0], weight)
+    error = relative_error(ours, weight)
+    allowed = 0.8 * relative_error(round_trip(weight, 4, 1, True, True)[0], weight)
     if cost > 4.5:
         return f"That takes {cost:.2f} bits a weight. Use fewer bits, or larger groups, which need fewer scales."
     too_large = f"The error is {error:.1f}%, and must be below {allowed:.1f}%. Spend the bits that are left on groups."
@@ -115,7 +123,8 @@ def settings(answer: Answer, weight: np.ndarray) -> Hint:
 @_exercise
 def operator(answer: Answer, dynamic: Run, static: Run) -> Hint:
     """Give the operator's name in quotes."""
-    name, (ours, others) = answer().strip().casefold(), ({*map(str.casefold, x.operators)} for x in (dynamic, static))
+    name = answer().strip().casefold()
+    (ours, others) = ({*map(str.casefold, x.operators)} for x in (dynamic, static))
     if name not in ours:
         return "The dynamic graph has no operator of that name. Print dynamic.operators to see them all."
     if name in others:
@@ -127,7 +136,8 @@ def operator(answer: Answer, dynamic: Run, static: Run) -> Hint:
 def latency(answer: Answer) -> Hint:
     """Return one number."""
     times = np.concatenate([[90, 40, 20], 10 + _random(60), [300]])
-    if abs((given := answer(times)) - 10) < 0.6:
+    given = answer(times)
+    if abs(given - 10) < 0.6:
         return None if abs(answer(2 * times) - 20) < 1.2 else "Work the figure out from the times that you are given."
     if given < 10:
         return "That is the luck of the fastest calls. A user waits for a typical one."
@@ -137,7 +147,8 @@ def latency(answer: Answer) -> Hint:
 @_exercise
 def culprit(answer: Answer, layers: list[Layer]) -> Hint:
     """Give the layer's name in quotes."""
-    name, errors = answer().strip(), {layer.name: layer.error for layer in layers}
+    name = answer().strip()
+    errors = {layer.name: layer.error for layer in layers}
     if name not in errors:
         return "No layer has that name. Copy the whole name, with all its dots."
     if errors[name] < max(errors.values()):
@@ -148,7 +159,9 @@ def culprit(answer: Answer, layers: list[Layer]) -> Hint:
 @_exercise
 def smoothing(answer: Answer) -> Hint:
     """Return two arrays, x and the weight. In both, a channel is a column, so they broadcast with the factors."""
-    x, weight, factors = _random(5, 8), _random(3, 8), 1 + np.abs(_random(8))
+    x = _random(5, 8)
+    weight = _random(3, 8)
+    factors = 1 + np.abs(_random(8))
     smooth, heavy = answer(x, weight, factors)
     return _hint(
         smooth, x / factors, "Divide each column of x by its factor.",
@@ -165,7 +178,8 @@ def magnitude(answer: Answer) -> Hint:
     weight = _random(10, 20)
     order = np.abs(weight).ravel().argsort().argsort().reshape(weight.shape)
     for share in (0.3, 0.9):
-        if np.sum((given := answer(weight, share)) != weight * (order >= share * 200)) <= 1:
+        given = answer(weight, share)
+        if np.sum(given != weight * (order >= share * 200)) <= 1:
             continue
         if np.any((given != 0) & (given != weight)):
             return "The weights that stay must keep their value and their sign."
@@ -178,9 +192,12 @@ def magnitude(answer: Answer) -> Hint:
 @_exercise
 def importance(answer: Answer) -> Hint:
     """Return one score for each column. np.linalg.norm(a, axis=0) gives the length of each column of a."""
-    x, weight = _random(30, 6) * np.arange(1, 7), _random(4, 6)
-    activity, reach = np.linalg.norm(x, axis=0), np.linalg.norm(weight, axis=0)
-    given, right = answer(x, weight), activity * reach
+    x = _random(30, 6) * np.arange(1, 7)
+    weight = _random(4, 6)
+    activity = np.linalg.norm(x, axis=0)
+    reach = np.linalg.norm(weight, axis=0)
+    given = answer(x, weight)
+    right = activity * reach
     return _hint(
         given, right, "Multiply the length of each column of x by the length of the same column of the weight.",
         (reach, "A neuron with large weights does nothing if it is never active. Use x too."),
@@ -193,7 +210,9 @@ def importance(answer: Answer) -> Hint:
 @_exercise
 def refit(answer: Answer) -> Hint:
     """np.linalg.lstsq(a, b)[0] is the solution for which a @ solution is nearest to b."""
-    x, weight, kept = _random(40, 6) @ _random(6, 6), _random(4, 6), np.array([0, 2, 5])
+    x = _random(40, 6) @ _random(6, 6)
+    weight = _random(4, 6)
+    kept = np.array([0, 2, 5])
     right = np.linalg.lstsq(x[:, kept], x @ weight.T)[0].T
     return _hint(
         answer(x, weight, kept), right, "Fit the kept columns of x to the whole layer's output, x @ weight.T.",
@@ -212,13 +231,16 @@ def softmax(answer: Answer) -> Hint:
         inputs = torch.tensor(scores), torch.tensor(mask)
         if written(*inputs) is None:
             return None
-        torch.jit.save(traced := torch.jit.trace(lambda a, b: written(a, b), inputs), io.BytesIO())
+        traced = torch.jit.trace(lambda a, b: written(a, b), inputs)
+        torch.jit.save(traced, io.BytesIO())
         return traced(*inputs).numpy()
 
     def shares(odds: np.ndarray) -> np.ndarray:
         return odds / odds.sum(-1, keepdims=True)
 
-    written, scores, mask = answer.written, _random(2, 5), np.arange(5) < 3
+    written = answer.written
+    scores = _random(2, 5)
+    mask = np.arange(5) < 3
     return _hint(
         Answer(in_worker(traced_and_saved))(), shares(np.exp(scores) * mask),
         "Fill the masked scores with -1e9, and then take the softmax along the last axis.",
@@ -232,15 +254,22 @@ def softmax(answer: Answer) -> Hint:
 def padding(answer: Answer) -> Hint:
     """Return two arrays of the new length: the ids and the mask. np.pad(a, (0, n)) puts n zeros after a."""
     for count, length in ((5, 8), (3, 12)):
-        (padded, mask), spare = answer(ids := np.arange(count) + 7, length), (0, length - count)
-        if hint := _hint(
-            padded, np.pad(ids, spare), "Keep the ids, and add zeros after them up to the length.",
+        ids = np.arange(count) + 7
+        (padded, mask) = answer(ids, length)
+        spare = (0, length - count)
+        hint = _hint(
+            padded,
+            np.pad(ids, spare),
+            "Keep the ids, and add zeros after them up to the length.",
             (np.pad(ids, spare[::-1]), "Zeros in front move every token to another position. Put them at the end."),
         ) or _hint(
-            mask, np.arange(length) < count, "The mask is 1 for each real token, and 0 for the padding.",
+            mask,
+            np.arange(length) < count,
+            "The mask is 1 for each real token, and 0 for the padding.",
             (np.ones(length), "With a mask of all ones, the model would read the padding as words."),
             (np.arange(length) >= count, "The mask is the wrong way round. Real tokens get 1."),
-        ):  # fmt: skip
+        )
+        if hint:  # fmt: skip
             return hint
     return None
 
@@ -250,8 +279,10 @@ def download(answer: Answer) -> Hint:
     """Return bytes. source.read_bytes() gives the whole file, and a slice of that gives a part."""
     whole = bytes(range(200))
     with tempfile.TemporaryDirectory() as folder:
-        (partial := Path(folder, "partial")).write_bytes(whole[:70])
-        (source := Path(folder, "source")).write_bytes(whole)
+        partial = Path(folder, "partial")
+        partial.write_bytes(whole[:70])
+        source = Path(folder, "source")
+        source.write_bytes(whole)
         given = bytes(answer(partial, source))
     if given == whole[70:]:
         return None
@@ -286,7 +317,8 @@ def folding(answer: Answer) -> Hint:
 @_exercise
 def mystery(answer: Answer, path: Path) -> Hint:
     """Give the finding's code in quotes."""
-    if (code := answer().strip().casefold()) == diagnose(path)[0].code:
+    code = answer().strip().casefold()
+    if code == diagnose(path)[0].code:
         return None
     if code == "truncated-file":
         return "That was the cause in case 3, but this file was never a model. Give it to wb.diagnose."
@@ -297,7 +329,8 @@ def mystery(answer: Answer, path: Path) -> Hint:
 def promise(answer: Answer, run: Run) -> Hint:
     """Give one number, in points. The search must have found a model."""
     assert run.quality
-    (low, high), given = run.quality.interval, answer()
+    (low, high) = run.quality.interval
+    given = answer()
     if abs(given - high) < 0.051:
         return None
     mistakes = {
@@ -321,11 +354,13 @@ def rows(answer: Answer) -> Hint:
 @_exercise
 def compensation(answer: Answer) -> Hint:
     """Return the rounded weight. errors[:, :i] @ shares[:i, i] is what the earlier columns pass on to column i."""
-    weight, shares = _random(5, 12), experiments.shares(_random(40, 12) @ _random(12, 12))
+    weight = _random(5, 12)
+    shares = experiments.shares(_random(40, 12) @ _random(12, 12))
     step = np.abs(weight).max(1) / 7
 
     def rounded(sign: int, from_wanted: bool = True) -> np.ndarray:
-        result, errors = np.zeros_like(weight), np.zeros_like(weight)
+        result = np.zeros_like(weight)
+        errors = np.zeros_like(weight)
         for i, column in enumerate(weight.T):
             wanted = column + sign * errors[:, :i] @ shares[:i, i]
             result[:, i] = np.rint(wanted / step).clip(-7, 7) * step
@@ -370,7 +405,9 @@ def narrowing(answer: Answer) -> Hint:
 @_exercise
 def step(answer: Answer) -> Hint:
     """Return the new weight. The gradient has the weight's shape, which is outputs by inputs."""
-    weight, x, wanted = _random(3, 5), _random(20, 5), _random(20, 3)
+    weight = _random(3, 5)
+    x = _random(20, 5)
+    wanted = _random(20, 3)
     gradient = (x @ weight.T - wanted).T @ x / len(x)
     return _hint(
         answer(weight, x, wanted, 0.1), weight - 0.1 * gradient, "The gradient is error.T @ x / len(x).",

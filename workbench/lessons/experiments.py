@@ -14,7 +14,8 @@ def relative_error(ours: np.ndarray, exact: np.ndarray) -> float:
 
 def grid(values: np.ndarray, bits: int, clip: float, symmetric: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each row's scale and zero point, and all the integers. `clip` is the share of the range covered."""
-    low, high = clip * values.min(-1, keepdims=True, initial=0), clip * values.max(-1, keepdims=True, initial=0)
+    low = clip * values.min(-1, keepdims=True, initial=0)
+    high = clip * values.max(-1, keepdims=True, initial=0)
     if symmetric:
         top = 2 ** (bits - 1) - 1
         return np.maximum(np.maximum(-low, high), TINY) / top, np.zeros_like(low), np.arange(-top, top + 1)
@@ -61,9 +62,11 @@ def cut_and_refit(x: np.ndarray, weight: np.ndarray, kept: float) -> tuple[float
     """Return the output's error on held-out tokens with only `kept` of the inputs, before and after refitting."""
     fit, test = np.split(x, [3 * len(x) // 4])
     units = np.argsort(-np.linalg.norm(fit, axis=0) * np.linalg.norm(weight, axis=0))[: round(kept * x.shape[1])]
-    gram, lost = fit[:, units].T @ fit[:, units], fit @ weight.T - fit[:, units] @ weight[:, units].T
+    gram = fit[:, units].T @ fit[:, units]
+    lost = fit @ weight.T - fit[:, units] @ weight[:, units].T
     change = np.linalg.solve(gram + 0.04 * gram.diagonal().mean() * np.eye(len(units)), fit[:, units].T @ lost)
-    cut, exact = test[:, units] @ weight[:, units].T, test @ weight.T
+    cut = test[:, units] @ weight[:, units].T
+    exact = test @ weight.T
     return relative_error(cut, exact), relative_error(cut + test[:, units] @ change, exact)
 
 

@@ -51,7 +51,8 @@ class Answer:
 
     def __call__(self, *inputs: Any) -> Any:
         copies = [x.copy(order="K") if isinstance(x, np.ndarray) else x for x in inputs]
-        if (result := self.written(*copies) if callable(self.written) else self.written) is None:
+        result = self.written(*copies) if callable(self.written) else self.written
+        if result is None:
             raise Unanswered
         return result
 
@@ -69,7 +70,8 @@ def progress(stage: str, fraction: float | None = None) -> None:
 
 def tvm_or_reason() -> bool:
     """Return whether TVM can be used here. If it cannot, this prints why."""
-    if reason := TARGETS["tvm"].unavailable():
+    reason = TARGETS["tvm"].unavailable()
+    if reason:
         print(f"This part is skipped. {reason}")
     return not reason
 

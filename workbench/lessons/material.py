@@ -21,10 +21,13 @@ from workbench.tasks import Encoded, Task
 from workbench.workspace import Run
 from workbench.workspace.generate import Writer
 
-SENTIMENT, SMALL = DEFAULT_MODEL, "sentence-transformers/all-MiniLM-L6-v2"
+SENTIMENT = DEFAULT_MODEL
+SMALL = "sentence-transformers/all-MiniLM-L6-v2"
 REVIEWS = SAMPLES / "reviews-calibration.tsv"
-PICTURES, WRITER = "microsoft/resnet-50", "distilbert/distilgpt2"
-PLANTED, CHANNELS = "distilbert.transformer.layer.3.attention", [7, 300, 601]
+PICTURES = "microsoft/resnet-50"
+WRITER = "distilbert/distilgpt2"
+PLANTED = "distilbert.transformer.layer.3.attention"
+CHANNELS = [7, 300, 601]
 
 
 def layer(bench: Bench, name: str, tokens: int = 300) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +44,9 @@ def layer(bench: Bench, name: str, tokens: int = 300) -> tuple[np.ndarray, np.nd
 def watch(out: Path, source: Source, task: Task, calibration: Encoded, name: str, tokens: int) -> Output:
     from workbench.models import loading
 
-    module, inputs, seen = loading.load(source, task), task.inputs.load(calibration.folder).head(tokens), []
+    module = loading.load(source, task)
+    inputs = task.inputs.load(calibration.folder).head(tokens)
+    seen = []
     layer = module.model.get_submodule(name)
     with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].numpy())):
         for group in inputs.in_order(1):
@@ -87,7 +92,9 @@ def foggy_pictures(folder: str | Path = "foggy-pictures", contrast: float = 0.03
 
 def timings(bench: Bench, run: Run, count: int = 200) -> np.ndarray:
     """Return the milliseconds of each of so many calls, from the first after loading."""
-    target, folder, threads = TARGETS[run.recipe.target], run.folder, run.job.threads
+    target = TARGETS[run.recipe.target]
+    folder = run.folder
+    threads = run.job.threads
 
     def time_calls() -> np.ndarray:
         call = partial(target.load(folder, threads), load_cases(folder / CASES)[0][0])
@@ -99,14 +106,18 @@ def timings(bench: Bench, run: Run, count: int = 200) -> np.ndarray:
 
 def step_times(bench: Bench, run: Run, length: int = 200) -> tuple[float, float]:
     """Return the milliseconds for the token after a text of this length: reading it all again, and with the cache."""
-    path, threads, ids = run.folder / "model.onnx", run.job.threads, np.arange(length + 1)[None] + 300
+    path = run.folder / "model.onnx"
+    threads = run.job.threads
+    ids = np.arange(length + 1)[None] + 300
 
     def time_steps() -> tuple[float, float]:
         from workbench.graph.runtime import open_session
 
-        loaded, times = open_session(path, threads), []
+        loaded = open_session(path, threads)
+        times = []
         for _ in range(5):
-            (writer := Writer(loaded)).read(ids[:, :-1])
+            writer = Writer(loaded)
+            writer.read(ids[:, :-1])
             steps = partial(Writer(loaded).read, ids), partial(writer.read, ids[:, -1:])
             times.append([1000 * timeit.timeit(step, number=1) for step in steps])
         return tuple(np.median(times, axis=0).tolist())

@@ -57,7 +57,8 @@ def calls(times: np.ndarray, skip: int, count: int) -> str:
 def outliers(x: np.ndarray, weight: np.ndarray, size: float, smoothing: float) -> str:
     smooth = experiments.with_outlier(x, weight, size, smoothing)[0]
     error = experiments.int8_error(x, weight, size, smoothing)
-    peaks, step = np.abs(smooth).max(0), np.ptp(smooth) / 255
+    peaks = np.abs(smooth).max(0)
+    step = np.ptp(smooth) / 255
     with figure(*SIZE) as drawing:
         axes = drawing.subplots()
         axes.semilogy(peaks, ".", color=BLUE, markersize=3, label="each channel's largest value")
@@ -93,6 +94,7 @@ def budget(runs: list[Run], found: Run, max_drop: float) -> str:
     trials: Any = [(run, trial.estimated_drop) for trial in found.trials for run in runs if run.id == trial.run_id]
     rows = []
     for run, drop in sorted(trials, key=lambda trial: trial[0].latency.median_ms):
-        size, latency = megabytes(run.size_bytes), milliseconds(run.latency.median_ms)
+        size = megabytes(run.size_bytes)
+        latency = milliseconds(run.latency.median_ms)
         rows.append([run.recipe.label, size, latency, f"{drop:.2f}", "yes" if drop <= max_drop else ""])
     return html_table(["Trial", "Size", "Latency", "Estimated drop", "Within the budget"], rows)

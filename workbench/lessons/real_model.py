@@ -68,7 +68,8 @@ def _score_changed(
 
     KEPT.clear()  # the stages' copy of the model would only take up memory beside the one that is changed
     memory.give_back()
-    module, task = loading.load(model.weights, model.task), model.task
+    module = loading.load(model.weights, model.task)
+    task = model.task
     named = module.model.named_modules()
     layers = {
         name: x for name, x in named if fnmatchcase(name, pattern) and getattr(x, "weight", torch.ones(1)).ndim == 2
@@ -100,6 +101,7 @@ def _record_inputs(module: Any, layers: dict[str, Any], inputs: Any, folder: Pat
         for name, layer in layers.items():
             file = stack.enter_context((folder / name).open("wb"))
             stack.enter_context(layer.register_forward_pre_hook(lambda _, x, file=file: x[0].numpy().tofile(file)))
-        for index, group in enumerate(groups := inputs.of_equal_length()):
+        groups = inputs.of_equal_length()
+        for index, group in enumerate(groups):
             report("Reading calibration text", index / len(groups))
             module.run(inputs.batch(group))

@@ -50,14 +50,16 @@ def answers(bench: Bench, **runs: Run) -> View:
 @sparing_memory
 def _falling(steps: np.ndarray, losses: np.ndarray, unit: str) -> str:
     with figure(7, 2.2) as drawing:
-        (axes := drawing.subplots()).plot(steps, losses, color=BLUE)
+        axes = drawing.subplots()
+        axes.plot(steps, losses, color=BLUE)
         axes.set(xlabel=unit, ylabel="loss", ylim=(0, None))
         return to_svg(drawing)
 
 
 def loss_curve(run: Run) -> View:
     """Return the plot of a distillation's loss."""
-    if not (training := run.training):
+    training = run.training
+    if not training:
         raise WorkbenchError("This run was not distilled. Give its recipe distill_tokens.")
     tokens, losses = np.array(training.curve).T
     caption = f"On text that it did not train on, the loss went from {training.before:.3g} to {training.after:.3g}."
@@ -66,8 +68,11 @@ def loss_curve(run: Run) -> View:
 
 def train_layer(step: Callable[..., np.ndarray], x: np.ndarray, weight: np.ndarray, steps: int = 100) -> View | Verdict:
     """Cut every second input of a layer, and plot its loss while `step` trains it to give the whole layer's output."""
-    kept, wanted, student = x[:, ::2].copy(), x @ weight.T, weight[:, ::2].copy()
-    rate, losses = len(x) / float(np.linalg.norm(kept, 2)) ** 2, []  # twice this rate would overshoot
+    kept = x[:, ::2].copy()
+    wanted = x @ weight.T
+    student = weight[:, ::2].copy()
+    rate = len(x) / float(np.linalg.norm(kept, 2)) ** 2
+    losses = []  # twice this rate would overshoot
     try:
         for _ in range(steps):
             losses.append(np.square(kept @ student.T - wanted).mean())

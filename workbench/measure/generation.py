@@ -12,17 +12,21 @@ from workbench.measure.verification import TOLERANCE, Case
 from workbench.tasks import MASK, Inputs
 from workbench.workspace.generate import PAST, Writer, greedy
 
-STEPS, CHUNK = 24, 3
+STEPS = 24
+CHUNK = 3
 """A check ends in so many single tokens, after a piece of several."""
 LONGEST = 1200
-PROMPT, NEW, ROUNDS = 32, 32, 3
+PROMPT = 32
+NEW = 32
+ROUNDS = 3
 
 
 class TorchWriter:
     """The PyTorch model, with its own cache, behind the same method as `Writer`."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.cache = model, None
+        self.model = model
+        self.cache = None
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         import torch
@@ -56,8 +60,10 @@ def expected_steps(model: Any, inputs: Inputs) -> Iterator[Case]:
 
 def check_steps(session: Any, case: Case) -> float:
     """Return the largest relative difference when the batch is read piece by piece, or raise a Fault."""
-    (batch, expected), writer = case, Writer(session)
-    total, steps = batch[MASK].shape[1], expected.shape[1]
+    (batch, expected) = case
+    writer = Writer(session)
+    total = batch[MASK].shape[1]
+    steps = expected.shape[1]
     ends = sorted({max(total - steps - CHUNK, 1), *range(max(total - steps, 1), total + 1)})
     pieces = zip([0, *ends], ends, strict=False)
     last = [writer.read(batch["input_ids"][:, a:b], batch[MASK][:, a:b])[:, -1].copy() for a, b in pieces]
@@ -84,7 +90,8 @@ def time_writing(session: Any, model: Any, prompt: list[int], pause: float) -> G
     for start in starts:
         list(islice(greedy(start(), prompt), 2))  # the first calls load and allocate
     ours, theirs = np.median([list(map(timed, starts)) for _ in range(ROUNDS)], axis=0)
-    (writer := Writer(session)).read(np.array([prompt[:1]]))
+    writer = Writer(session)
+    writer.read(np.array([prompt[:1]]))
     return Generation(
         prompt_tokens=len(prompt),
         new_tokens=new,

@@ -20,7 +20,9 @@ class Original:
     """A PyTorch model or an ONNX file, loaded when it is first asked. `attention` None is transformers' own choice."""
 
     def __init__(self, source: Source, task: Task, attention: str | None = None) -> None:
-        self.source, self.task, self.attention = source, task, attention
+        self.source = source
+        self.task = task
+        self.attention = attention
 
     @cached_property
     def module(self) -> TaskModule:
@@ -81,7 +83,9 @@ class Original:
 
 def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[Finding]]:
     """Return what the model gives at many shapes, and how far each repair that it was given moves those outputs."""
-    original, cases, findings = Original(model, task), list[Case](), []
+    original = Original(model, task)
+    cases = list[Case]()
+    findings = []
     if not model.is_graph and original.module:
         torch.backends.mha.set_fastpath_enabled(False)  # it returns zeros for padding, which no exporter can do
     for batch in inputs.probes():
@@ -100,7 +104,8 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
     usual = cases[:1] + [case for case in cases if shape_of(case[0])[1] not in inputs.probe_lengths]
     for repair in model.repairs:
         before = Original(model.model_copy(update={"repairs": tuple(set(model.repairs) - {repair})}), task)
-        if change := max(error_of(output, (batch, before.run(batch))) for batch, output in usual):
+        change = max(error_of(output, (batch, before.run(batch))) for batch, output in usual)
+        if change:
             code, name = CHANGES[repair]
             message = f"{name} moves the original's outputs by up to {change:.1%} of the largest."
             findings.append(Finding.info(code, f"{message} The export is verified with it."))

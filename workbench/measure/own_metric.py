@@ -19,7 +19,9 @@ STAGE = "Scoring with your metric"
 FORM = "A metric is called as metric(outputs, labels), and returns one number that is higher for a better model."
 OPTIONAL = ("texts", "original")
 """What a metric is also given, if it has a parameter of that name."""
-RESAMPLES, FEWEST_RESAMPLES, SECONDS = 400, 20, 10.0
+RESAMPLES = 400
+FEWEST_RESAMPLES = 20
+SECONDS = 10.0
 
 
 def check(function: Any) -> None:
@@ -52,7 +54,9 @@ def score(function: Any, usual: Quality, rows: dict[str, Any]) -> tuple[Quality,
 
     `rows` has a list with an entry for each example under "outputs", "original", "texts" and, unless None, "labels".
     """
-    count, wanted, rng = len(rows["outputs"]), _wanted(function), np.random.default_rng(0)
+    count = len(rows["outputs"])
+    wanted = _wanted(function)
+    rng = np.random.default_rng(0)
 
     def both(chosen: Sequence[int] | np.ndarray) -> tuple[float, float]:
         def call(side: str) -> float:
@@ -71,7 +75,8 @@ def score(function: Any, usual: Quality, rows: dict[str, Any]) -> tuple[Quality,
         lacks = " The data has no labels, so labels is None." * (rows["labels"] is None)
         finding = Finding.error("metric-failed", message, FORM + lacks)
         raise StageFailed(message, traceback.format_exc(), finding, STAGE) from error
-    drops, deadline = [], time.monotonic() + SECONDS
+    drops = []
+    deadline = time.monotonic() + SECONDS
     with suppress(Exception):
         if np.allclose(both(rng.permutation(count)), (value, baseline)):  # or else it has rows of its own
             for _ in range(RESAMPLES):

@@ -44,7 +44,8 @@ def outputs(
 
 def in_order(numbered: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
     """Yield outputs by rising number, holding back those that come early."""
-    early, due = dict[int, np.ndarray](), 0
+    early = dict[int, np.ndarray]()
+    due = 0
     for index, output in numbered:
         early[index] = output
         while due in early:
@@ -82,7 +83,8 @@ def keeping(pairs: OutputPairs, kept: list[tuple[np.ndarray, np.ndarray]]) -> It
     """Pass the outputs on, and add each to `kept`."""
     size = 0
     for ours, theirs in pairs:
-        if (size := size + ours.nbytes + theirs.nbytes) > MAX_KEPT_BYTES:
+        size = size + ours.nbytes + theirs.nbytes
+        if size > MAX_KEPT_BYTES:
             message = f"Your metric needs all outputs at once, and they take over {MAX_KEPT_BYTES // 10**6} MB."
             raise Fault("out-of-memory", message, "Score fewer rows, with max_rows=.")
         kept.append((ours.copy(), theirs))

@@ -34,7 +34,8 @@ def by_part(layers: dict[str, int], total: int) -> dict[str, int]:
 
 def zipped_bytes(files: list[Path]) -> int:
     """Return the files' size after deflate, which zip and gzip use, at its fastest level."""
-    packer, size = zlib.compressobj(1), 0
+    packer = zlib.compressobj(1)
+    size = 0
     for path in files:
         with path.open("rb") as file:
             size += sum(len(packer.compress(file.read(CHUNK))) for _ in track(range(0, path.stat().st_size, CHUNK)))

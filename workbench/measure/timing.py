@@ -9,11 +9,13 @@ import numpy as np
 import psutil
 
 MIN_ROUNDS = 5
-WARM_UP, TIMED = (2, 0.012), (6, 0.025)
+WARM_UP = (2, 0.012)
+TIMED = (6, 0.025)
 """A turn first fills the processor's caches, and then times. Each part ends after so many calls or seconds."""
 PAUSE = 0.02
 """Long enough for PyTorch's or TVM's threads to stop spinning. ONNX Runtime's are told to stop at once."""
-PRECISION, PATIENCE = 0.015, 1.7
+PRECISION = 0.015
+PATIENCE = 1.7
 """A race goes on until its ratios have this standard error, for at most so many times its planned length."""
 BUSY_CORES = 0.35
 """The share of a core that other programs may take from the work before a timing is in doubt."""
@@ -54,7 +56,8 @@ def _settled(rounds: list[list[float]]) -> bool:
 
 def duel(ours: Callable[[], Any], rival: Callable[[], Any], threads: int, seconds: float, pause: float) -> Duel:
     """Race two models, and watch how much processor time goes to other programs meanwhile."""
-    start, before = time.perf_counter(), _others_seconds()
+    start = time.perf_counter()
+    before = _others_seconds()
     times = race([ours, rival], seconds, pause)
     others = (_others_seconds() - before) / (time.perf_counter() - start)
     spare = max(0, (psutil.cpu_count(logical=False) or threads) - threads)

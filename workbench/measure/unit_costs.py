@@ -34,7 +34,8 @@ def _sublayer(kind: str, width: int, size: int, units: int, first_only: bool, ga
     x = ir.val("x", ir.DataType.FLOAT, [1, "length", width])
     end = ir.node("Identity", [x], outputs=[ir.val("y", ir.DataType.FLOAT)])
     model = ir.Model(ir.Graph([x], end.outputs, nodes=[end], opset_imports={"": 20}, name="sublayer"), ir_version=9)
-    add, inner = Builder(end), units * size
+    add = Builder(end)
+    inner = units * size
 
     def linear(value: ir.Value, inputs: int, outputs: int) -> ir.Value:
         return add("Add", add("MatMul", value, np.ones((inputs, outputs), np.float32)), np.ones(outputs, np.float32))

@@ -91,7 +91,8 @@ def check_case(run: Runner, case: Case) -> float:
 
 def verify(run: Runner, cases: Iterable[Case]) -> Verification:
     checked = [(case[0], check_case(run, case)) for case in cases]
-    worst, shapes = max(error for _, error in checked), {shape_of(batch): shape_text(batch) for batch, _ in checked}
+    worst = max(error for _, error in checked)
+    shapes = {shape_of(batch): shape_text(batch) for batch, _ in checked}
     return Verification(shapes=tuple(shapes), max_error=worst, largest=shapes[max(shapes, key=lambda x: x[::-1])])
 
 

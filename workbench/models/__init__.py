@@ -13,7 +13,8 @@ def load_pruned(folder: str | PathLike[str]) -> Any:
 
     if not pruned.is_pruned(Path(folder).expanduser()):
         raise WorkbenchError(f"{folder} holds no {pruned.LAYOUT}. Give a folder written by bench.save_pytorch().")
-    last_token.allow_batches(model := pruned.load(Path(folder).expanduser()))
+    model = pruned.load(Path(folder).expanduser())
+    last_token.allow_batches(model)
     return model
 
 
@@ -21,6 +22,7 @@ def save_pruned(model: Any, folder: str | PathLike[str]) -> None:
     """Save a model from `load_pruned`. Its own save_pretrained() would not record the layers' sizes."""
     from workbench.models import pruned
 
-    if ((path := Path(folder).expanduser()) / "config.json").exists() and not pruned.is_pruned(path):
+    path = Path(folder).expanduser()
+    if (path / "config.json").exists() and not pruned.is_pruned(path):
         raise WorkbenchError(f"{folder} holds another model, whose config.json would be lost. Choose another folder.")
     pruned.save(model, path, {})

@@ -25,7 +25,9 @@ def discover(model: Any, run: Callable[[], Any]) -> tuple[list[Sublayer], dict[A
     """
     if getattr(getattr(model, "config", None), "model_type", None) in (None, *FAMILIES):
         return known_sublayers(model), {}
-    blocks, calls, found = find_blocks(model), {}, []
+    blocks = find_blocks(model)
+    calls = {}
+    found = []
     reasons: dict[Any, str] = {}
     with ExitStack() as hooks, torch.no_grad():
         for name, block in blocks.items():
@@ -35,9 +37,11 @@ def discover(model: Any, run: Callable[[], Any]) -> tuple[list[Sublayer], dict[A
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
     for name, arguments in calls.items():
         for parts in _candidates(blocks[name], arguments, heads):
-            options, faults = [Sublayer.of(name, blocks[name], part) for part in parts], []
+            options = [Sublayer.of(name, blocks[name], part) for part in parts]
+            faults = []
             for option in options:
-                if not (fault := _fault(option, arguments)):
+                fault = _fault(option, arguments)
+                if not fault:
                     found.append(option)
                     break
                 faults.append(fault)
@@ -80,9 +84,12 @@ def _candidates(block: Any, arguments: Any, heads: int) -> list[list[Part]]:
             if isinstance(module, LINEAR):
                 hooks.enter_context(module.register_forward_hook(partial(left, path)))
         result = _call(block, arguments)[0]
-    found, writers = [], sources(result) if outputs else {}
+    found = []
+    writers = sources(result) if outputs else {}
     for path in writers:
-        layer, units, feeds = block.get_submodule(path), inputs[path], sources(inputs[path])
+        layer = block.get_submodule(path)
+        units = inputs[path]
+        feeds = sources(inputs[path])
         if hasattr(layer, "part"):  # it was cut before, perhaps to one unit, which would pass any test
             found.append([layer.part])
         elif feeds and not feeds.keys() & writers.keys():
@@ -110,7 +117,8 @@ def _layouts(rows: int, columns: int, attention: bool) -> Iterator[str]:
 @torch.no_grad()
 def _fault(sublayer: Sublayer, arguments: Any) -> str | None:
     """Return why cutting the sub-layer's units is not the same as silencing them, or None if it is the same."""
-    units, block = sublayer.units, sublayer.block
+    units = sublayer.units
+    block = sublayer.block
 
     def outcome(tried: Sublayer, keep: torch.Tensor | float) -> list[torch.Tensor]:
         seen: list[torch.Tensor] = []

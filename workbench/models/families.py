@@ -34,7 +34,8 @@ class Family:
 
 def _head_count_setter(path: str) -> Callable[[Any, list[int], int], None]:
     def resize(block: Any, kept: list[int], size: int) -> None:
-        module, heads = block.get_submodule(path), len(kept)
+        module = block.get_submodule(path)
+        heads = len(kept)
         sizes = {"all_head_size": heads * size, "split_size": heads * size}
         for name, value in (dict.fromkeys(("num_attention_heads", "n_heads", "num_heads"), heads) | sizes).items():
             if hasattr(module, name):

@@ -20,7 +20,8 @@ class Attention(NamedTuple):
     output: Any
 
     def set_size(self, size: int) -> None:
-        self.owner.attention_head_size, self.owner.all_head_size = size, len(self.query.weight)
+        self.owner.attention_head_size = size
+        self.owner.all_head_size = len(self.query.weight)
 
     def rebase(self, keys: Bases, values: Bases) -> None:
         """Store each head's keys and values encoded. The queries and the output projection take over the decoding."""

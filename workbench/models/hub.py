@@ -92,7 +92,8 @@ def config_at_hand(model: object) -> Config | None:
 def graph_source(path: Path, weights: bool = True) -> Source:
     """Return the source of an ONNX file. In the Hub's `onnx/` layout, its config and tokenizer are one level up."""
     path = path.absolute()  # not resolved: in the Hub's cache it is a link to a file with no suffix
-    folder, above = path.parent, path.parent.parent
+    folder = path.parent
+    above = path.parent.parent
     whole = (folder / "config.json").exists() and has_tokenizer(folder) and not (above / "modules.json").exists()
     if folder.name == "onnx" and (above / "config.json").exists() and not whole:
         folder = above
@@ -127,8 +128,10 @@ def _hashes(folder: Path, files: list[Path]) -> dict[str, str]:
 
 def _read(path: Path) -> tuple[str, set[str]]:
     """Return a file's hash and, for a graph, the weights files that it names. An untouched file is read only once."""
-    stat, names = path.stat(), set()
-    if (key := (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)) in _READ:
+    stat = path.stat()
+    names = set()
+    key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    if key in _READ:
         return _READ[key]
     settled = time.time() - stat.st_ctime > SETTLED_SECONDS
     try:

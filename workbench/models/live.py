@@ -26,7 +26,8 @@ def bind(module: Any, example: Any) -> tuple[dict[str, Any], list[str]]:
     if example is None:
         raise WorkbenchError("A module needs example_inputs: a tuple of tensors, or a dict of them by name.")
     if isinstance(example, Mapping):
-        values, by_position = dict(example), []
+        values = dict(example)
+        by_position = []
     else:
         example = example if isinstance(example, tuple | list) else (example,)
         parameters = inspect.signature(module.forward).parameters.values()

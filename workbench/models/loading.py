@@ -26,7 +26,10 @@ class TaskModule(torch.nn.Module):
 
     def __init__(self, model: Any, task: Task, repairs: Sequence[str] = ()) -> None:
         super().__init__()
-        self.model, self.task, self.output, self.repairs = model, task, task.output, repairs
+        self.model = model
+        self.task = task
+        self.output = task.output
+        self.repairs = repairs
         self.names: list[str] = []
         self.given: dict[str, Any] = {}
         """A live module's example inputs."""
@@ -109,7 +112,8 @@ def shared(source: Source, task: Task, attention: str | None = "eager") -> TaskM
     """Return the copy that this worker's stages share, and must leave as it is. `attention` None is the model's own."""
     torch.backends.mha.set_fastpath_enabled(attention is None)  # no exporter knows nn.Transformer's fused kernel
     attention = None if "own-attention" in source.repairs else attention
-    if (key := digest(source, task)) not in KEPT or not KEPT[key].use_attention(attention):
+    key = digest(source, task)
+    if key not in KEPT or not KEPT[key].use_attention(attention):
         KEPT.clear()
         KEPT[key] = _read(source, task, None)
         if not KEPT[key].use_attention(attention) and source.on_disk:  # some models choose only as they are built
@@ -119,7 +123,8 @@ def shared(source: Source, task: Task, attention: str | None = "eager") -> TaskM
 
 
 def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
-    given, by_position = {}, []
+    given = {}
+    by_position = []
     if not source.on_disk:
         with (source.folder / live.FILE).open("rb") as file:
             model, given, by_position = pickle.load(file)  # the user's own object, which this process's parent wrote
@@ -135,7 +140,8 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
             if isinstance(part, transformers.PreTrainedModel):
                 part.config.use_cache = False
     module = TaskModule(model, task, source.repairs)
-    module.given, module.by_position = given, by_position
+    module.given = given
+    module.by_position = by_position
     return module
 
 
@@ -143,7 +149,8 @@ def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
     encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
     auto_class = "AutoModelForTextEncoding" if encoder_only and task.auto_class == "AutoModel" else task.auto_class
-    if timm.PROCESSOR in (config := read_config(folder)):
+    config = read_config(folder)
+    if timm.PROCESSOR in config:
         options |= {"config": transformers.ResNetConfig.from_dict(config), "key_mapping": timm.RENAMED}
     model, report = getattr(transformers, auto_class).from_pretrained(
         folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options

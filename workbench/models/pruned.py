@@ -56,7 +56,8 @@ def save(model: Any, folder: Path, kept: Kept) -> None:
     safetensors.torch.save_file({name: x.contiguous() for name, x in apart.items()}, folder / WEIGHTS)
     parts = {name: asdict(x.part) for name, x in model.named_modules() if isinstance(getattr(x, "part", None), Part)}
     content: dict[str, Any] = {"format": 2, "parts": parts} if parts else {"format": 1}
-    if norms := stream.norms_of(model):
+    norms = stream.norms_of(model)
+    if norms:
         sizes = [attention.owner.attention_head_size for attention in attentions(model)]
         content |= {"format": 3, "norms": norms, "head_sizes": sizes}
     (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))

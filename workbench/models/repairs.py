@@ -36,7 +36,8 @@ class CastBools(TorchFunctionMode):
         self.on_cast = on_cast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        name = getattr(func, "__name__", "")
+        kwargs = dict(kwargs or {})
         values = [key for key in ("value", "fill_value") if isinstance(kwargs.get(key), bool)]
         if name in FILL_OPERATORS and (values or any(isinstance(value, bool) for value in args)):
             self.on_cast(name)

@@ -19,7 +19,8 @@ class MatrixNorm(nn.Module):
 
     def __init__(self, width: int, next_width: int, eps: float) -> None:
         super().__init__()
-        self.norm, self.gain = nn.LayerNorm(width, eps), nn.Linear(width, next_width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.gain = nn.Linear(width, next_width)
 
     def forward(self, stream: Tensor) -> Tensor:
         return self.gain(self.norm(stream))
@@ -54,7 +55,8 @@ def stretches(model: Any, run: Callable[[], Any]) -> list[Stretch]:
             if isinstance(layer, nn.Embedding | nn.Linear | nn.LayerNorm | MatrixNorm):
                 hooks.enter_context(layer.register_forward_hook(lambda m, x, y: calls.append((m, x[0], y.clone()))))
         run()
-    in_blocks, order = set(block_linears(model)) - inner, [call[0] for call in calls]
+    in_blocks = set(block_linears(model)) - inner
+    order = [call[0] for call in calls]
     last = max(index for index, layer in enumerate(order) if layer in in_blocks)
     norms = [index for index, layer in enumerate(order) if isinstance(layer, nn.LayerNorm | MatrixNorm)]
     norms = norms[: 1 + sum(index < last for index in norms)]
@@ -107,8 +109,10 @@ def rebase(model: Any, found: list[Stretch], bases: list[tuple[Tensor, Tensor]])
         plain = getattr(stretch.end, "norm", stretch.end)
         weight, bias = _after_norm(plain, decode, getattr(stretch.end, "gain", None))
         if following:
-            weight, bias = following[0] @ weight, following[0] @ bias
-        model.set_submodule(paths[stretch.end], end := MatrixNorm(len(encode), len(bias), plain.eps / shrink))
+            weight = following[0] @ weight
+            bias = following[0] @ bias
+        end = MatrixNorm(len(encode), len(bias), plain.eps / shrink)
+        model.set_submodule(paths[stretch.end], end)
         _set_affine(end.gain, weight, bias)
     model.eval().requires_grad_(False)
 
@@ -123,14 +127,17 @@ def norms_of(model: Any) -> dict[str, float]:
 def resize(model: Any, norms: dict[str, float], shapes: dict[str, list[int]]) -> None:
     """Give a model that was built from its config the layers of a narrowed one, ready for its weights to be loaded."""
     for path, eps in norms.items():
-        (width,), owner = shapes[f"{path}.weight"], path.removesuffix(".norm")
-        if gain := shapes.get(f"{owner}.gain.weight"):
+        (width,) = shapes[f"{path}.weight"]
+        owner = path.removesuffix(".norm")
+        gain = shapes.get(f"{owner}.gain.weight")
+        if gain:
             model.set_submodule(owner, MatrixNorm(width, gain[0], eps))
         else:
             model.set_submodule(path, nn.LayerNorm(width, eps, bias=f"{path}.bias" in shapes))
     for path, layer in model.named_modules():
         if isinstance(layer, nn.Embedding) and (shape := shapes.get(f"{path}.weight")):
-            layer.weight, layer.embedding_dim = nn.Parameter(torch.empty(shape)), shape[1]
+            layer.weight = nn.Parameter(torch.empty(shape))
+            layer.embedding_dim = shape[1]
         elif isinstance(layer, nn.Linear) and (shape := shapes.get(f"{path}.weight")):
             if f"{path}.bias" in shapes:
                 layer.bias = nn.Parameter(torch.empty(shape[0]))

@@ -111,7 +111,8 @@ class Sublayer:
     def cut(self, kept: list[int]) -> None:
         """Keep these units. With none kept, one stays with zero weights, which the export then folds away."""
         left = kept or [0]
-        groups, columns = len(self.groups_of(left)), self.units * self.size
+        groups = len(self.groups_of(left))
+        columns = self.units * self.size
         projs = list(self._in_projs())
         chosen = [self._rows(len(x if torch.is_tensor(x) else matrix(x)), layout, left) for _, x, layout in projs]
         for (path, proj, _), rows in zip(projs, chosen, strict=True):
@@ -130,7 +131,8 @@ class Sublayer:
 
     def _set_counts(self, heads: int, groups: int, columns: int) -> None:
         """Tell a discovered attention its new sizes, under the names that transformers uses for them."""
-        owner, counts = self.owner, {"num_attention_heads": heads, "num_key_value_heads": groups}
+        owner = self.owner
+        counts = {"num_attention_heads": heads, "num_key_value_heads": groups}
         sizes = counts | {"num_kv_heads": groups, "num_key_value_groups": heads // groups}
         sizes |= dict.fromkeys(("num_heads", "n_heads", "n_head"), heads)
         widths = ("all_head_size", "split_size", "inner_dim", "embed_dim", "hidden_size")
@@ -141,7 +143,8 @@ class Sublayer:
 
     def _rows(self, length: int, layout: str, kept: list[int]) -> torch.Tensor:
         """Return the rows that these units use, of an input projection with `length` rows."""
-        slices, start = [], 0
+        slices = []
+        start = 0
         for letter in layout:
             slices += [start + index for index in (kept if letter == "u" else self.groups_of(kept))]
             start += self.units if letter == "u" else self.groups
@@ -186,7 +189,8 @@ def prunable(model: Any) -> dict[str, Any]:
 def known_sublayers(model: Any) -> list[Sublayer]:
     """Return the sub-layers of a model whose family is listed, in the order in which they run."""
     config: Any = getattr(model, "config", None)
-    family, found = FAMILIES.get(getattr(config, "model_type", "")), []
+    family = FAMILIES.get(getattr(config, "model_type", ""))
+    found = []
     if family is None:
         return []
     for name, block in find_blocks(model).items():

@@ -34,13 +34,17 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
             break
         except StageFailed as failure:
             model = after_repair(model, failure)  # which raises the failure again if no repair cures it
-    yield (run := verified.noted_on(model.noted_on(run, verified=True)))
+    run = verified.noted_on(model.noted_on(run, verified=True))
+    yield run
     run = verify_cache(session, model, exported, run)
 
     built = quantize(session, model, exported)
-    yield (run := measure_size(session, model, built, run))
-    yield (run := measure_latency(session, model, built, run))
-    yield (run := measure_quality(session, model, built, run))
+    run = measure_size(session, model, built, run)
+    yield run
+    run = measure_latency(session, model, built, run)
+    yield run
+    run = measure_quality(session, model, built, run)
+    yield run
     yield explain_shortfalls(session, model, built, run)
 
 
@@ -58,7 +62,8 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
     start = time.perf_counter()
     try:
         for known in stages(session, run):
-            session.on_result(run := known)
+            run = known
+            session.on_result(run)
     except StageFailed as failure:
         run = run.with_findings(messages.explain(failure)).replace(stage=failure.stage, traceback=failure.trace)
     session.listener("Saving the run", None)

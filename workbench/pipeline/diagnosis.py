@@ -55,7 +55,8 @@ def diagnose(
     text = os.fspath(subject).strip().strip('"')
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on long or odd text
     absent = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
-    if not (exists := bool(text) and os.path.exists(path)):  # noqa: PTH110
+    exists = bool(text) and os.path.exists(path)
+    if not exists:  # noqa: PTH110
         if isinstance(subject, str) and (" " in text or text.endswith("Error")) and (finding := recognise(text)):
             return [finding]
         if not isinstance(subject, str) or not _may_be_on_the_hub(text):
@@ -105,7 +106,8 @@ def _scratch_session(cancel: threading.Event | None) -> Iterator[Session]:
 
 def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets: list[str]) -> list[Finding]:
     """Return the findings of exporting a module. Repairs are tried to reach further faults, but each stays an error."""
-    job, findings = Settings(module, example_inputs=example_inputs).job(session), list[Finding]()
+    job = Settings(module, example_inputs=example_inputs).job(session)
+    findings = list[Finding]()
     for target in targets:
         try:
             model = load(session, job, Recipe(target=target).resolved())
@@ -137,7 +139,8 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
         if not trust:
             return findings
         findings = [finding for finding in findings if finding.code != "not-loaded"]
-        if failed := session.call(f"Loading {path}", partial(_loads, path, TARGETS[kind]), torch=True):
+        failed = session.call(f"Loading {path}", partial(_loads, path, TARGETS[kind]), torch=True)
+        if failed:
             return findings + failed
     if original is None:
         return findings
@@ -150,7 +153,8 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
         job = replace(settings, task=name).job(session)
     cases = cases_for(session, load(session, job, Recipe().resolved()))
     quantized = any(finding.code == "already-quantized" for finding in findings)
-    target, task = TARGETS[kind], TASKS[job.task]
+    target = TARGETS[kind]
+    task = TASKS[job.task]
 
     def compare() -> list[Finding]:
         from workbench.doctor import foreign

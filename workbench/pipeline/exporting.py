@@ -24,7 +24,9 @@ class Verified(Output):
 
 def export(session: Session, model: Model) -> Written:
     """Export the model with float32 weights."""
-    target, request, recipe = model.target, request_for(session, model), model.recipe
+    target = model.target
+    request = request_for(session, model)
+    recipe = model.recipe
 
     def find_cause(error: str) -> Finding | None:
         from workbench.doctor.exports import explain
@@ -43,7 +45,10 @@ def export(session: Session, model: Model) -> Written:
 
 def verify(session: Session, model: Model, exported: Written) -> Verified:
     """Compare the float export with the PyTorch model, at shapes that it was not exported with."""
-    target, request, recipe, job = model.target, request_for(session, model), model.recipe, model.job
+    target = model.target
+    request = request_for(session, model)
+    recipe = model.recipe
+    job = model.job
     cases = cases_for(session, model)
 
     def find_cause(_: str) -> Finding:
@@ -71,10 +76,12 @@ def after_repair(model: Model, failure: StageFailed) -> Model:
 
 def quantize(session: Session, model: Model, exported: Written) -> Written:
     """Write the file to ship, with its weights in as few bits as the recipe says."""
-    target, recipe = model.target, model.recipe
+    target = model.target
+    recipe = model.recipe
     if target.ships_export and not recipe.quantizes:
         return exported
-    calibration, title = calibrate(session, model, exported), "Quantizing" if recipe.quantizes else "Writing the file"
+    calibration = calibrate(session, model, exported)
+    title = "Quantizing" if recipe.quantizes else "Writing the file"
     write = write_quantized.using(title, torch=target.needs_torch, per_cpu=target.compiles)
     return write(session, target, request_for(session, model), exported, recipe.without_pruning(), calibration)
 
@@ -83,7 +90,8 @@ def calibrate(session: Session, model: Model, exported: Written) -> Output | Non
     """Return what the target needs to know of the calibration data for this recipe, if anything."""
     if model.recipe.rounding == "compensated":
         return model.rounded
-    if not (amount := model.target.calibration_length(model.recipe)):
+    amount = model.target.calibration_length(model.recipe)
+    if not amount:
         return None
     data = fitted_to_shape(session, model, model.calibration)
     return watch(session, model.target, model.task, exported, model.recipe.fuse, data, amount, model.job.threads)
@@ -91,7 +99,8 @@ def calibrate(session: Session, model: Model, exported: Written) -> Output | Non
 
 def request_for(session: Session, model: Model) -> ExportRequest:
     weights = model.weights.model_copy(update={"repairs": model.recipe.repairs})
-    recipe, example = model.recipe, fitted_to_shape(session, model, model.original)
+    recipe = model.recipe
+    example = fitted_to_shape(session, model, model.original)
     # The fused attention needs a recent runtime. Only 4-bit files have it, since their 8-bit layers need one too.
     fuse = bool(recipe.kv_cache) and recipe.fuse and recipe.quantize == "int4-weights"
     return ExportRequest(weights, model.task, example, recipe.lengths, bool(recipe.kv_cache), fuse)
@@ -112,7 +121,8 @@ def fitted_to_shape(session: Session, model: Model, inputs: Encoded) -> Encoded:
 @stage("Fixing the shape")
 def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
     """Fit inputs to an export of fixed shape."""
-    inputs, length = task.inputs.load(encoded.folder), max(shape.buckets, default=shape.length)
+    inputs = task.inputs.load(encoded.folder)
+    length = max(shape.buckets, default=shape.length)
     pinned = inputs.pinned(shape)
     cut = sum(before > after for before, after in zip(inputs.lengths, pinned.lengths, strict=False))
     notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) * bool(cut)

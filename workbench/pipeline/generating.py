@@ -51,7 +51,8 @@ class Stepped(Output):
 def compare_steps(out: Path, exported: Written, probed: Output, threads: int) -> Stepped:
     from workbench.graph.runtime import open_session
 
-    session, cases = open_session(exported.folder / Onnx.file, threads), load_cases(probed.folder / CASES)
+    session = open_session(exported.folder / Onnx.file, threads)
+    cases = load_cases(probed.folder / CASES)
     error = max(generation.check_steps(session, case) for case in cases)
     return Stepped(steps=sum(expected.shape[1] for _, expected in cases), max_error=error)
 
@@ -59,14 +60,17 @@ def compare_steps(out: Path, exported: Written, probed: Output, threads: int) ->
 def measure_generation(session: Session, model: Model, built: Written, run: Run) -> Run:
     if not model.recipe.kv_cache:
         return run
-    job, task, example = model.job, model.task, model.original.folder
+    job = model.job
+    task = model.task
+    example = model.original.folder
 
     def time_both() -> Generation:
         from workbench.graph.runtime import open_session
         from workbench.measure.original import Original
 
         length = min(job.length or generation.PROMPT, (inputs := task.inputs.load(example)).max_length - 1)
-        ours, theirs = open_session(built.folder / Onnx.file, job.threads), Original(job.model, task).module.model
+        ours = open_session(built.folder / Onnx.file, job.threads)
+        theirs = Original(job.model, task).module.model
         return generation.time_writing(ours, theirs, inputs.shaped([length])["input_ids"][0].tolist(), timing.PAUSE)
 
     return run.replace(generation=session.call("Timing the writing", time_both, torch=True, timed=True))
@@ -78,20 +82,24 @@ def write(job: Job, task: Task, folder: Path, prompt: str, count: int, chat: boo
     from workbench.measure.original import Original
     from workbench.tasks.tokenizing import load_tokenizer
 
-    tokenizer, model = load_tokenizer(job.model), Original(job.model, task).module.model
-    if chat := chat and bool(tokenizer.chat_template):
+    tokenizer = load_tokenizer(job.model)
+    model = Original(job.model, task).module.model
+    chat = chat and bool(tokenizer.chat_template)
+    if chat:
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
         )
     ids = tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
-    if (room := min(model.config.max_position_embeddings, task.longest) - len(ids)) < 1:  # type: ignore[attr-defined]
+    room = min(model.config.max_position_embeddings, task.longest) - len(ids)
+    if room < 1:  # type: ignore[attr-defined]
         raise WorkbenchError(f"The prompt has {len(ids):,} tokens, which leaves no room to write. Shorten it.")
     if KEPT.get("writing folder") != folder:
         KEPT.update({"writing folder": folder, "writing": open_session(folder / Onnx.file, job.threads)})
     ends = end_ids(model.generation_config.to_dict(), model.config.to_dict())
     writers = {"original": generation.TorchWriter(model), "run": Writer(KEPT["writing"])}
     streams = [takewhile(lambda x: x not in ends, islice(greedy(x, ids), min(count, room))) for x in writers.values()]
-    written, texts = {name: list[int]() for name in writers}, {name: list[str]() for name in writers}
+    written = {name: list[int]() for name in writers}
+    texts = {name: list[str]() for name in writers}
     for tokens in zip_longest(*streams):
         for name, token in zip(writers, tokens, strict=True):
             if token is not None:  # a character can take several tokens, and shows with the last of them

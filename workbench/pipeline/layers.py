@@ -45,7 +45,8 @@ def analyse_layers(session: Session, job: Job, recipe: Recipe, keep_in: Path | N
     measurements is written to `keep_in`.
     """
     model = prune(session, load(session, job, recipe.replace(target="onnx")))
-    exported, data = export(session, model), fitted_to_shape(session, model, model.calibration)
+    exported = export(session, model)
+    data = fitted_to_shape(session, model, model.calibration)
     int8 = "int8-static" if model.original.convolutional else "int8-dynamic"
     tried = model.recipe.replace(quantize=int8) if recipe.quantize == "none" else model.recipe
     tried = tried.replace(keep_float=(), rounding="nearest", keep_8bit=None).resolved().without_pruning()
@@ -76,7 +77,8 @@ def quantize_each(
     from workbench.quantize.sensitivity import sensitivity
     from workbench.targets.onnx.writing import float_graph
 
-    seen, inputs = load_ranges(ranges.folder) if ranges else {}, task.inputs.load(data.folder).head(SENSITIVITY_LENGTH)
+    seen = load_ranges(ranges.folder) if ranges else {}
+    inputs = task.inputs.load(data.folder).head(SENSITIVITY_LENGTH)
     batches = [inputs.batch(group) for group in inputs.in_order(1)]
     by_layer = histograms(float_graph(exported, recipe.fuse)[0], exported.folder, recipe, seen, batches, threads)
     errors = sensitivity(float_graph(exported, recipe.fuse)[0], recipe, seen, batches, threads, out)
@@ -93,7 +95,8 @@ def view(run: Run, section: str | None) -> Path:
     """Return the path of a run's ONNX graph for Netron, with its measurements, cut down to `section` if given."""
     from workbench.graph.view import write_view
 
-    measured = json.loads(path.read_bytes()) if (path := run.folder / MEASURED).exists() else {}
+    path = run.folder / MEASURED
+    measured = json.loads(path.read_bytes()) if path.exists() else {}
     if not (measured or section):
         return run.folder / Onnx.outline
     out = run.folder / ".views" / digest(measured, section) / Onnx.outline

@@ -95,11 +95,13 @@ class Model:
 
 def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
-    target, cured = TARGETS[recipe.target], list[tuple[Finding, Repair]]()
+    target = TARGETS[recipe.target]
+    cured = list[tuple[Finding, Repair]]()
     from_pytorch = recipe.kv_cache or recipe.rounding == "compensated"
     if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
-    if reason := target.unavailable():
+    reason = target.unavailable()
+    if reason:
         raise WorkbenchError(reason)
     if recipe.kv_cache and (reason := cache_obstacle(saved_config(job.model.folder), job.task)):
         raise WorkbenchError(f"{reason} Leave kv_cache out.")
@@ -109,7 +111,8 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         raise StageFailed("", finding=quantized.trained_with_scales(original.scales, recipe), stage=describe.title)
     if original.quantized and "unpack-quantized" not in recipe.repairs:
         finding = quantized.packed_by_pytorch(original.quantized, recipe)
-        recipe, cured = recipe.replace(**finding.repairs[0].changes).resolved(), [(finding, finding.repairs[0])]
+        recipe = recipe.replace(**finding.repairs[0].changes).resolved()
+        cured = [(finding, finding.repairs[0])]
     for field in ("keep_float", "keep_8bit"):
         _require_layers(field, getattr(recipe, field) or (), original.modules)
     only_noise = original.noise and job.calibration.name == EXAMPLE
@@ -126,8 +129,10 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         task = TASKS[job.task]
         return encode(session, job.model, task, session.file_of(rows)) if task.reads_data else original
 
-    data, calibration = encoded(job.data), encoded(job.calibration)
-    if (longest := max((job.length or 0, *recipe.lengths))) > data.max_length:
+    data = encoded(job.data)
+    calibration = encoded(job.calibration)
+    longest = max((job.length or 0, *recipe.lengths))
+    if longest > data.max_length:
         raise WorkbenchError(f"length={longest} is more than the model takes. Use at most {data.max_length}.")
     if target.max_lengths > 1 and not recipe.lengths:
         recipe = recipe.replace(lengths=TASKS[job.task].inputs.load(data.folder).compile_lengths(job.length)).resolved()
@@ -154,7 +159,8 @@ def describe(out: Path, source: Source, task: Task) -> Description:
     inputs, notes = task.template(source, original, out / "files")
     if source.kind == "checkpoint":
         own_code.require_suppliable(original.module.model, list(inputs.axes), source.name)
-    layers, parts = original.bytes_by_layer(), Counter[str]()
+    layers = original.bytes_by_layer()
+    parts = Counter[str]()
     for layer, size in layers.items():
         parts[part_of(layer)] += size
     model = None if source.is_graph else original.module.model
@@ -188,7 +194,8 @@ def _without_cache(job: Job, recipe: Recipe) -> list[Finding]:
 
 def _describe(session: Session, job: Job) -> Description:
     """Refuse a model that cannot fit in memory, and have the doctor look at the files of one that does not load."""
-    if finding := memory.too_large(job.model):
+    finding = memory.too_large(job.model)
+    if finding:
         raise StageFailed(finding.message, finding=finding, stage=describe.title)
     try:
         return describe(session, job.model, TASKS[job.task])

@@ -46,7 +46,8 @@ class Reference:
 
 
 def measure_size(session: Session, model: Model, built: Written, run: Run) -> Run:
-    target, files = model.target, [built.folder / name for name in built.files]
+    target = model.target
+    files = [built.folder / name for name in built.files]
     zeros = not target.skips_zeros and any(x.leaves_zeros and x.wanted(model.recipe) for x in TRANSFORMS)
     parts = size.by_part(built.layers, sum(path.stat().st_size for path in files))
     compressed = compress(session, built).size if zeros else None
@@ -64,10 +65,13 @@ def measure_size(session: Session, model: Model, built: Written, run: Run) -> Ru
 
 
 def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
-    job, task, data = model.job, model.task, fitted_to_shape(session, model, model.data)
+    job = model.job
+    task = model.task
+    data = fitted_to_shape(session, model, model.data)
     whole = model.data if task.reads_data else data  # a fixed length cuts the run's texts, and not the original's
     alike = job.batch_size if job.model.is_graph else None  # a graph may be quantized, and then depends on its batch
-    rows, answers = session.file_of(job.data), answer(session, job.model, task, whole, alike)
+    rows = session.file_of(job.data)
+    answers = answer(session, job.model, task, whole, alike)
     reference = Reference(model.original, rows, data, answers, cases_for(session, model), job.metric is not None)
     score_file = score.using(torch=model.target.needs_torch)
     scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
@@ -152,7 +156,8 @@ def score(
     Single rows are batched with others of their length only where that was seen to leave their outputs as they are.
     """
     lanes = threads if target.runs_in_parallel else 1  # a batch for each thread gets more done than sharing out one
-    run, inputs = target.load(built.folder, threads // lanes), task.inputs.load(reference.data.folder)
+    run = target.load(built.folder, threads // lanes)
+    inputs = task.inputs.load(reference.data.folder)
     # Only the shape of the original's output is checked here, so its values are not kept.
     asked = [(batch, np.broadcast_to(0, x.shape)) for batch, x in each_case(reference.cases.folder / CASES)]
     cases = list(in_lanes(lambda case: (case[0], run_case(run, case)), asked, lanes))
@@ -162,8 +167,10 @@ def score(
     independent = batch_size == 1 and change is not None and change < FLOAT_NOISE
     groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
     both = quality.beside_saved(run, task, inputs, groups, lanes, reference.answers.folder)
-    files, examples = ModelFiles(reference.original.folder / "files"), reference.rows.load()
-    pairs, kept = (task.completed(both, files), list[tuple[np.ndarray, np.ndarray]]())
+    files = ModelFiles(reference.original.folder / "files")
+    examples = reference.rows.load()
+    pairs = task.completed(both, files)
+    kept = list[tuple[np.ndarray, np.ndarray]]()
     keeps = reference.keep_answers and not examples.queries
     scored = task.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
     if reference.keep_answers:

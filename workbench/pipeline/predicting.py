@@ -17,7 +17,8 @@ def predict(
     from workbench.measure.original import Original
 
     answer = partial(task.ask, model=job.model, asked=asked, example=load_cases(folder / CASES)[0][0])
-    files, original = ModelFiles(folder), answer(Original(job.model, task).run, shape=FixedShape())
+    files = ModelFiles(folder)
+    original = answer(Original(job.model, task).run, shape=FixedShape())
     if KEPT.get("run folder") != folder:
         KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
     both = list(task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files))
@@ -29,6 +30,7 @@ def predict(
 def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]:
     inputs, findings = task.encode(job.model, asked)
     notes = [f"The text was cut to {inputs.max_length} {inputs.unit} for both models."] * bool(findings)
-    if (read := max(inputs.pinned(shape).lengths)) < max(inputs.lengths):
+    read = max(inputs.pinned(shape).lengths)
+    if read < max(inputs.lengths):
         notes.append(f"The text has {max(inputs.lengths)} {inputs.unit}, and was cut to this run's length of {read}.")
     return notes

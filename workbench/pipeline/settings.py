@@ -91,9 +91,11 @@ class Settings:
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
         """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
-        if local := hub.local_source(name, weights):
+        local = hub.local_source(name, weights)
+        if local:
             return local
-        if (key := (name, weights)) not in self._downloaded or not self._downloaded[key].folder.exists():
+        key = (name, weights)
+        if key not in self._downloaded or not self._downloaded[key].folder.exists():
             check = partial(find_task, model=name, name=self.task) if weights else None
             try:
                 self._downloaded[key] = session.call("Finding the model", partial(hub.download, name, check))
@@ -224,7 +226,8 @@ class Settings:
         if self.task and not saved_config(model.folder):
             raise WorkbenchError(f"The task {self.task} needs the config.json and tokenizer of {model.name} beside it.")
         try:
-            task = find_task(config := saved_config(model.folder), model.name, self.task)
+            config = saved_config(model.folder)
+            task = find_task(config, model.name, self.task)
         except WorkbenchError:
             if self.task:
                 raise

@@ -24,15 +24,19 @@ from workbench.targets import Written
 from workbench.tasks import Runner, Task, shape_of, shape_text
 from workbench.workspace import Run, Session
 
-RUN_SECONDS, BASELINE_SECONDS = 0.9, 1.3
+RUN_SECONDS = 0.9
+BASELINE_SECONDS = 1.3
 THOROUGH = 3
 """A run that is measured again is timed so many times as long."""
 
 
 def measure_latency(session: Session, model: Model, built: Written, run: Run, afresh: bool = False) -> Run:
     """Return the run with its latency. With `afresh`, PyTorch is timed again even if an earlier run has done that."""
-    workload, target, threads = Workload.of(session, model), model.target, model.job.threads
-    ours, pytorch = partial(target.load, built.folder, threads), partial(_original, model.job.model, model.task)
+    workload = Workload.of(session, model)
+    target = model.target
+    threads = model.job.threads
+    ours = partial(target.load, built.folder, threads)
+    pytorch = partial(_original, model.job.model, model.task)
     earlier = None if afresh else next((x.latency for x in reversed(same_setting(session, run, workload))), None)
     pytorch_ms = earlier.baseline_ms if earlier else None
 
@@ -41,7 +45,8 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
         work = partial(_duel, first, second, workload, seconds * (THOROUGH if afresh else 1), pause)
         return session.call(title, work, torch=torch, timed=True)
 
-    if exported := _float_export(session, model):
+    exported = _float_export(session, model)
+    if exported:
         rival = partial(target.load, exported.folder, threads)
         if not (earlier and earlier.export_ms):
             base = duel("Timing the original", rival, pytorch, torch=True)
@@ -56,7 +61,8 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
 
 def measure_again(session: Session, job: Job, run: Run) -> Run:
     """Time a stored run and PyTorch again, and bring the other runs of the setting onto the new scale."""
-    model, run = load(session, job, run.recipe), run.replace(environment=run.environment | machine.hardware())
+    model = load(session, job, run.recipe)
+    run = run.replace(environment=run.environment | machine.hardware())
     new = measure_latency(session, model, Written(folder=run.folder), run, afresh=True)
     for other in same_setting(session, run, Workload.of(session, model)):
         if other.id != run.id and other.latency and new.latency:

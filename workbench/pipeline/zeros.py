@@ -25,7 +25,8 @@ class Patterns(Mapping[str, np.ndarray]):
 
     def __init__(self, path: Path, widths: dict[str, int]) -> None:
         with np.load(path) as bits:
-            self._bits, self._widths = dict(bits), widths
+            self._bits = dict(bits)
+            self._widths = widths
 
     def __getitem__(self, layer: str) -> np.ndarray:
         return np.unpackbits(self._bits[layer], axis=1, count=self._widths[layer]).astype(bool)
@@ -64,7 +65,8 @@ def curve(session: Session, job: Job, block: tuple[int, int], sparsities: Sequen
     shares = sorted({Recipe(prune="block", sparsity=share).share_removed for share in sparsities})
     dense = load(session, job, Recipe().resolved())
     sparse = load(session, job, Recipe(target="tvm", lengths=(dense.timed_length,), block=block).resolved())
-    rival, request = quantize(session, dense, export(session, dense)), request_for(session, sparse)
+    rival = quantize(session, dense, export(session, dense))
+    request = request_for(session, sparse)
     return time_sparsities(session, request, rival, sparse.recipe, shares, job.threads, TIMING_SECONDS).points
 
 

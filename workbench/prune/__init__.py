@@ -9,7 +9,8 @@ import numpy as np
 
 def zero_smallest(weights: np.ndarray, sparsity: float) -> None:
     """Set this share of the weights to zero, in place, the smallest in absolute value first."""
-    if count := round(sparsity * weights.size):
+    count = round(sparsity * weights.size)
+    if count:
         weights.flat[np.abs(weights).ravel().argpartition(count - 1)[:count]] = 0
 
 
@@ -19,6 +20,7 @@ def strongest(scores: np.ndarray, block: tuple[int, int], sparsity: float) -> np
     for axis, size in enumerate(block):
         totals = np.add.reduceat(totals, range(0, scores.shape[axis], size), axis) if size > 1 else totals
     kept = np.ones(totals.size, bool)
-    if count := round(sparsity * totals.size):
+    count = round(sparsity * totals.size)
+    if count:
         kept[totals.ravel().argpartition(count - 1)[:count]] = False
     return kept.reshape(totals.shape).repeat(block[0], 0).repeat(block[1], 1)[: len(scores), : scores.shape[1]]

@@ -14,18 +14,22 @@ from workbench.prune import ranking, strongest
 from workbench.prune.grams import InputSums, by_block
 from workbench.tasks import Inputs
 
-ROUNDS, ITERATIONS = 3, 8
+ROUNDS = 3
+ITERATIONS = 8
 
 
 def refit(weight: torch.Tensor, goal: torch.Tensor, gram: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     """Refit the weight within a mask by least squares. It uses conjugate gradients, as each output has its own mask."""
-    weight, scaling = weight * mask, mask / gram.diagonal()
+    weight = weight * mask
+    scaling = mask / gram.diagonal()
     residual = goal - weight @ gram
-    direction, size = residual * scaling, (residual.square() * scaling).sum(1, keepdim=True)
+    direction = residual * scaling
+    size = (residual.square() * scaling).sum(1, keepdim=True)
     for _ in range(ITERATIONS):
         change = direction @ gram
         step = size / (direction * change).sum(1, keepdim=True).clamp(min=1e-30)
-        weight, residual = weight.addcmul(step, direction), residual.addcmul(step, change, value=-1)
+        weight = weight.addcmul(step, direction)
+        residual = residual.addcmul(step, change, value=-1)
         size, earlier = (residual.square() * scaling).sum(1, keepdim=True), size
         direction = residual * scaling + direction * (size / earlier.clamp(min=1e-30))
     return weight

@@ -21,7 +21,8 @@ from workbench.tasks import Batch, Inputs, Runner
 RATE = 0.0006
 """The most that a weight moves in one step, as a share of the typical size of the weights beside it."""
 WARM_UP = 0.05
-STEP_LENGTH, TEST_LENGTH = 1024, 2000
+STEP_LENGTH = 1024
+TEST_LENGTH = 2000
 """The total length of a step's rows, and of the rows that are kept back to test the result."""
 MADE_UP_TESTS = 45
 MOST_OUTPUTS = 10**7
@@ -67,9 +68,11 @@ def mean_loss(student: TaskModule, test: list[Answered]) -> float:
 
 def distill(student: TaskModule, teacher: Runner, inputs: Inputs, test: list[Answered], total: int) -> Training:
     """Train the student in place on made-up examples of this total length. `test` measures it before and after."""
-    before, table = mean_loss(student, test), student.model.get_input_embeddings().weight
+    before = mean_loss(student, test)
+    table = student.model.get_input_embeddings().weight
     fitting_in = math.ceil(MOST_OUTPUTS / max(wanted.size / _length(batch) for batch, wanted in test))
-    step, start = min(STEP_LENGTH, fitting_in), time.perf_counter()
+    step = min(STEP_LENGTH, fitting_in)
+    start = time.perf_counter()
     steps = _answered(teacher, inputs.made_up(step, table.detach()), max(1, min(16, min(total, fitting_in) // step)))
     # The word table stays as it is: most words would be seen too seldom to learn from.
     # So do the steps after pooling, which sentence-transformers computes from its own copy.
@@ -77,7 +80,8 @@ def distill(student: TaskModule, teacher: Runner, inputs: Inputs, test: list[Ans
     with flushing_denormals():
         losses = list(_train(student, weights, steps, total, max(before, 1e-12)))
     curve = [(int(x[-1, 0]), x[:, 1].mean()) for x in np.array_split(np.array(losses), min(CURVE_POINTS, len(losses)))]
-    seconds, after = time.perf_counter() - start, mean_loss(student, test)
+    seconds = time.perf_counter() - start
+    after = mean_loss(student, test)
     return Training(tokens=losses[-1][0], seconds=seconds, before=before, after=after, curve=tuple(curve))
 
 
@@ -88,7 +92,8 @@ def _train(
     sizes = [max(float(x.square().mean().sqrt()), 1e-3 if x.ndim > 1 else 0.1) for x in weights]
     optimizer = torch.optim.Adam([{"params": [x.requires_grad_()]} for x in weights], betas=(0.9, 0.99), fused=True)
     pruned = [(x.weight, zeros) for x in prunable(student.model).values() if (zeros := x.weight == 0).any()]
-    seen, recent = 0, list[float]()
+    seen = 0
+    recent = list[float]()
     for batch, wanted in steps:
         with fast_floats():
             loss = loss_of(student, batch, wanted)
@@ -102,7 +107,8 @@ def _train(
             group["lr"] = rate * size
         optimizer.step()
         optimizer.zero_grad()
-        seen, recent = seen + _length(batch), [*recent[-39:], loss.item()]
+        seen = seen + _length(batch)
+        recent = [*recent[-39:], loss.item()]
         report(f"loss {np.mean(recent):.3g} after {seen:,} of {total:,} tokens", min(1, seen / total))
         yield seen, recent[-1]
         if seen >= total:

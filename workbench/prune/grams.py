@@ -30,18 +30,21 @@ def by_block(module: TaskModule, tokens: Inputs, scratch: Path, changing: bool) 
     If the caller is `changing` the layers, each block is run again, so that the next one sees what it now gives.
     """
     groups = tokens.by_length(BATCH_TOKENS)
-    layers, stack = set(prunable(module.model).values()), list(find_blocks(module.model).values())
+    layers = set(prunable(module.model).values())
+    stack = list(find_blocks(module.model).values())
     # Only a known stack, each block of which runs once, can be entered halfway.
     chained = sublayers_of(module, tokens)[0] and len(stack) == getattr(module.model.config, "num_hidden_layers", 0)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         for depth, part in enumerate(stack or [module]):
             report(f"layer {depth + 1} of {len(stack) or 1}", depth / (len(stack) or 1))
-            done, sums = stack[:depth] if chained else [], dict[Any, Any]()
+            done = stack[:depth] if chained else []
+            sums = dict[Any, Any]()
             members = [layer for layer in part.modules() if layer in layers]
             states = [Path(folder) / f"{index}.pt" for index in range(len(groups))]
             for group, state in zip(groups, states, strict=True):
                 with ExitStack() as hooks, skipping(done, state):
-                    hook = _summing_hook(sums, mask_of(batch := tensors(tokens.batch(group))))
+                    batch = tensors(tokens.batch(group))
+                    hook = _summing_hook(sums, mask_of(batch))
                     for layer in members:
                         hooks.enter_context(layer.register_forward_pre_hook(hook))
                     output = output_of(part, module, batch) if chained else module(**batch)
@@ -85,7 +88,8 @@ def output_importance(module: TaskModule, tokens: Inputs) -> dict[Any, torch.Ten
         def add(gradient: torch.Tensor) -> None:
             sums[layer] += gradient.flatten(0, -2).square().sum(0)
 
-        (output := output.requires_grad_().clone()).register_hook(add)
+        output = output.requires_grad_().clone()
+        output.register_hook(add)
         return output
 
     with ExitStack() as hooks, flushing_denormals():

@@ -77,7 +77,9 @@ def rotation(size: int, seed: int) -> Tensor:
 
 def for_layer_norm(encode: Tensor, decode: Tensor) -> tuple[Tensor, Tensor]:
     """Return the bases with the stream's mean put back, which LayerNorm removes and so must still find."""
-    one, wide, narrow = torch.ones(1, 1), mirror(len(decode) + 1), mirror(len(encode) + 1)
+    one = torch.ones(1, 1)
+    wide = mirror(len(decode) + 1)
+    narrow = mirror(len(encode) + 1)
     return (narrow @ torch.block_diag(one, encode) @ wide).float(), (
         wide @ torch.block_diag(one, decode) @ narrow
     ).float()
@@ -116,7 +118,8 @@ def stretches_of(module: TaskModule, inputs: Inputs) -> list[Stretch]:
 
 def moments(module: TaskModule, inputs: Inputs) -> Moments:
     """Run the examples forwards and backwards, and return the moments that `narrow` needs."""
-    found, seen = stretches_of(module, inputs), list[tuple[Tensor, Tensor]]()
+    found = stretches_of(module, inputs)
+    seen = list[tuple[Tensor, Tensor]]()
     sums: Moments = [torch.zeros(2, stretch.width, stretch.width) for stretch in found], []
 
     def note(total: Tensor, _: Any, args: Any, *output: Tensor) -> None:
@@ -129,11 +132,13 @@ def moments(module: TaskModule, inputs: Inputs) -> Moments:
         for attention in attentions(module.model):
             size = attention.owner.attention_head_size
             for layer in (attention.key, attention.value):
-                sums[1].append(total := torch.zeros(2, len(layer.weight) // size, size, size))
+                total = torch.zeros(2, len(layer.weight) // size, size, size)
+                sums[1].append(total)
                 hooks.enter_context(layer.register_forward_hook(partial(note, total)))
         for group in track(inputs.by_length(2 * BATCH_TOKENS), "following the gradients"):
             seen.clear()
-            mask = mask_of(batch := tensors(inputs.batch(group)))
+            batch = tensors(inputs.batch(group))
+            mask = mask_of(batch)
             with fast_floats():
                 output = module(**batch)
             signal = module.task.pruning_signal(output.float(), mask)

@@ -28,7 +28,8 @@ def rank(gram: torch.Tensor, weight: torch.Tensor, size: int) -> list[int]:
         best = _best_head(gram, cross, size) if size > 1 else _best_neurons(gram, cross)
         order += left[best].tolist()
         stays = torch.ones(len(left), dtype=torch.bool).index_fill_(0, best, False)
-        taken, rest = (~stays).repeat_interleave(size), stays.repeat_interleave(size).nonzero()[:, 0]
+        taken = (~stays).repeat_interleave(size)
+        rest = stays.repeat_interleave(size).nonzero()[:, 0]
         rows = gram[taken]
         link = rows[:, rest]
         explained = torch.linalg.solve(rows[:, taken], link)
@@ -47,13 +48,15 @@ def _best_head(gram: torch.Tensor, cross: torch.Tensor, size: int) -> torch.Tens
 def _best_neurons(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
     """Return the next best neurons, picked one by one from a shortlist so that near-duplicates are not both taken."""
     shortlist = (cross.square().sum(0) / gram.diagonal()).topk(min(len(gram), 4 * BLOCK)).indices
-    gram, cross = gram[shortlist][:, shortlist], cross[:, shortlist]
+    gram = gram[shortlist][:, shortlist]
+    cross = cross[:, shortlist]
     taken = torch.zeros(len(shortlist), dtype=torch.bool)
     picked = []
     for _ in range(min(BLOCK, len(shortlist))):
         best = int((cross.square().sum(0) / gram.diagonal()).masked_fill(taken, -1).argmax())
         share = gram[best] / gram[best, best]
-        cross, gram = cross.addr(cross[:, best], share, alpha=-1), gram.addr(gram[best], share, alpha=-1)
+        cross = cross.addr(cross[:, best], share, alpha=-1)
+        gram = gram.addr(gram[best], share, alpha=-1)
         taken[best] = True
         picked.append(best)
     return shortlist[picked]

@@ -42,8 +42,10 @@ class Moments:
 
     def __init__(self, sublayer: Sublayer) -> None:
         width, columns = matrix(sublayer.out_proj).shape
-        self.gram, self.metric = torch.zeros(columns, columns), torch.zeros(width, width)
-        self.total, self.mass = torch.zeros(columns), 1e-30
+        self.gram = torch.zeros(columns, columns)
+        self.metric = torch.zeros(width, width)
+        self.total = torch.zeros(columns)
+        self.mass = 1e-30
         self.has_bias = sublayer.out_proj.bias is not None
 
     def add(self, units: Tensor, gradients: Tensor, weights: Tensor) -> None:
@@ -57,7 +59,8 @@ class Moments:
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the centred Gram matrix, the mean (if a bias can carry it), and a root of the output metric."""
-        half, mean = len(self.gram) // 2, self.total / self.mass * self.has_bias
+        half = len(self.gram) // 2
+        mean = self.total / self.mass * self.has_bias
         self.gram[half:, :half] = self.gram[:half, half:].T
         gram = self.gram.div_(self.mass).addr_(mean, mean, alpha=-1)
         return ranking.damp(gram), mean, torch.linalg.cholesky(ranking.damp(self.metric)).T
@@ -78,13 +81,15 @@ def _gather(out: Path, module: TaskModule, tokens: Inputs) -> Ranking:
     moments = {sublayer.name: Moments(sublayer) for sublayer in sublayers}
     groups = tokens.by_length(BATCH_TOKENS)
     held_out = range(min(1, len(groups) - 1), len(groups), max(4, len(groups) // HELD_OUT_BATCHES))
-    first_token_only, calls_per_pass = dict.fromkeys(moments, True), {}
+    first_token_only = dict.fromkeys(moments, True)
+    calls_per_pass = {}
     for index, group in enumerate(track(groups, "following the gradients")):
         batch = tensors(tokens.batch(group))
         mask = mask_of(batch)
         for position, (name, calls) in enumerate(_observe(module, sublayers, batch).items()):
             units, gradients, streams = (torch.cat([unpadded(call[i], mask) for call in calls]) for i in range(3))
-            weights, calls_per_pass[name] = importance(gradients), len(calls)
+            weights = importance(gradients)
+            calls_per_pass[name] = len(calls)
             first_token_only[name] &= not any(call[1][:, 1:].any() for call in calls)
             save_goal(out, position, index, streams, weights)
             if index not in held_out or len(groups) == 1:
@@ -139,7 +144,8 @@ def _left_out(model: Any, sublayers: list[Sublayer], reasons: dict[Any, str]) ->
 
 def _order(sublayer: Sublayer, gram: Tensor, weight: Tensor) -> list[int]:
     """Rank the units. Heads that share keys go a group at a time, or one from each group if that is a smaller step."""
-    order, share = ranking.rank(gram, weight, sublayer.size), sublayer.units // sublayer.groups
+    order = ranking.rank(gram, weight, sublayer.size)
+    share = sublayer.units // sublayer.groups
     if share == 1:
         return order
     groups = [[x for x in order if x // share == group] for group in ranking.rank(gram, weight, sublayer.size * share)]
@@ -156,7 +162,8 @@ def _observe(
         seen = hooks.enter_context(watching(sublayers))
         signal = module.task.pruning_signal(module(**batch), mask_of(batch))
     gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
-    by_text, texts = {sublayer.name: sublayer.by_text for sublayer in sublayers}, len(mask_of(batch))
+    by_text = {sublayer.name: sublayer.by_text for sublayer in sublayers}
+    texts = len(mask_of(batch))
     return {
         name: [
             tuple(by_text[name](x.detach(), texts) for x in (call.units, next(gradients), call.stream + call.output))

@@ -25,7 +25,8 @@ class Fit:
     """The weighted least-squares problem of one output projection. A column of ones stands for the bias."""
 
     def __init__(self, columns: int, width: int) -> None:
-        self.gram, self.cross = torch.zeros(columns + 1, columns + 1), torch.zeros(columns + 1, width)
+        self.gram = torch.zeros(columns + 1, columns + 1)
+        self.cross = torch.zeros(columns + 1, width)
 
     def add(self, units: torch.Tensor, errors: torch.Tensor, weights: torch.Tensor, bias: bool) -> None:
         units = torch.nn.functional.pad(units, (0, 1), value=float(bias))
@@ -69,7 +70,8 @@ def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, goals: Path, s
             for index, batch in enumerate(batches):
                 with skipping(done, states[index]), watching([sublayer], stop=True) as seen:
                     module(**batch)
-                (call,), mask = seen[sublayer.name], mask_of(batch)
+                (call,) = seen[sublayer.name]
+                mask = mask_of(batch)
                 goal, weights = _load_goal(goals, position, index)
                 units = unpadded(sublayer.by_text(call.units, len(mask)), mask)[:, : len(fit.gram) - 1]
                 errors = goal - unpadded(sublayer.by_text(call.stream + call.output, len(mask)), mask)

@@ -32,7 +32,8 @@ def recover_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
 
 def asymmetric_grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
     """Return the scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
-    low, high = min(low, 0.0), max(high, 0.0)
+    low = min(low, 0.0)
+    high = max(high, 0.0)
     scale = max(high - low, TINY) / 255
     return np.float32(scale), np.uint8(round(-low / scale))
 
@@ -43,7 +44,8 @@ def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     The value furthest from zero takes -8, the end that has no twin, so no level is wasted; the scale may be
     negative. It is then refitted to the chosen integers by least squares.
     """
-    low, high = groups.min(axis=-1, keepdims=True), groups.max(axis=-1, keepdims=True)
+    low = groups.min(axis=-1, keepdims=True)
+    high = groups.max(axis=-1, keepdims=True)
     extreme = np.where(-low > high, low, high)
     scale = np.where(extreme == 0, np.float32(1), extreme / -8)
     levels = np.rint(groups / scale).clip(-8, 7)

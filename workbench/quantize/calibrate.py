@@ -110,11 +110,13 @@ def activations(session: Any, taps: dict[str, list[str]], batch: Batch) -> dict[
 
 def record(model: ir.Model, weights: Path, inputs: Inputs, threads: int, out: Path) -> None:
     """Write each layer's activation statistics to `out`. A batch has examples of one length, so none is padded."""
-    taps, together = tap(model, results=True), len(inputs.in_order(1)[0])
+    taps = tap(model, results=True)
+    together = len(inputs.in_order(1)[0])
     session = open_session(model, 1, weights)
 
     def summaries(group: list[int]) -> dict[str, np.ndarray]:
-        values, count = _run(session, inputs.batch(group)), max(1, len(group) // together)
+        values = _run(session, inputs.batch(group))
+        count = max(1, len(group) // together)
 
         @cache  # query, key and value have one input
         def of(*names: str) -> np.ndarray:

@@ -19,15 +19,20 @@ def best_scales(weight: np.ndarray, importance: np.ndarray) -> np.ndarray:
     """Return the scale of each group that gives the least error, where each input counts by its `importance`."""
     spare = (0, -weight.shape[1] % GROUP)
     groups = np.ascontiguousarray(np.pad(weight.T, (spare, (0, 0)))).reshape(-1, GROUP, len(weight))
-    weighted = (counts := np.pad(importance, spare).reshape(-1, GROUP, 1)) * groups
-    low, high = groups.min(1), groups.max(1)
+    counts = np.pad(importance, spare).reshape(-1, GROUP, 1)
+    weighted = counts * groups
+    low = groups.min(1)
+    high = groups.max(1)
     extreme = np.where(-low > high, low, high)
-    best, most = np.ones_like(extreme), np.zeros_like(extreme)
+    best = np.ones_like(extreme)
+    most = np.zeros_like(extreme)
     for level in RANGES:
         levels = np.rint(groups * (-level / np.where(extreme == 0, 1, extreme))[:, None]).clip(-8, 7)
-        along, size = np.einsum("gio,gio->go", levels, weighted), np.einsum("gio,gio->go", levels, levels * counts)
+        along = np.einsum("gio,gio->go", levels, weighted)
+        size = np.einsum("gio,gio->go", levels, levels * counts)
         scale = along / np.maximum(size, 1e-30)  # the least-squares scale, which lowers the error by scale * along
-        best, most = np.where(scale * along > most, scale, best), np.maximum(scale * along, most)
+        best = np.where(scale * along > most, scale, best)
+        most = np.maximum(scale * along, most)
     stored = best.T.clip(-65504, 65504).astype(np.float16)
     return np.where(stored == 0, np.float16(6e-8), stored)
 
@@ -42,8 +47,10 @@ def round_and_compensate(weight: np.ndarray, steps: np.ndarray, gram: np.ndarray
     factor = scipy.linalg.cholesky(gram[np.ix_(order[::-1], order[::-1])], lower=True)
     passing = scipy.linalg.lapack.get_lapack_funcs("trtri", [factor])(factor, lower=True)[0][::-1, ::-1]
     passing = (passing / passing.diagonal()[:, None]).astype(np.float32)
-    left, steps = weight.T[order], steps.T[order]
-    levels, errors = np.empty_like(left), np.empty((BATCH, len(weight)), np.float32)
+    left = weight.T[order]
+    steps = steps.T[order]
+    levels = np.empty_like(left)
+    errors = np.empty((BATCH, len(weight)), np.float32)
     for start in range(0, len(left), BATCH):  # errors reach the distant inputs a batch at a time, as one product
         end = min(start + BATCH, len(left))
         for at in range(start, end):

@@ -44,8 +44,11 @@ def quantize(convs: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges], re
 
 def _round_weights(conv: ir.Node, recipe: Recipe, seen: Ranges) -> None:
     """Store the weights as 8-bit integers, and the bias as 32-bit ones on the scale of the integer sums."""
-    add, layer, weight = Builder(conv), layer_of(conv), read(conv.inputs[1])
-    columns, step = weight.reshape(len(weight), -1).T, read(conv.inputs[0].producer().inputs[1])
+    add = Builder(conv)
+    layer = layer_of(conv)
+    weight = read(conv.inputs[1])
+    columns = weight.reshape(len(weight), -1).T
+    step = read(conv.inputs[0].producer().inputs[1])
     bias = sum(map(read, filter(None, conv.inputs[2:])), np.zeros(len(weight), np.float32))
     limit, axis = int8.weight_grid(recipe)
     scale = np.broadcast_to(symmetric(columns, limit, axis)[1].ravel(), len(weight))

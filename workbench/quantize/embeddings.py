@@ -30,7 +30,9 @@ def quantize(nodes: list[ir.Node], width: str) -> None:
     largest = max((node.inputs[0].const_value.size for node in lookups(main_graph(nodes[0].graph))), default=0)
     stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
     for node in nodes:
-        add, (table, ids), layer = Builder(node), node.inputs, layer_of(node)
+        add = Builder(node)
+        (table, ids) = node.inputs
+        layer = layer_of(node)
         columns = table.const_value.shape[1]
         kind = "int8" if width == "int4" and (table.const_value.size < largest or columns % 2) else width
         if table not in stored:

@@ -18,7 +18,8 @@ NO_GRID = np.zeros(0)
 
 
 def histogram(values: np.ndarray, grid: np.ndarray) -> Histogram:
-    low, high = grid.min(initial=values.min()), grid.max(initial=values.max())
+    low = grid.min(initial=values.min())
+    high = grid.max(initial=values.max())
     counts, edges = np.histogram(values, BINS, (float(low), float(high)))
     return Histogram(counts=counts.tolist(), low=edges[0], high=edges[-1], grid=grid.tolist())
 
@@ -27,20 +28,24 @@ def histograms(
     model: ir.Model, folder: Path, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int
 ) -> dict[str, dict[str, Histogram]]:
     """Return each layer's two histograms. Weights are in steps of their scale, which differs by channel or group."""
-    convs, taps = heavy_convolutions(model.graph), tap(model)
+    convs = heavy_convolutions(model.graph)
+    taps = tap(model)
     session = open_session(model, threads, folder)
     passes = [activations(session, taps, batch) for batch in batches[: 1 if convs else None]]
     del session
     outermost = [product for product in candidates(model.graph) if product.graph is model.graph]
-    found, groups = {}, int8.sharing_inputs(outermost) + [[x] for x in convs]
+    found = {}
+    groups = int8.sharing_inputs(outermost) + [[x] for x in convs]
     for group in track(groups, "histograms"):
         seen = ranges.get(layer_of(group[0]))
         factors = None if group[0].op_type == "Conv" else int8.factors_for(group, recipe, seen)
         for layer, product in {layer_of(product): product for product in group}.items():
-            weight, x = read(product.inputs[1]), np.concatenate([each[layer] for each in passes])
+            weight = read(product.inputs[1])
+            x = np.concatenate([each[layer] for each in passes])
             weight = weight.reshape(len(weight), -1).T if product.op_type == "Conv" else weight
             if factors is not None:
-                weight, x = weight / factors[:, None], x * factors
+                weight = weight / factors[:, None]
+                x = x * factors
             bounds = float(x.min()), float(x.max())
             if recipe.quantize == "int8-static" and seen:
                 bounds = seen.bounds(1.0 if factors is None else factors, recipe.calibration_method)

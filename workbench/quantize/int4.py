@@ -28,13 +28,15 @@ def grouped(weight: np.ndarray, size: int = GROUP) -> np.ndarray:
 
 def _stored(product: ir.Node, recipe: Recipe, rounded: Path | None) -> tuple[int, np.ndarray, np.ndarray]:
     """Return the bits of a layer's integers, their bytes, and their scales."""
-    layer, weight = layer_of(product), product.inputs[1]
+    layer = layer_of(product)
+    weight = product.inputs[1]
     if within(layer, recipe.keep_8bit or ()):
         levels, scales = symmetric(grouped(read(weight), WIDE_GROUP), 127, -1)
         return 8, levels.view(np.uint8) ^ 128, to_fp16(scales[..., 0], layer)
     if rounded and (file := rounded / f"{layer}.npz").exists():
         with np.load(file) as found:
-            levels, scales = grouped(found["levels"].T), found["scales"]
+            levels = grouped(found["levels"].T)
+            scales = found["scales"]
         levels = (levels + 8).view(np.uint8)
     else:
         levels, scales = four_bits(grouped(read(weight)))

@@ -75,8 +75,10 @@ Rounded = tuple[np.ndarray | None, dict[ir.Value, tuple[np.ndarray, np.ndarray, 
 
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
     def round_group(group: list[ir.Node]) -> Rounded:
-        seen, weights = ranges.get(layer_of(group[0])), {}
-        gain = 1 if (factors := factors_for(group, recipe, seen)) is None else factors
+        seen = ranges.get(layer_of(group[0]))
+        weights = {}
+        factors = factors_for(group, recipe, seen)
+        gain = 1 if factors is None else factors
         for weight in dict.fromkeys(product.inputs[1] for product in group):
             scaled = read(weight) if factors is None else read(weight) / factors[:, None]
             integers, scale = rounded(scaled, recipe)

@@ -46,7 +46,8 @@ class PackedLinear(Int8Linear):
         super().__init__(integers[:0], scale[:0], bias, factors)
         self.register_buffer("extremes", torch.linspace(-1, 1, len(integers))[None])
         choose_engine()
-        scales, zeros = torch.tensor(scale).double(), torch.zeros(len(scale), dtype=torch.long)
+        scales = torch.tensor(scale).double()
+        zeros = torch.zeros(len(scale), dtype=torch.long)
         self.packed = LinearPackedParams()
         weight = torch._make_per_channel_quantized_tensor(torch.tensor(integers).T.contiguous(), scales, zeros, 0)
         self.packed.set_weight_bias(weight, None)
@@ -124,7 +125,8 @@ def rounded(
     """Return an inputs-by-outputs weight's integers, output scales, corrected bias and any smoothing factors."""
     factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if seen and recipe.smooth else None
     gain = np.ones(len(weight), np.float32) if factors is None else factors
-    integers, scale = int8.rounded(scaled := weight / gain[:, None], recipe)
+    scaled = weight / gain[:, None]
+    integers, scale = int8.rounded(scaled, recipe)
     if seen and recipe.smooth:
         bias = bias + (seen.mean * gain) @ (scaled - integers * scale)
     return integers, np.broadcast_to(scale.ravel(), bias.shape).copy(), bias, factors

@@ -22,7 +22,8 @@ SCHEMES = {
 }
 MIN_OUTPUTS = 16
 """A layer with fewer outputs is a classifier's last: it weighs nothing, and its error goes straight to the answer."""
-WORTH_A_NOTE, WORTH_A_WARNING = 0.05, 0.2
+WORTH_A_NOTE = 0.05
+WORTH_A_WARNING = 0.2
 """The shares of a file's weights from which those that were left in float are reported."""
 
 
@@ -34,7 +35,8 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], rounded
     def chosen(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if not within(layer_of(node), recipe.keep_float)]
 
-    products, tables = chosen(candidates(model.graph)), chosen(embeddings.lookups(model.graph))
+    products = chosen(candidates(model.graph))
+    tables = chosen(embeddings.lookups(model.graph))
     # A table that is to stay wider than its head keeps a copy of its own.
     wider = ("fp32",) if recipe.quantize == "fp16" else ("fp32", "fp16")
     shared = {
@@ -92,13 +94,15 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
     spared = {*weight_products(model.graph), *embeddings.lookups(model.graph)}  # by the recipe, or as a small head
     left: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for value in _weights(model):
-        tensor, users = value.const_value, [x for x in value.consumers() if x.op_type not in INTEGER_PRODUCTS]
+        tensor = value.const_value
+        users = [x for x in value.consumers() if x.op_type not in INTEGER_PRODUCTS]
         users = [node for node in users if node not in spared and not within(layer_of(node), recipe.keep_float)]
         if users and value in given and tensor.dtype in floats and len(tensor.shape) > 1:
             left[users[0].op_type].append((tensor.nbytes, users[0].name))
     sizes = {op_type: sum(size for size, _ in weights) for op_type, weights in left.items()}
     total = max(1, sum(value.const_value.nbytes for value in _weights(model)))
-    if (share := sum(sizes.values()) / total) < WORTH_A_NOTE:
+    share = sum(sizes.values()) / total
+    if share < WORTH_A_NOTE:
         return []
     order = sorted(sizes, key=sizes.__getitem__, reverse=True)
     parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)

@@ -28,7 +28,8 @@ def sensitivity(
     model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], batches: list[Batch], threads: int, scratch: Path
 ) -> dict[str, float]:
     """Return, for each layer, the root mean square change of the output, in percent of the output's own."""
-    products, tables = candidates(model.graph), lookups(model.graph)
+    products = candidates(model.graph)
+    tables = lookups(model.graph)
     convs = heavy_convolutions(model.graph) if recipe.quantize in ("int8-static", "fp16") else []
     layers = list(dict.fromkeys(map(layer_of, tables + convs + products)))
     switch = ir.val(SWITCH, ir.DataType.INT64, [])
@@ -60,7 +61,8 @@ def _centred(output: np.ndarray) -> np.ndarray:
 
 def _twin(node: ir.Node, switch: ir.Value, index: int) -> ir.Node:
     found = bias_of(node) if node.op_type == "MatMul" else None
-    add, end = Builder(node), (found[0] if found else node).outputs[0]
+    add = Builder(node)
+    end = (found[0] if found else node).outputs[0]
     copy = add(node.op_type, *node.inputs, **node.attributes)
     twin = add("Add", copy, found[1]) if found else copy
     chosen = add("Where", add("Equal", switch, np.int64(index)), twin, twin)

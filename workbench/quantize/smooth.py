@@ -33,7 +33,8 @@ def choose_factors(weight: np.ndarray, ranges: Ranges, limit: int, axis: int | N
     peaks = np.maximum(-ranges.low, ranges.high).max(axis=0)
     # A channel that was quiet in calibration may not stay so: never amplify it past the typical one.
     peaks = np.maximum(peaks, np.median(peaks) + TINY)
-    rows = (sizes := np.abs(weight)).max(axis=1)
+    sizes = np.abs(weight)
+    rows = sizes.max(axis=1)
     rows = np.maximum(rows, 0.1 * rows.mean() + TINY)
     candidates = [np.ones_like(peaks)] + [rows ** (1 - strength) / peaks**strength for strength in STRENGTHS]
     errors = [expected_error(sizes, ranges, factors, limit, axis) for factors in candidates]

@@ -31,7 +31,8 @@ def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
         stored = add.main_graph.initializers
         names = ("weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
         int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
-        if groups := stored.get(f"{layer_of(head)}.weight.groups4") or stored.get(f"{layer_of(head)}.weight.groups8"):
+        groups = stored.get(f"{layer_of(head)}.weight.groups4") or stored.get(f"{layer_of(head)}.weight.groups8")
+        if groups:
             replace(node.outputs[0], _from_groups(add, groups, scale, ids, node.inputs[0].const_value.shape[1]))
             continue
         weight = int8 or fp16 or head.inputs[1]
@@ -39,7 +40,8 @@ def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
             tables[weight] = add("Transpose", weight, perm=[1, 0])
         rows = add("Cast", add("Gather", tables[weight], ids), to=ir.DataType.FLOAT)
         if weight is int8:
-            if zero := read(zero_point):
+            zero = read(zero_point)
+            if zero:
                 rows = add("Sub", rows, np.float32(zero))
             rows = add("Mul", rows, add("Gather", add("Reshape", scale, [-1, 1]), ids) if read(scale).ndim else scale)
             rows = add("Mul", rows, smoothing) if smoothing else rows
@@ -51,8 +53,11 @@ def _from_groups(add: Builder, groups: ir.Value, scales: ir.Value, ids: ir.Value
     """Return the words' rows of a head that is stored for MatMulNBits, which holds each word's weights together."""
     levels, steps = (add("Cast", add("Gather", x, ids), to=ir.DataType.FLOAT) for x in (groups, scales))
     flat = add("Concat", add("Shape", ids), [-1], axis=0)
-    levels, steps, zero = add("Unsqueeze", levels, [-1]), add("Unsqueeze", steps, [-2, -1]), np.float32(128)
+    levels = add("Unsqueeze", levels, [-1])
+    steps = add("Unsqueeze", steps, [-2, -1])
+    zero = np.float32(128)
     if groups.name.endswith("4"):  # each byte holds two neighbours, with the first in its low half
         high = add("Floor", add("Mul", levels, np.float32(1 / 16)))
-        levels, zero = add("Concat", add("Sub", levels, add("Mul", high, np.float32(16))), high, axis=-1), np.float32(8)
+        levels = add("Concat", add("Sub", levels, add("Mul", high, np.float32(16))), high, axis=-1)
+        zero = np.float32(8)
     return add("Slice", add("Reshape", add("Mul", add("Sub", levels, zero), steps), flat), [0], [width], [-1])

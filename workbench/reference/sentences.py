@@ -63,7 +63,8 @@ class SentenceModel:
 
         ids = ids_of(text, pair or "")[:limit]
         if len(ids) == limit:
-            short, longer = ids_of("0", "0"), ids_of("1 2 3 4", "1 2 3 4")
+            short = ids_of("0", "0")
+            longer = ids_of("1 2 3 4", "1 2 3 4")
             for back in range(1, min(len(short), limit) + 1):
                 if short[-back] != longer[-back]:
                     break

@@ -12,7 +12,8 @@ TARGETS: dict[str, Target] = {target.name: target for target in (Onnx(), TorchSc
 
 def refusal(recipe: Recipe) -> str | None:
     """Return why the recipe's target cannot carry it out, or None."""
-    if (target := TARGETS.get(recipe.target)) is None:
+    target = TARGETS.get(recipe.target)
+    if target is None:
         return f"target={recipe.target!r} cannot work. It should be {' or '.join(map(repr, TARGETS))}."
     for field, value in (("quantize", recipe.quantize), ("embeddings", recipe.embeddings)):
         if not target.takes(value):

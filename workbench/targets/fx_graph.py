@@ -33,7 +33,9 @@ def write_outline(
         kind = onnx.helper.np_dtype_to_tensor_dtype(torch.empty(0, dtype=value.dtype).numpy().dtype)
         return onnx.helper.make_tensor_value_info(node.name, kind, [x if type(x) is int else None for x in value.shape])
 
-    nodes, constants, computed = [], {}, {*steps, *inputs}
+    nodes = []
+    constants = {}
+    computed = {*steps, *inputs}
     for step in steps:
         sources = [source.name for source in step.all_input_nodes]
         nodes.append(onnx.helper.make_node(operator(step).partition(".")[0], sources, [step.name], step.name))
@@ -43,6 +45,7 @@ def write_outline(
         for source in filter(is_tensor, set(step.all_input_nodes) - computed):
             kind = described(source).type.tensor_type.elem_type
             constants[source] = onnx.TensorProto(name=source.name, dims=source.meta["val"].shape, data_type=kind)
-    between, ends = map(described, filter(is_tensor, steps)), (list(map(described, inputs)), [described(output)])
+    between = map(described, filter(is_tensor, steps))
+    ends = (list(map(described, inputs)), [described(output)])
     graph = onnx.helper.make_graph(nodes, "torch.export", *ends, list(constants.values()), value_info=list(between))
     path.write_bytes(onnx.helper.make_model(graph).SerializeToString())

@@ -60,7 +60,8 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
         name = PooledRegression.name
     if name == Classification.name and TASKS[SetFitClassification.name].can_score(config):
         name = SetFitClassification.name
-    for task in (possible := [task for task in TASKS.values() if task.takes(config)]):
+    possible = [task for task in TASKS.values() if task.takes(config)]
+    for task in possible:
         if (task.name == name if name else task.recognises(config)) and task.can_score(config):
             if not name:
                 _require_steps_followed(config, model, task)

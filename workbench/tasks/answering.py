@@ -30,7 +30,8 @@ def words(answer: str) -> list[str]:
 
 
 def overlap(answer: str, right: str) -> float:
-    ours, theirs = Counter(words(answer)), Counter(words(right))
+    ours = Counter(words(answer))
+    theirs = Counter(words(right))
     return 2 * (ours & theirs).total() / (ours + theirs).total() if ours or theirs else 1.0
 
 
@@ -59,19 +60,26 @@ def joined(windows: list[np.ndarray]) -> np.ndarray:
 
 def by_context(outputs: OutputPairs) -> OutputPairs:
     """Yield one pair of outputs for each context, however many windows it was read in."""
-    our_windows, their_windows = [], []
+    our_windows = []
+    their_windows = []
     for ours, theirs in outputs:
         our_windows.append(ours)
         their_windows.append(theirs)
         if tuple(theirs[0, 2:]) != CONTINUED:
             yield joined(our_windows), joined(their_windows)
-            our_windows, their_windows = [], []
+            our_windows = []
+            their_windows = []
 
 
 class Answering(TextTask):
-    name, aliases = "question-answering", ("qa", "squad")
-    auto_class, heads, output = "AutoModelForQuestionAnswering", ("ForQuestionAnswering",), "span_logits"
-    sample, prompts, label_column = "questions-{}.jsonl", ("Question", "Context"), r"(gold)?(answer|label)(s|text)?"
+    name = "question-answering"
+    aliases = ("qa", "squad")
+    auto_class = "AutoModelForQuestionAnswering"
+    heads = ("ForQuestionAnswering",)
+    output = "span_logits"
+    sample = "questions-{}.jsonl"
+    prompts = ("Question", "Context")
+    label_column = r"(gold)?(answer|label)(s|text)?"
     example = ("When does the ferry leave?", "The ferry leaves the north pier at half past six, weather permitting.")
     needs_pair = long_pair = long_labels = True
 
@@ -120,12 +128,14 @@ class Answering(TextTask):
         may_abstain = not all(examples.labels or ())
 
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
-            context, right = (examples.pairs or examples.texts)[index], examples.labels and examples.labels[index]
+            context = (examples.pairs or examples.texts)[index]
+            right = examples.labels and examples.labels[index]
             answer, original = (next(iter(spans(tokens, context, may_abstain))) for tokens in (ours, theirs))
             gold = right or [""]
             f1 = [max(overlap(x, y) for y in gold) for x in (answer, original)]
             exact = [any(words(x) == words(y) for y in gold) for x in (answer, original)]
-            same, label = words(answer) == words(original), right[0] if right else None
+            same = words(answer) == words(original)
+            label = right[0] if right else None
             change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
             divergence = hellinger(ours[:, :2].T, theirs[:, :2].T)
             return RowScore((f1[0], 1, exact[0]), (f1[1], 1, exact[1]), same, 1, divergence, None if same else change)

@@ -14,7 +14,8 @@ from workbench.tasks.probing import probe_lengths, turning_points
 from workbench.tasks.tokens import second_half
 
 FILE = "arrays.npz"
-ABOUT, PROBES = "*", "**"
+ABOUT = "*"
+PROBES = "**"
 """No input can have these names."""
 USUAL_LENGTH = 520
 """How far a model is probed that states no limit: a little past the commonest one."""
@@ -43,7 +44,8 @@ class Arrays(Inputs):
 
         def takes(*shape: int) -> bool:
             try:
-                return shape_of(batch := arrays._resized(*shape)) == shape and run(batch) is not None
+                batch = arrays._resized(*shape)
+                return shape_of(batch) == shape and run(batch) is not None
             except Exception:
                 return False
 
@@ -81,7 +83,8 @@ class Arrays(Inputs):
         return shape_of(self.given)[0], length or self.lengths[0]
 
     def pinned(self, fixed: FixedShape, /) -> "Arrays":
-        (batch_size, length, buckets), shape = fixed, shape_of(self.given)
+        (batch_size, length, buckets) = fixed
+        shape = shape_of(self.given)
         if buckets and not self.free_length:
             return self.pinned(FixedShape(batch_size, next((n for n in buckets if n != shape[1]), None)))
         if buckets:
@@ -130,7 +133,8 @@ class Arrays(Inputs):
         rows, length = shape_of(self.given)
         rows = len(lengths) if self.free_batch else rows
         length = self._nearest_length(max(lengths)) if self.free_length else length
-        batch, rng = self._resized(rows, length), np.random.default_rng(list(lengths))
+        batch = self._resized(rows, length)
+        rng = np.random.default_rng(list(lengths))
         real = np.arange(length) < np.resize([*lengths[: rows - 1], length], rows)[:, None]
         for name, array in batch.items():
             if name == "attention_mask" and array.shape == real.shape:
@@ -154,7 +158,8 @@ class Arrays(Inputs):
 
     def _axes(self, name: str) -> dict[int, str]:
         """Return an input's batch and length axes: those that are as long as the first input's."""
-        array, (rows, length) = self.given[name], shape_of(self.given)
+        array = self.given[name]
+        (rows, length) = shape_of(self.given)
         last = array.ndim if "mask" in name else min(2, array.ndim)
         axes = {axis: "length" for axis in range(1, last) if array.shape[axis] == length}
         return ({0: "batch"} if array.shape[:1] == (rows,) else {}) | axes

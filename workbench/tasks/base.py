@@ -35,7 +35,8 @@ class ModelFiles:
     """The config and the tokenizer that go with an export."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.config = folder, saved_config(folder)
+        self.folder = folder
+        self.config = saved_config(folder)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -103,7 +104,8 @@ class Task(ABC):
     example = ("The plot is thin, but the cast makes it sing.", "")
     shares = True
     """Whether `describe` gives shares from 0 to 1."""
-    text_column, label_column = "", ""
+    text_column = ""
+    label_column = ""
     """Patterns for a header's cells, in lower case and letters only."""
     needs_pair = long_pair = long_labels = False
 

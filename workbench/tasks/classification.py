@@ -15,7 +15,8 @@ from workbench.tasks.text import TextTask
 
 def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
     classes = np.union1d(answers, labels)
-    found, true = answers == classes[:, None], labels == classes[:, None]
+    found = answers == classes[:, None]
+    true = labels == classes[:, None]
     return 100 * float(np.mean(2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))))
 
 
@@ -34,7 +35,8 @@ def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[F
     confusion = np.zeros((len(names), len(names)))
     np.add.at(confusion, (labels, answers), 1)
     rows, best = linear_sum_assignment(confusion, maximize=True)
-    now, then = confusion.trace() / len(labels), confusion[rows, best].sum() / len(labels)
+    now = confusion.trace() / len(labels)
+    then = confusion[rows, best].sum() / len(labels)
     if then - now < max(0.2, 2 / len(labels) ** 0.5):
         return []
     moves = ", ".join(f"{names[old]} as {names[new]}" for old, new in enumerate(best) if old != new and old in labels)
@@ -72,14 +74,18 @@ class Classifier(Task):
             return summarise((_score_label_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
         compared = np.array([(ours.argmax(), theirs.argmax(), hellinger(ours, theirs)) for ours, theirs in outputs])
         answers, originals = compared[:, :2].astype(int).T
-        changed, rows, labels = np.flatnonzero(answers != originals), len(answers), examples.labels
+        changed = np.flatnonzero(answers != originals)
+        rows = len(answers)
+        labels = examples.labels
         figures: dict[str, Any] = {"agreement": 100 - 100 * len(changed) / rows, "divergence": compared[:, 2].mean()}
         if labels is None:
             figures |= {"metric": "agreement", "value": None, "baseline": None, "drop": 100 * len(changed) / rows}
             figures["interval"] = share_interval(len(changed), rows)
         else:
-            right, was_right = answers == labels, originals == labels
-            lost, gained = int((was_right & ~right).sum()), int((right & ~was_right).sum())
+            right = answers == labels
+            was_right = originals == labels
+            lost = int((was_right & ~right).sum())
+            gained = int((right & ~was_right).sum())
             figures |= {"metric": "accuracy", "value": 100 * right.mean(), "baseline": 100 * was_right.mean()}
             figures |= {"drop": 100 * (lost - gained) / rows, "interval": paired_interval(lost, gained, rows)}
             figures["others"] = {"macro F1": [macro_f1(each, np.array(labels)) for each in (answers, originals)]}
@@ -87,7 +93,9 @@ class Classifier(Task):
         figures["chance"] = [chance(each, truth, len(names)) for each in (answers, originals)]
         changes = []
         for i in changed[:MAX_CHANGES]:
-            label, original, answer = names[labels[i]] if labels else None, names[originals[i]], names[answers[i]]
+            label = names[labels[i]] if labels else None
+            original = names[originals[i]]
+            answer = names[answers[i]]
             changes.append(Change(text=examples.shown(i), label=label, original=original, answer=answer))
         findings = swapped(originals, np.array(labels), names) if labels and rows >= 3 * len(set(labels)) else []
         return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
@@ -113,7 +121,8 @@ class Classification(Classifier, TextTask):
     auto_class = "AutoModelForSequenceClassification"
     heads: tuple[str, ...] = ("ForSequenceClassification",)
     safe_sparsity = {"structured": 0.5, "magnitude": 0.3, "block": 0.3}
-    prompts, sample_labels = ("Text", "Second text"), frozenset({"positive", "negative"})
+    prompts = ("Text", "Second text")
+    sample_labels = frozenset({"positive", "negative"})
 
 
 def _score_label_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:

@@ -7,7 +7,8 @@ from workbench.core import Examples, Query
 
 MIN_DOCUMENTS = 30
 """Among fewer, nearly every document is in every top ten."""
-MADE_UP_QUERIES, QUERY_WORDS = 300, 12
+MADE_UP_QUERIES = 300
+QUERY_WORDS = 12
 CANDIDATES = 20
 
 
@@ -36,7 +37,8 @@ def with_candidates(examples: Examples) -> Examples:
         found = bm25s.tokenize(texts, return_ids=False, show_progress=False)
         return [each or [""] for each in found]
 
-    ids, index = examples.ids or [], bm25s.BM25()
+    ids = examples.ids or []
+    index = bm25s.BM25()
     index.index(words(examples.texts), show_progress=False)
     queries = []
     for query, asked in zip(examples.queries, words([x.text for x in examples.queries]), strict=True):
@@ -60,7 +62,10 @@ def sampled(examples: Examples, queries: Sequence[Query], limit: int) -> Example
     """
     if len(examples.texts) <= limit:
         return examples.model_copy(update={"queries": list(queries)})
-    rng, ids, needed, kept = random.Random(0), examples.ids or [], set[str](), list[Query]()
+    rng = random.Random(0)
+    ids = examples.ids or []
+    needed = set[str]()
+    kept = list[Query]()
     for query in rng.sample(queries, len(queries)):
         needs = {*query.judged, *query.candidates}
         if not kept or len(needed) + len(needs - needed) <= limit / 2:

@@ -33,14 +33,16 @@ def read_config(folder: Path) -> Config:
     try:
         if (folder / "adapter_config.json").exists():
             adapter = _read(folder / "adapter_config.json")
-            base, kind = adapter.get("base_model_name_or_path") or "its base model", adapter.get("task_type")
+            base = adapter.get("base_model_name_or_path") or "its base model"
+            kind = adapter.get("task_type")
             raise WorkbenchError(MERGE.format(base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
         config = dict(_read(folder / "config.json"))
         if {"architecture", "pretrained_cfg"} <= config.keys():
             return timm.as_transformers(config)
         if (folder / "modules.json").exists():
             config[POOLING] = [_read_pooling_step(folder, module) for module in _read(folder / "modules.json")]
-            if (file := folder / "config_sentence_transformers.json").exists():
+            file = folder / "config_sentence_transformers.json"
+            if file.exists():
                 stated = _read(file)
                 prompt = (stated.get("prompts") or {}).get(stated.get("default_prompt_name"))
                 encoder_step(config).update(prompt=prompt, truncate_dim=stated.get("truncate_dim"), stated=stated)
@@ -54,11 +56,13 @@ def read_config(folder: Path) -> Config:
 
 
 def _read_pooling_step(folder: Path, module: dict[str, Any]) -> dict[str, Any]:
-    kind, place = module["type"].rpartition(".")[2], folder / module["path"]
+    kind = module["type"].rpartition(".")[2]
+    place = folder / module["path"]
     file = place / "config.json"
     if kind == "Transformer":  # early releases named the file for the family, as in sentence_roberta_config.json
         file = min(place.glob("sentence_*_config.json"), default=place / "sentence_bert_config.json")
-    file = flat if (flat := folder / flat_name(module["path"], file.name)).exists() else file  # as a run keeps it
+    flat = folder / flat_name(module["path"], file.name)
+    file = flat if flat.exists() else file  # as a run keeps it
     settings = _read(file) if file.exists() or kind in ("Pooling", "Dense") else {}
     return settings | {"kind": kind, "type": module["type"], "path": module["path"]}
 

@@ -23,9 +23,13 @@ MAX_SEARCHED_PAIRS = 1000
 
 
 class Embeddings(Ranking):
-    name, aliases = "embeddings", ("embedding", "sentence-similarity", "sentence-embeddings", "sentence-transformers")
-    auto_class, output, also_gives = "AutoModel", "sentence_embedding", ("last_hidden_state",)
-    example, sample_labels = ("A dog chases a ball.", "A puppy is playing fetch."), frozenset({"positive"})
+    name = "embeddings"
+    aliases = ("embedding", "sentence-similarity", "sentence-embeddings", "sentence-transformers")
+    auto_class = "AutoModel"
+    output = "sentence_embedding"
+    also_gives = ("last_hidden_state",)
+    example = ("A dog chases a ball.", "A puppy is playing fetch.")
+    sample_labels = frozenset({"positive"})
     tolerance = 2.0
 
     def recognises(self, config: Config) -> bool:
@@ -93,7 +97,8 @@ class Embeddings(Ranking):
 
         def score_row(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
             first_pairs.extend([rows] * (len(rows) == 2 and index < MAX_SEARCHED_PAIRS))
-            alike, label = np.mean([cosine(*row) for row in rows]), examples.labels[index] if examples.labels else 0
+            alike = np.mean([cosine(*row) for row in rows])
+            label = examples.labels[index] if examples.labels else 0
             ours, theirs = ((cosine(rows[0][side], rows[-1][side]), label) for side in (0, 1))
             return RowScore(ours, theirs, float(alike), 1, float(100 - 100 * alike))
 
@@ -131,7 +136,8 @@ def as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[
     """Let the first texts search the second ones. Pairs can keep their order in a model that finds other documents."""
     if len(pairs) < collection.MIN_DOCUMENTS:
         return {}, []
-    outputs, ids = [pair[side] for side in (0, 1) for pair in pairs], list(map(str, range(len(pairs))))
+    outputs = [pair[side] for side in (0, 1) for pair in pairs]
+    ids = list(map(str, range(len(pairs))))
     found = retrieval.search(outputs, [Query(text="")] * len(pairs), ids, True)
     kept = 100 * float(np.mean([retrieval.overlap(x.ours, x.theirs) for x in found]))
     message = f"In a search, this run keeps only {kept:.0f}% of the original's first ten results."

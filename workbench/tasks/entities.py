@@ -53,11 +53,16 @@ def by_word(tokens: np.ndarray, text: str, pattern: str) -> tuple[list[tuple[int
 
 
 class Entities(TextTask):
-    name, aliases = "token-classification", ("ner", "named-entity-recognition")
-    auto_class, heads = "AutoModelForTokenClassification", ("ForTokenClassification",)
-    sample, example = "entities-{}.jsonl", ("Marie Curie moved from Warsaw to study at the Sorbonne.", "")
+    name = "token-classification"
+    aliases = ("ner", "named-entity-recognition")
+    auto_class = "AutoModelForTokenClassification"
+    heads = ("ForTokenClassification",)
+    sample = "entities-{}.jsonl"
+    example = ("Marie Curie moved from Warsaw to study at the Sorbonne.", "")
     sample_labels = frozenset({"o", *(f"{x}-{kind}" for x in "bi" for kind in ("per", "loc", "org", "misc"))})
-    text_column, label_column, long_labels = "tokens|words", "(ner|entity)(tags?|labels?)?|tags|labels?", True
+    text_column = "tokens|words"
+    label_column = "(ner|entity)(tags?|labels?)?|tags|labels?"
+    long_labels = True
 
     def label_names(self, config: Config) -> list[str]:
         return label_names(config)
@@ -95,7 +100,8 @@ class Entities(TextTask):
         names = label_names(files.config)
 
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
-            text, right = examples.texts[index], entities(examples.labels[index] if examples.labels else (), names)
+            text = examples.texts[index]
+            right = entities(examples.labels[index] if examples.labels else (), names)
             (places, a), (_, b) = (by_word(x, text, r"\S+" if examples.labels else WORD) for x in (ours, theirs))
             found, original = (entities([names[tag] for tag in logits.argmax(-1)], names) for logits in (a, b))
 
@@ -105,20 +111,24 @@ class Entities(TextTask):
             label = listed(right) if examples.labels else None
             change = Change(text=text[:1000], label=label, original=listed(original), answer=listed(found))
             figures = [(2 * len(x & y), len(x) + len(y)) for x, y in ((found, right), (original, right))]
-            same, far = (2 * len(found & original), len(found) + len(original)), hellinger(a, b) if places else 0
+            same = (2 * len(found & original), len(found) + len(original))
+            far = hellinger(a, b) if places else 0
             return RowScore(figures[0], figures[1], *same, far, change if found != original else None)
 
         marks = (score_row(index, *pair) for index, pair in enumerate(outputs))
         scored = summarise(marks, {"entity F1": share} if examples.labels else {})
-        if (baseline := scored.quality.baseline) is None or baseline > 30:
+        baseline = scored.quality.baseline
+        if baseline is None or baseline > 30:
             return scored
         message = f"The original's entity F1 is only {baseline:.0f}. Your tags' ids may not be in the model's order."
         fix = f"Give the tags by name. The model's order is {', '.join(names[:20])}."
         return scored._replace(findings=[Finding.warning("labels-swapped", message, fix)])
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        (places, logits), names = by_word(rows[0], asked.texts[0], WORD), label_names(files.config)
-        found, confidence = entities([names[tag] for tag in logits.argmax(-1)], names), softmax(logits).max(-1)
+        (places, logits) = by_word(rows[0], asked.texts[0], WORD)
+        names = label_names(files.config)
+        found = entities([names[tag] for tag in logits.argmax(-1)], names)
+        confidence = softmax(logits).max(-1)
         return {
             _entity_text(x, places, asked.texts[0]): float(confidence[x[0] : x[1] + 1].mean()) for x in sorted(found)
         }

@@ -97,9 +97,11 @@ class Inputs(ABC):
 
         They are the example, its shape with other contents, one axis changed at a time, and shapes far from it.
         """
-        rows, length = shape_of(example := self.example())
+        example = self.example()
+        rows, length = shape_of(example)
         other_contents = [length // 2 + 1] * (rows - 1) + [length]
-        other_rows, longer = [length] * (1 if rows > 1 else 3), [length + length // 3 + 5] * rows
+        other_rows = [length] * (1 if rows > 1 else 3)
+        longer = [length + length // 3 + 5] * rows
         batches = [
             example,
             *map(self.shaped, (other_contents, other_rows, longer, *FAR_SHAPES)),
@@ -152,7 +154,8 @@ class Inputs(ABC):
 
     def in_order(self, size: int) -> list[range]:
         """Return the examples' numbers in groups of this size."""
-        size, count = self.batch_size or size, len(self.lengths)
+        size = self.batch_size or size
+        count = len(self.lengths)
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def by_length(self, amount: int = 512) -> list[list[int]]:
@@ -174,9 +177,11 @@ class Inputs(ABC):
         groups: list[list[int]] = []
         filling: dict[tuple[int, int], list[int]] = {}
         for index, (length, end) in enumerate(zip(self.lengths, np.cumsum(self.lengths), strict=True)):
-            group = filling.get(key := (end // STRETCH, length))
+            key = (end // STRETCH, length)
+            group = filling.get(key)
             if group is None or (len(group) + 1) * (self.length or length) > amount:
-                groups.append(group := [])
+                group = []
+                groups.append(group)
             filling[key] = group
             group.append(index)
         return groups

@@ -43,7 +43,8 @@ def _key(label: str) -> str:
 
 def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, int | None]:
     """Return each value's class id or None. Numbers count as label names if they all are, and otherwise as ids."""
-    by_name, by_id = {_key(name): index for index, name in enumerate(names)}, {str(i): i for i in range(len(names))}
+    by_name = {_key(name): index for index, name in enumerate(names)}
+    by_id = {str(i): i for i in range(len(names))}
     given = {_key(value): target and _key(target) for value, target in mapping.items()}
     keys = {value: _key(value) for value in dict.fromkeys(values)}
     numbers = {x for x in (*keys.values(), *given) if NUMBER.fullmatch(x) and (x != "-1" or given.get(x, x))}
@@ -117,7 +118,8 @@ def _suggestions(keys: list[str], names: Sequence[str], found: Mapping[str, int 
 
 def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> list[int]:
     found = lookup(values, names, mapping)
-    if unknown := [value for value, index in found.items() if index is None]:
+    unknown = [value for value, index in found.items() if index is None]
+    if unknown:
         unknown.sort(key=lambda value: _key(value) in map(str, range(len(names))))  # name one that is no id
         offered = offer([*values, *mapping], names, mapping)
         # The middle of a scale is rightly left out, but a word that is merely unknown is not.

@@ -20,7 +20,8 @@ from workbench.tasks.tokens import KEY
 MASKED = 0.15
 SHOWN = 20
 DRAWS = 64
-DRAWN_IDS, DRAWN_LOGS = slice(3, 3 + DRAWS), slice(3 + DRAWS, None)
+DRAWN_IDS = slice(3, 3 + DRAWS)
+DRAWN_LOGS = slice(3 + DRAWS, None)
 
 
 def perplexity(rows: np.ndarray) -> float:
@@ -38,7 +39,10 @@ KL = {"KL divergence": lambda rows: max(0.0, float(rows[:, 3].sum() / max(rows[:
 class Language(TextTask):
     """A token's key is the id that should be predicted there, or -1."""
 
-    answers_per_row, longest, most_rows, tolerance = 10, 1024, 1000, 2.0
+    answers_per_row = 10
+    longest = 1024
+    most_rows = 1000
+    tolerance = 2.0
     safe_sparsity = {"structured": 0.02, "magnitude": 0.1, "block": 0.02}
     metrics: Any
 
@@ -61,12 +65,14 @@ class Language(TextTask):
         logits = output[asked]
         logits -= logits.max(-1, keepdims=True)
         odds = np.exp(logits)
-        total, places = odds.sum(-1, keepdims=True), np.arange(len(asked))
+        total = odds.sum(-1, keepdims=True)
+        places = np.arange(len(asked))
         if drawn is None:  # evenly spaced along the cumulative probability, from a seeded start
             spots = (np.arange(DRAWS) + np.random.default_rng(key[asked]).random((len(asked), 1))) / DRAWS
             rows = ((row.cumsum(dtype=float), x) for row, x in zip(odds, spots, strict=True))
             drawn = np.array([sums.searchsorted(x * sums[-1]) for sums, x in rows], int).reshape(-1, DRAWS)
-        drawn, logs = drawn[: len(asked)], np.log(total)
+        drawn = drawn[: len(asked)]
+        logs = np.log(total)
         first = [logits.argmax(-1), key[asked], logs[:, 0] - logits[places, key[asked]]]
         return np.column_stack([*first, drawn, logits[places[:, None], drawn] - logs]).astype(np.float32)
 
@@ -75,15 +81,20 @@ class Language(TextTask):
 
     def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
         """Return a wrong token, with the loss of an even guess."""
-        guess, even = theirs.copy(), np.log(files.config["vocab_size"])
-        guess[:, 0], guess[:, 2], guess[:, DRAWN_LOGS] = -1, even, -even
+        guess = theirs.copy()
+        even = np.log(files.config["vocab_size"])
+        guess[:, 0] = -1
+        guess[:, 2] = even
+        guess[:, DRAWN_LOGS] = -even
         return guess
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
-            ours, theirs = ours.astype(float), theirs.astype(float)
+            ours = ours.astype(float)
+            theirs = theirs.astype(float)
             figures = [((x[:, 0] == x[:, 1]).sum(), len(x), x[:, 2].sum(), _kl(x, theirs)) for x in (ours, theirs)]
-            differ, change = np.flatnonzero(ours[:, 0] != theirs[:, 0]), None
+            differ = np.flatnonzero(ours[:, 0] != theirs[:, 0])
+            change = None
             if len(differ):
                 columns = ours[:, 1], theirs[:, 0], ours[:, 0]
                 right, before, after = (", ".join(map(files.word, ids[differ[:5]])) for ids in columns)
@@ -95,7 +106,8 @@ class Language(TextTask):
         return summarise((score_row(index, *pair) for index, pair in enumerate(outputs)), self.metrics | KL)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        shares, ids = softmax(rows[0]), np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
+        shares = softmax(rows[0])
+        ids = np.union1d(*(np.argsort(-x[0])[:SHOWN] for x in (rows, original)))
         return {files.word(token): float(shares[token]) for token in sorted(ids, key=shares.__getitem__)}
 
     def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
@@ -108,24 +120,30 @@ class Language(TextTask):
 
 
 class FillMask(Language):
-    name, aliases = "fill-mask", ("masked-lm", "mlm")
-    auto_class, heads = "AutoModelForMaskedLM", ("ForMaskedLM",)
-    prompts, example = ("Text with a [MASK]", ""), ("The soup needs a little more [MASK].", "")
+    name = "fill-mask"
+    aliases = ("masked-lm", "mlm")
+    auto_class = "AutoModelForMaskedLM"
+    heads = ("ForMaskedLM",)
+    prompts = ("Text with a [MASK]", "")
+    example = ("The soup needs a little more [MASK].", "")
     metrics = {"masked accuracy": share}
     changes_text = True
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         """Tokenize the texts. One with no mask gets some, at random places that are seeded by the text."""
         texts = [re.sub(r"(?i)\[mask\]|<mask>", lambda _: tokenizer.mask_token, text) for text in examples.texts]
-        encoded, special = super().tokenize(tokenizer, Examples(texts=texts), limit), set(tokenizer.all_special_ids)
+        encoded = super().tokenize(tokenizer, Examples(texts=texts), limit)
+        special = set(tokenizer.all_special_ids)
         encoded[KEY] = []
         for text, ids in zip(texts, encoded["input_ids"], strict=True):
             places = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
             words = [place for place, token in enumerate(ids) if token not in special]
-            rng, key = np.random.default_rng(crc32(text.encode())), np.full(len(ids), -1)
+            rng = np.random.default_rng(crc32(text.encode()))
+            key = np.full(len(ids), -1)
             key[places] = -2  # asked, with no right answer known
             for place in () if places else rng.permutation(words)[: max(1, round(MASKED * len(words)))]:
-                key[place], ids[place] = ids[place], tokenizer.mask_token_id
+                key[place] = ids[place]
+                ids[place] = tokenizer.mask_token_id
             encoded[KEY].append(key)
         return encoded
 
@@ -134,9 +152,12 @@ class FillMask(Language):
 
 
 class NextToken(Language):
-    name, aliases = "text-generation", ("causal-lm", "causal-language-model", "language-modeling", "clm")
-    auto_class, heads = "AutoModelForCausalLM", ("ForCausalLM", "LMHeadModel")
-    prompts, example = ("Text to continue", ""), ("She put the kettle on and made a cup of", "")
+    name = "text-generation"
+    aliases = ("causal-lm", "causal-language-model", "language-modeling", "clm")
+    auto_class = "AutoModelForCausalLM"
+    heads = ("ForCausalLM", "LMHeadModel")
+    prompts = ("Text to continue", "")
+    example = ("She put the kettle on and made a cup of", "")
     writes_text = True
     metrics = {"perplexity": perplexity, "next-token accuracy": share}
 
@@ -145,7 +166,8 @@ class NextToken(Language):
         return bool(config.get("is_decoder")) or not FillMask().recognises(config)
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
-        if (settings := model.folder / "generation_config.json").exists():
+        settings = model.folder / "generation_config.json"
+        if settings.exists():
             shutil.copyfile(settings, files / settings.name)
         return super().template(model, original, files)
 

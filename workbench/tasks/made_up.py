@@ -8,10 +8,12 @@ import torch
 
 from workbench.tasks.inputs import MASK, Batch
 
-LONG_SHARE, LONGEST = 0.12, 512
+LONG_SHARE = 0.12
+LONGEST = 512
 """This share of the batches has rows longer than the examples, up to the most that the model takes or this length."""
 CUT_SHORT = 0.3
-SIMILAR, RANDOM = 0.12, 0.05
+SIMILAR = 0.12
+RANDOM = 0.05
 """The shares of tokens that give way to one of like meaning from the whole vocabulary, and to any from the text."""
 CANDIDATES = 3000
 
@@ -21,10 +23,12 @@ def batches(rows: list[Any], special: tuple[int, ...], max_length: int, amount: 
 
     `vectors` is a word table, which tells what words are alike.
     """
-    rng, longest = np.random.default_rng(0), min(max_length, LONGEST)
+    rng = np.random.default_rng(0)
+    longest = min(max_length, LONGEST)
     parts = [_parts(row["input_ids"], special) for row in rows]
     bodies = [body for _, body, _ in parts if len(body)] or [rows[0]["input_ids"]]
-    words, vocabulary = np.concatenate(bodies), np.setdiff1d(np.arange(len(vectors)), special)
+    words = np.concatenate(bodies)
+    vocabulary = np.setdiff1d(np.arange(len(vectors)), special)
     while True:
         length = len(rows[rng.integers(len(rows))]["input_ids"])
         if rng.random() < LONG_SHARE and length < longest:
@@ -36,9 +40,11 @@ def batches(rows: list[Any], special: tuple[int, ...], max_length: int, amount: 
         ids = np.array([row for row, _ in made], np.int64)
         # Some rows are changed much, and some hardly at all.
         chance = np.where(np.isin(ids, special), 1, rng.random(ids.shape) / rng.uniform(1e-6, 2, (len(ids), 1)))
-        similar, random = chance < SIMILAR, (chance >= SIMILAR) & (chance < SIMILAR + RANDOM)
+        similar = chance < SIMILAR
+        random = (chance >= SIMILAR) & (chance < SIMILAR + RANDOM)
         candidates = rng.choice(vocabulary, min(CANDIDATES, len(vocabulary) // 8 + 1))
-        ids[similar], ids[random] = _nearest(vectors, ids[similar], candidates), rng.choice(words, random.sum())
+        ids[similar] = _nearest(vectors, ids[similar], candidates)
+        ids[random] = rng.choice(words, random.sum())
         second = np.arange(length) >= np.array([[start] for _, start in made])
         types = second * int(rows[0].get("token_type_ids", [0])[-1])
         batch = {"input_ids": ids, MASK: np.ones_like(ids), "token_type_ids": types.astype(np.int64)}
@@ -57,13 +63,15 @@ def _row(rng: Any, parts: list[np.ndarray], bodies: list[np.ndarray], length: in
     opening, body, closing = parts
     if len(opening) > (most := max(1, length * 2 // 3)):
         opening = np.concatenate([opening[: most - 1], opening[-1:]])
-    pieces, missing = [opening], length - len(opening) - len(closing)
+    pieces = [opening]
+    missing = length - len(opening) - len(closing)
     while missing > 0:
         size = min(missing, len(body))
         size = rng.integers(1, size + 1) if size and rng.random() < CUT_SHORT else size
         start = rng.integers(len(body) - size + 1)
         pieces.append(body[start : start + size])
-        body, missing = bodies[rng.integers(len(bodies))], missing - size
+        body = bodies[rng.integers(len(bodies))]
+        missing = missing - size
     return np.concatenate([*pieces, closing]), len(opening)
 
 

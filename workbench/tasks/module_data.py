@@ -25,8 +25,12 @@ class Tensors(Samples):
 
 
 class ModuleWithData(AnyModel):
-    name, inputs, folder = "module-with-data", Tensors, "tensors"
-    reads_data, most_rows, trial_rows = True, 2000, 1000
+    name = "module-with-data"
+    inputs = Tensors
+    folder = "tensors"
+    reads_data = True
+    most_rows = 2000
+    trial_rows = 1000
 
     def encode(self, model: Source, examples: Examples) -> tuple[Inputs, list[Finding]]:
         """Rows with an attention mask are padded to the longest, since a loader pads each batch by itself."""
@@ -51,8 +55,10 @@ class ModuleWithData(AnyModel):
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """Give the accuracy where each example has a class and a row of logits, and otherwise the output match."""
-        first = next(rest := iter(outputs))
-        classes, outputs = len(first[1]) if first[1].ndim == 1 else 0, chain([first], rest)
+        rest = iter(outputs)
+        first = next(rest)
+        classes = len(first[1]) if first[1].ndim == 1 else 0
+        outputs = chain([first], rest)
         if classes > 1 and examples.labels and all(type(x) is int and 0 <= x < classes for x in examples.labels):
             files.config = {"id2label": {index: str(index) for index in range(classes)}}
             return Classification().score(outputs, examples, files)

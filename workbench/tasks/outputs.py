@@ -54,9 +54,13 @@ class Encoder(OutputMatch, TextTask):
 class AnyModel(OutputMatch):
     """Any module with example inputs, or an ONNX graph with no tokenizer beside it. Its example is all its data."""
 
-    name, auto_class, output = "module", "", "output"
+    name = "module"
+    auto_class = ""
+    output = "output"
     inputs: type[Inputs] = Arrays
-    reads_data, prompts, example = False, ("", ""), ("", "")
+    reads_data = False
+    prompts = ("", "")
+    example = ("", "")
 
     def takes(self, config: Config) -> bool:
         return False

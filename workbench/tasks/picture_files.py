@@ -10,7 +10,8 @@ from PIL import Image, ImageOps
 from workbench.core import WorkbenchError
 from workbench.read_input import NoGreyScale, as_seen
 
-MAX_PIXELS, MAX_BYTES = 64_000_000, 200_000_000
+MAX_PIXELS = 64_000_000
+MAX_BYTES = 200_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
 PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|heif|p[pg]m)$", re.I)
 THUMBNAIL = 96

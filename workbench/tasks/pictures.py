@@ -22,9 +22,11 @@ from workbench.tasks.inputs import Batch, FixedShape, Inputs, Runner
 from workbench.tasks.ranking import cosine
 from workbench.tasks.samples import Samples
 
-PIXELS, PROCESSOR = "pixel_values", "preprocessor_config.json"
+PIXELS = "pixel_values"
+PROCESSOR = "preprocessor_config.json"
 BUNDLED = Path(__file__).parents[1] / "samples"
-MAX_THUMBNAILS, MAX_QUERIES = 60, 1000
+MAX_THUMBNAILS = 60
+MAX_QUERIES = 1000
 
 
 class Pictures(Samples):
@@ -42,7 +44,8 @@ def load_processor(model: Source) -> Any:
     import transformers
 
     with tempfile.TemporaryDirectory() as folder:
-        if settings := read_config(model.folder).get(timm.PROCESSOR):
+        settings = read_config(model.folder).get(timm.PROCESSOR)
+        if settings:
             Path(folder, PROCESSOR).write_text(json.dumps(settings))
         try:
             place = folder if settings else model.tokenizer_folder
@@ -67,9 +70,14 @@ def processed(model: Source, files: Iterable[tuple[str, bytes]]) -> Iterator[Bat
 
 
 class PictureTask(Task):
-    inputs, folder, sample, sample_labels = Pictures, "pictures", "pictures-{}", frozenset({"no model's label"})
-    prompts, example = ("Picture", ""), (str(BUNDLED / "pictures-evaluation" / "cat.jpg"), "")
-    most_rows, trial_rows = 2000, 400
+    inputs = Pictures
+    folder = "pictures"
+    sample = "pictures-{}"
+    sample_labels = frozenset({"no model's label"})
+    prompts = ("Picture", "")
+    example = (str(BUNDLED / "pictures-evaluation" / "cat.jpg"), "")
+    most_rows = 2000
+    trial_rows = 400
     safe_sparsity = {"structured": 0.05, "magnitude": 0.2, "block": 0.05}
 
     def takes(self, config: Config) -> bool:
@@ -97,7 +105,8 @@ class PictureTask(Task):
         return free
 
     def question(self, text: str, pair: str | None) -> Examples:
-        if not (path := Path(text.strip(' "')).expanduser()).is_file():
+        path = Path(text.strip(' "')).expanduser()
+        if not path.is_file():
             raise WorkbenchError(f"There is no picture {text[:200]!r}. Give the path of one.")
         return Examples(texts=[str(path.resolve())])
 
@@ -110,19 +119,22 @@ def with_thumbnails(scored: Scored, examples: Examples) -> Scored:
     """Give the first of the changed answers their pictures."""
     from workbench.tasks.picture_files import thumbnail
 
-    first, rows = scored.changes[:MAX_THUMBNAILS], {name: row for row, name in enumerate(examples.texts)}
+    first = scored.changes[:MAX_THUMBNAILS]
+    rows = {name: row for row, name in enumerate(examples.texts)}
     files = examples.take([rows[change.text] for change in first]).files() if first else ()
     shown = [change.model_copy(update={"picture": thumbnail(*x)}) for change, x in zip(first, files, strict=True)]
     return scored._replace(changes=[*shown, *scored.changes[MAX_THUMBNAILS:]])
 
 
 class ImageClassification(Classifier, PictureTask):
-    name, auto_class = "image-classification", "AutoModelForImageClassification"
+    name = "image-classification"
+    auto_class = "AutoModelForImageClassification"
     heads = ("ForImageClassification", "ForImageClassificationWithTeacher")
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         """A label may also be one of a class's names, as "tabby" is of "tabby, tabby cat", with _ for a space."""
-        given, meanings = sorted(set(cells)), defaultdict(set)
+        given = sorted(set(cells))
+        meanings = defaultdict(set)
         for index, name in enumerate(names):
             for word in (name, *name.split(",")):
                 meanings[re.sub(r"[\s_]+", " ", word.strip().casefold())].add(str(index))
@@ -138,9 +150,15 @@ class ImageClassification(Classifier, PictureTask):
 
 
 class ImageEmbeddings(PictureTask):
-    name, aliases, auto_class = "image-embeddings", ("image-feature-extraction",), "AutoModel"
-    heads, output, also_gives = ("Model", "Backbone"), "pooler_output", ("last_hidden_state",)
-    tolerance, shares, label_column = 2.0, False, Classifier.label_column
+    name = "image-embeddings"
+    aliases = ("image-feature-extraction",)
+    auto_class = "AutoModel"
+    heads = ("Model", "Backbone")
+    output = "pooler_output"
+    also_gives = ("last_hidden_state",)
+    tolerance = 2.0
+    shares = False
+    label_column = Classifier.label_column
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         numbers = {name: number for number, name in enumerate(sorted(set(cells)))}
@@ -156,7 +174,9 @@ class ImageEmbeddings(PictureTask):
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """With classes, each picture searches for the others of its class. Without, the cosines are compared."""
-        first, members = list(islice(rest := iter(outputs), MAX_QUERIES)), defaultdict(list)
+        rest = iter(outputs)
+        first = list(islice(rest, MAX_QUERIES))
+        members = defaultdict(list)
         for name, label in zip(examples.texts, examples.labels or (), strict=False):
             members[label].append(name)
         asking = [row for row, label in enumerate((examples.labels or [])[:MAX_QUERIES]) if members[label][1:]]
@@ -164,7 +184,8 @@ class ImageEmbeddings(PictureTask):
             scored = Embeddings().score(chain(first, rest), Examples(texts=examples.texts), files)
             others, findings = as_a_search(list(zip(first[::2], first[1::2], strict=False)))
             return Scored(scored.quality.model_copy(update={"others": others}), (), findings)
-        names, classes = examples.texts, examples.labels
+        names = examples.texts
+        classes = examples.labels
         relevant = ({x: 1 for x in members[classes[row]] if x != names[row]} for row in asking)
         queries = [Query(text=names[x], source=names[x], judged=y) for x, y in zip(asking, relevant, strict=True)]
         found = retrieval.search(chain((first[row] for row in asking), first, rest), queries, names, True)

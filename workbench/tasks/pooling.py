@@ -38,7 +38,8 @@ class Pooling(torch.nn.Module):
     def __init__(self, steps: list[dict[str, Any]], folder: Path | None = None) -> None:
         """`folder` holds the weights of any dense step."""
         super().__init__()
-        self.steps, self.modes = steps, ["mean"]
+        self.steps = steps
+        self.modes = ["mean"]
         for index, step in enumerate(steps):
             names = {step.get("module_input_name"), step.get("module_output_name")}
             if step["kind"] in ("Dense", "Normalize") and not names <= {None, EMBEDDING, "scores"}:
@@ -79,7 +80,8 @@ class Dense(torch.nn.Module):
                 f"A dense step has the activation {name}. Give the model as a module with example_inputs."
             )
         sizes = step["in_features"], step["out_features"]
-        self.linear, self.activation = torch.nn.Linear(*sizes, step.get("bias", True)), getattr(torch.nn, name)()
+        self.linear = torch.nn.Linear(*sizes, step.get("bias", True))
+        self.activation = getattr(torch.nn, name)()
         self.residual: torch.nn.Module | None = None
         if step.get("use_residual"):
             self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)

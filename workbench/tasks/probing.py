@@ -8,7 +8,9 @@ from workbench.tasks.config import Config
 
 TURNING_POINT = re.compile(r"window|block_size|chunk|local_attention|bucket|max_distance|max_relative|original_max_pos")
 ALWAYS = 260
-MAX_OPERATIONS, MAX_SCORES, MAX_OUTPUTS = 1.5e11, 68e6, 27e6
+MAX_OPERATIONS = 1.5e11
+MAX_SCORES = 68e6
+MAX_OUTPUTS = 27e6
 """The most that one probe may take: about two seconds, and a few hundred MB each for attention and for the output."""
 
 
@@ -27,10 +29,8 @@ def probe_lengths(config: Config, limit: int, outputs_per_position: int = 1) -> 
     def size(default: int, *names: str) -> int:
         return next((config[name] for name in names if isinstance(config.get(name), int)), default)
 
-    width, heads = (
-        size(768, "hidden_size", "dim", "n_embd", "d_model"),
-        size(12, "num_attention_heads", "n_heads", "n_head"),
-    )
+    width = size(768, "hidden_size", "dim", "n_embd", "d_model")
+    heads = size(12, "num_attention_heads", "n_heads", "n_head")
     layers = size(12, "num_hidden_layers", "n_layers", "n_layer")
 
     def affordable(length: int, allowance: int = 1) -> bool:

@@ -24,12 +24,15 @@ def spearman(rows: np.ndarray) -> float:
 
 
 def cosine(a: np.ndarray, b: np.ndarray) -> float:
-    a, b = a.astype(float), b.astype(float)
+    a = a.astype(float)
+    b = b.astype(float)
     return float(np.clip(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), np.float64(1e-30)), -1, 1))
 
 
 class Ranking(TextTask):
-    prompts, shares, folder = ("Text", "Second text"), False, "collection"
+    prompts = ("Text", "Second text")
+    shares = False
+    folder = "collection"
     label_column = r"(gold|similarity|relevance|relatedness)?(score|label|rating|target|similarity|relevance)s?|y"
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
@@ -43,8 +46,10 @@ class Ranking(TextTask):
 class Regression(Ranking):
     name = "regression"
     aliases: tuple[str, ...] = ("reranking", "text-ranking", "rerank")
-    auto_class, heads = "AutoModelForSequenceClassification", ("ForSequenceClassification",)
-    sample, example = "passages-{}.jsonl", ("How long should tea steep?", "Black tea needs about four minutes.")
+    auto_class = "AutoModelForSequenceClassification"
+    heads = ("ForSequenceClassification",)
+    sample = "passages-{}.jsonl"
+    example = ("How long should tea steep?", "Black tea needs about four minutes.")
 
     def can_score(self, config: Config) -> bool:
         return len(label_names(config)) == 1 and not gives_scores(config)
@@ -53,7 +58,8 @@ class Regression(Ranking):
         if examples.ids is None:
             return examples, []
         examples, notes = collection.with_queries(examples)
-        count, most = len(examples.queries), max(1, limit // collection.CANDIDATES)
+        count = len(examples.queries)
+        most = max(1, limit // collection.CANDIDATES)
         if count > most:
             examples = examples.model_copy(update={"queries": random.Random(0).sample(examples.queries, most)})
             notes.append(f"Only a seeded sample of {most:,} of the {count:,} queries is used. max_rows= allows more.")

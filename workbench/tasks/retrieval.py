@@ -10,8 +10,11 @@ from workbench.core import Change, Examples, Finding, Quality, Query
 from workbench.tasks.base import OutputPairs, Scored
 from workbench.tasks.scoring import RowScore, summarise
 
-TOP, DEPTH, CHUNK = 10, 100, 500
-NDCG, OVERLAP = "nDCG@10", "top-10 overlap"
+TOP = 10
+DEPTH = 100
+CHUNK = 500
+NDCG = "nDCG@10"
+OVERLAP = "top-10 overlap"
 TOLERATED_OVERLAP = 15.0
 """Results near the tenth place are almost tied, so mere rounding costs some points of overlap."""
 OLD_INDEX = "on the original's index"
@@ -50,7 +53,8 @@ def overlap(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
 
 def divergence(ours: np.ndarray, theirs: np.ndarray) -> float:
     """Return how far two sets of scores are from giving one order: 100 times one minus their correlation."""
-    ours, theirs = ours - ours.mean(), theirs - theirs.mean()
+    ours = ours - ours.mean()
+    theirs = theirs - theirs.mean()
     size = np.linalg.norm(ours) * np.linalg.norm(theirs)
     return max(0, 100 - 100 * float(ours @ theirs / size)) if size else 100.0 * bool(theirs.any())
 
@@ -87,7 +91,8 @@ def search(outputs: OutputPairs, queries: Sequence[Query], ids: Sequence[str], n
 
 def rerank(outputs: OutputPairs, queries: Sequence[Query]) -> list[Results]:
     """Return each query's candidates in order. The outputs are their scores, one query after another."""
-    stream, found = iter(outputs), []
+    stream = iter(outputs)
+    found = []
     for query in queries:
         scores = np.array([(a[0], b[0]) for a, b in islice(stream, len(query.candidates))], float).T
         ours, theirs = ([query.candidates[x] for x in (-side).argsort(kind="stable")] for side in scores)
@@ -97,7 +102,8 @@ def rerank(outputs: OutputPairs, queries: Sequence[Query]) -> list[Results]:
 
 def score(found: list[Results], examples: Examples) -> Scored:
     """Return nDCG@10 where the queries were judged, and otherwise how much of the original's top ten survives."""
-    texts, has_index = dict(zip(examples.ids or (), examples.texts, strict=True)), bool(found[0].mixed)
+    texts = dict(zip(examples.ids or (), examples.texts, strict=True))
+    has_index = bool(found[0].mixed)
 
     def figures(query: Query, ranked: Sequence[str], mixed: Sequence[str]) -> list[float]:
         judged = query.judged
@@ -121,7 +127,8 @@ def score(found: list[Results], examples: Examples) -> Scored:
 
 def _index_advice(quality: Quality) -> Finding:
     """Say whether the documents must be embedded again, before this model answers the queries."""
-    (mixed, before), noise = quality.others[f"{quality.metric} {OLD_INDEX}"], 1 if quality.metric == NDCG else 10
+    (mixed, before) = quality.others[f"{quality.metric} {OLD_INDEX}"]
+    noise = 1 if quality.metric == NDCG else 10
     if before - mixed <= noise:
         verdict = "You can keep the index that the original built."
     elif quality.figure - mixed > noise / 2:

@@ -33,7 +33,8 @@ class Samples(Inputs):
     @classmethod
     def of(cls, examples: Iterable[Batch], count: int) -> Self:
         """Return inputs that can be saved once. Only one example is in memory at a time."""
-        first = next(rest := iter(examples))
+        rest = iter(examples)
+        first = next(rest)
         kinds = {name: (list(x.shape), x.dtype.name) for name, x in first.items()}
         return cls((x for part in ([first], rest) for x in part), count, kinds)
 

@@ -46,7 +46,9 @@ def share(rows: np.ndarray) -> float:
 
 def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled: str = "agreement") -> Scored:
     """Combine the rows' scores into a quality. The first metric is the main one; with none, agreement is used."""
-    kept, changes, changed = [], list[Change](), 0
+    kept = []
+    changes = list[Change]()
+    changed = 0
     for mark in marks:
         kept.append(mark[:5])
         changed += mark.change is not None
@@ -54,16 +56,21 @@ def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled:
     ours, theirs, same, out_of, divergence = (np.array(column, float) for column in zip(*kept, strict=True))
     drop, low, high = np.clip(ratio_interval(out_of - same, out_of), 0, 100)
     figures = {name: (metric(ours), metric(theirs)) for name, metric in metrics.items()}
-    name, (value, baseline), agreement = unlabelled, (None, None), 100 - drop
+    name = unlabelled
+    value = None
+    baseline = None
+    agreement = 100 - drop
     if metrics:
         name = next(iter(metrics))
 
         def lost(rows: np.ndarray) -> float:
-            after, before = metrics[name](ours[rows]), metrics[name](theirs[rows])
+            after = metrics[name](ours[rows])
+            before = metrics[name](theirs[rows])
             return 100 * (after / before - 1) if name == "perplexity" else before - after
 
         value, baseline = figures.pop(name)
-        drop, (low, high) = lost(np.arange(len(kept))), bootstrap_interval(lost, len(kept))
+        drop = lost(np.arange(len(kept)))
+        (low, high) = bootstrap_interval(lost, len(kept))
     measured = {"value": value, "baseline": baseline, "agreement": agreement, "drop": drop, "interval": (low, high)}
     counts = {"rows": len(kept), "changed": changed, "divergence": divergence.mean()}
     return Scored(Quality.model_validate({"metric": name, "others": figures} | measured | counts), changes)

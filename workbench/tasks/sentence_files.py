@@ -16,9 +16,11 @@ WEIGHTS = "model.safetensors"
 
 def write(model: Source, original: Original, steps: list[Config], folder: Path) -> None:
     """Write the steps. Their files get flat names, as a run keeps them."""
-    modules, files = [], dict[str, object]()
+    modules = []
+    files = dict[str, object]()
     for index, step in enumerate(steps):
-        kind, settings = step["kind"], {name: value for name, value in step.items() if name not in ADDED_HERE}
+        kind = step["kind"]
+        settings = {name: value for name, value in step.items() if name not in ADDED_HERE}
         path = "" if kind == "Transformer" else f"{index}_{kind}"
         modules.append({"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"})
         files[flat_name(path, "config.json") if path else "sentence_bert_config.json"] = settings

@@ -61,14 +61,16 @@ class TextTask(Task):
 
     def steps(self, config: Config) -> list[Config]:
         """Return the sentence-transformers steps that the export follows."""
-        return steps if len(steps := config.get(POOLING, [])) == 1 else []  # any further step is a pooling
+        steps = config.get(POOLING, [])
+        return steps if len(steps) == 1 else []  # any further step is a pooling
 
     def template(self, model: Source, original: Original, files: Path) -> tuple[Inputs, list[Finding]]:
         from workbench.tasks.tokenizing import save_tokenizer
 
         tokens, _ = self.encode(model, Examples(texts=[FILLER]))
         (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
-        if steps := self.steps(read_config(model.folder)):
+        steps = self.steps(read_config(model.folder))
+        if steps:
             sentence_files.write(model, original, steps, files)
         if not has_tokenizer(model.tokenizer_folder):
             message = "There is no tokenizer, so each word of the data stands for an arbitrary token."

@@ -25,14 +25,16 @@ RENAMED |= {r"^fc\.": "classifier.1."}
 
 def as_transformers(config: dict[str, Any]) -> dict[str, Any]:
     """Return transformers' config for a timm checkpoint's."""
-    name, pictures = config["architecture"], config["pretrained_cfg"]
+    name = config["architecture"]
+    pictures = config["pretrained_cfg"]
     plain = not config.get("model_args") and config.get("global_pool", "avg") == "avg"
     if name not in DEPTHS or not plain or pictures.get("crop_mode", "center") != "center":
         raise WorkbenchError(
             f"Of timm's models, the plain {', '.join(DEPTHS)} are taken by name, and this is a {name}. "
             "Load it with timm.create_model(), and give it as a module with example_inputs and data."
         )
-    basic, side = name in ("resnet18", "resnet34"), pictures["input_size"][-1]
+    basic = name in ("resnet18", "resnet34")
+    side = pictures["input_size"][-1]
     labels = config.get("label_names") or [f"LABEL_{index}" for index in range(config["num_classes"])]
     shortest = int(side / pictures.get("crop_pct", 0.875))
     resample = RESAMPLING[pictures.get("interpolation", "bilinear")]

@@ -43,7 +43,8 @@ class Tokenizes(Protocol):
 
 def load_tokenizer(model: Source) -> Any:
     """Return the model's tokenizer, set up as sentence-transformers would where the model is one of its own."""
-    folder, step = model.tokenizer_folder, encoder_step(read_config(model.folder))
+    folder = model.tokenizer_folder
+    step = encoder_step(read_config(model.folder))
     fix = "Name the base model's tokenizer with tokenizer= or --tokenizer, or save it in the folder."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -70,14 +71,16 @@ def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
     tokenizer = load_tokenizer(model)
     tokenizer.model_max_length = tokens.accepted_length or tokenizer.model_max_length
     tokenizer.padding_side = "left" if tokens.pads_left else tokenizer.padding_side
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend:
         backend.no_padding()
         backend.no_truncation()
         if tokens.accepted_length:
             backend.enable_truncation(tokens.accepted_length, direction=tokenizer.truncation_side)
     tokenizer.save_pretrained(folder)
     # Optimum needs transformers 4, which knows these settings by their earlier names.
-    settings = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+    file = folder / "tokenizer_config.json"
+    settings = json.loads(file.read_bytes())
     # There a class such as Llama's also chooses its start and end tokens anew, where the plain one follows the file.
     # A class that gives token types is kept, because transformers.js tells by the class whether to give them.
     if settings.get("tokenizer_class") == "TokenizersBackend" or (backend and "token_type_ids" not in tokens.names):
@@ -92,16 +95,19 @@ def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
 
 def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens, int]:
     """Return the tokens, and how many texts were cut to the model's longest input."""
-    if (kind := read_config(model.folder).get("model_type")) not in transformers.CONFIG_MAPPING:
+    kind = read_config(model.folder).get("model_type")
+    if kind not in transformers.CONFIG_MAPPING:
         raise WorkbenchError(
             f"{model.name} is of the type {kind!r}, which transformers does not know, and a model's own code is never "
             "run here. Load it yourself, and give it as a module with example_inputs."
         )
     config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
-    folder, classes = model.tokenizer_folder, getattr(transformers, task.auto_class)._model_mapping
+    folder = model.tokenizer_folder
+    classes = getattr(transformers, task.auto_class)._model_mapping
     if type(config) not in classes:
         raise WorkbenchError(f"transformers has no {config.model_type} model for {task.name}. Choose another task.")
-    vocabulary, tokenizer = config.get_text_config().vocab_size, None
+    vocabulary = config.get_text_config().vocab_size
+    tokenizer = None
     if task.reads_meaning or has_tokenizer(folder):
         tokenizer = load_tokenizer(model)
         if len(tokenizer) > vocabulary + MAX_SPARE_TOKENS:
@@ -111,7 +117,8 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
     limit = min(accepted or MAX_LENGTH, task.longest)
     takes = {KEY, *inspect.signature(_model_class(classes, config).forward).parameters}
     step = encoder_step(read_config(model.folder))
-    rows, cut = [], 0
+    rows = []
+    cut = 0
     for passages in task.as_read(examples, read_config(model.folder)):
         own_length = None if "max_length" in _text_options(step) else passages.length
         length = min(own_length, positions_of(config) or MAX_LENGTH) if own_length else limit
@@ -135,10 +142,8 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
         message += f"the embedding table of {vocabulary:,} rows."
         raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
-    classifies, left = (
-        task.auto_class.endswith("SequenceClassification"),
-        tokenizer and tokenizer.padding_side == "left",
-    )
+    classifies = task.auto_class.endswith("SequenceClassification")
+    left = tokenizer and tokenizer.padding_side == "left"
     writes = task.auto_class.endswith("CausalLM")
     shapes: dict[str, Any] = {
         "max_length": limit,
@@ -152,7 +157,8 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         # A model that writes is given its positions when it is padded on the left, and its cache is checked so.
         "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None and not writes,
     }
-    if (sparse := sparse_from(config)) and sparse <= limit:
+    sparse = sparse_from(config)
+    if sparse and sparse <= limit:
         shapes["example_length"] = min(sparse - 1 + config.block_size, limit)
     return Tokens(rows=rows, pad_id=padding_id(config), **shapes), cut
 

@@ -13,7 +13,8 @@ from workbench.core import Examples
 from workbench.tasks.inputs import MASK, Axes, Batch, FixedShape, Inputs
 
 Row = dict[str, Any]
-FILE, ARRAYS = "tokens.json", "tokens.npz"
+FILE = "tokens.json"
+ARRAYS = "tokens.npz"
 TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 KEY = "key"
 """In a row, what a task keeps for each token. It is no input of the model's."""
@@ -89,7 +90,8 @@ class Tokens(Inputs):
 
     def odd_batches(self) -> list[Batch]:
         """Return a batch of random ids, one whose texts end in the id that pads, and one padded on the left."""
-        rng, batches = np.random.default_rng(0), [self.example(), self.example()]
+        rng = np.random.default_rng(0)
+        batches = [self.example(), self.example()]
         real = batches[0].get("attention_mask", np.ones_like(batches[0]["input_ids"])).astype(bool)
         ordinary = np.setdiff1d(rng.integers(self.vocabulary or 1, size=1000), self.special_ids)
         if len(ordinary):
@@ -132,7 +134,8 @@ class Tokens(Inputs):
     def for_fitting(self, amount: int) -> "Tokens":
         """Join the last sixth of the rows into long ones, or a model fitted on sentences would fail on paragraphs."""
         given = self.head(amount).rows
-        start, limit = len(given) - len(given) // 6, min(self.max_length, JOINED_LENGTH)
+        start = len(given) - len(given) // 6
+        limit = min(self.max_length, JOINED_LENGTH)
         rows = given[: start + 1]
         for row in given[start + 1 :]:
             if len(rows[-1]["input_ids"]) + len(row["input_ids"]) > limit:
@@ -169,7 +172,8 @@ class Tokens(Inputs):
     def shaped(self, lengths: Sequence[int]) -> Batch:
         """Return a batch with rows of exactly these lengths, filled with the examples' own tokens."""
         words = cycle(token for row in self.rows for token in row["input_ids"][1:-1].tolist() or row["input_ids"])
-        first, rows = self.rows[0]["input_ids"], []
+        first = self.rows[0]["input_ids"]
+        rows = []
         for length in np.minimum(lengths, self.max_length).tolist():
             ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
             rows.append({name: [int(name == "attention_mask")] * length for name in self.names} | {"input_ids": ids})
@@ -194,7 +198,8 @@ def _truncate(values: np.ndarray, length: int) -> np.ndarray:
 
 def hides_the_start(example: Batch) -> bool:
     """Return whether a user's attention mask looks like token types, as it does when the two are swapped."""
-    mask, types = example.get("attention_mask"), example.get("token_type_ids")
+    mask = example.get("attention_mask")
+    types = example.get("token_type_ids")
     if mask is None or mask.ndim != 2 or mask.dtype.kind not in "iub":
         return False
     return bool(not mask.any(1).all() or (types is not None and types[:, 0].all() and not mask[:, 0].any()))

@@ -23,7 +23,8 @@ class Activity(w.VBox):
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
-        self._workspace, self.on_end = bench.store.folder, list[Callable[[], object]]()
+        self._workspace = bench.store.folder
+        self.on_end = list[Callable[[], object]]()
         self.cancelled = threading.Event()
         """This is set by Cancel, for work that does not go through the workbench."""
         self.cancel.on_click(lambda _: self.cancelled.set())
@@ -32,7 +33,8 @@ class Activity(w.VBox):
 
     def follow_earlier_panels(self) -> None:
         """Show the job that earlier panels of this workspace have in progress, as when their cell was run again."""
-        if not (earlier := _LATEST.get(self._workspace)) or not earlier.busy or earlier is self:
+        earlier = _LATEST.get(self._workspace)
+        if not earlier or not earlier.busy or earlier is self:
             return
         shared = [("status", "value"), ("bar", "value"), ("cancel", "disabled")]
         links = [w.dlink((getattr(earlier, name), trait), (getattr(self, name), trait)) for name, trait in shared]
@@ -62,13 +64,15 @@ class Activity(w.VBox):
         return button(label, tooltip, lambda: self.start(work))
 
     def progress(self, stage: str, fraction: float | None) -> None:
-        self.status.value, self.bar.value = escape(stage), fraction or 0
+        self.status.value = escape(stage)
+        self.bar.value = fraction or 0
 
     def start(self, work: Callable[[], str | None]) -> None:
         """Start `work` on a thread, unless other work is running. It returns the line to leave on screen."""
         if self.busy:
             return
-        self.cancel.disabled, self.bar.layout.visibility = False, "visible"
+        self.cancel.disabled = False
+        self.bar.layout.visibility = "visible"
         self.cancelled.clear()
         _LATEST[self._workspace] = self
         self.progress("Starting", None)
@@ -88,6 +92,7 @@ class Activity(w.VBox):
         except Exception as error:
             self.complain(f"{type(error).__name__}: {error}", "unexpected")
         finally:
-            self.cancel.disabled, self.bar.layout.visibility = True, "hidden"
+            self.cancel.disabled = True
+            self.bar.layout.visibility = "hidden"
             for action in list(self.on_end):
                 action()

@@ -41,12 +41,16 @@ class App(w.HBox):
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self.activity = activity = Activity(bench)
-        self.inputs, self.controls = Inputs(bench, activity), Controls()
+        self.inputs = Inputs(bench, activity)
+        self.controls = Controls()
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
         self.results = Results(bench, activity, self.refresh, self._apply)
-        self.graph, self.try_it = Graph(), TryIt(bench, activity)
-        self.layers, self.goal = Layers(bench, activity, self.controls), GoalPanel(self._search)
-        self.doctor, self.zeros = Doctor(activity, self._apply), Zeros(bench, activity, self.controls)
+        self.graph = Graph()
+        self.try_it = TryIt(bench, activity)
+        self.layers = Layers(bench, activity, self.controls)
+        self.goal = GoalPanel(self._search)
+        self.doctor = Doctor(activity, self._apply)
+        self.zeros = Zeros(bench, activity, self.controls)
         self.data = DataPanel(bench, activity, self.refresh)
         model_choices = self.inputs.model, self.inputs.other
         on_change(self.layers.follow_model, *model_choices)
@@ -128,7 +132,8 @@ class App(w.HBox):
 
     def _run(self) -> None:
         def work() -> str:
-            recipe, progress = self.controls.recipe(), self.activity.progress
+            recipe = self.controls.recipe()
+            progress = self.activity.progress
             return self._show(self.bench.run(recipe, progress=progress, on_result=self._show_unfinished))
 
         self.activity.start(work)
@@ -138,7 +143,8 @@ class App(w.HBox):
 
     def _search(self) -> None:
         def work() -> str:
-            goal, progress = self.goal, self.activity.progress
+            goal = self.goal
+            progress = self.activity.progress
             options = {
                 "objective": goal.objective.value,
                 "time_budget": 60 * goal.minutes.value,

@@ -33,7 +33,8 @@ class Choice(w.VBox):
     """A tick box, the kinds that it turns on, and a line on the chosen one."""
 
     def __init__(self, label: str, kinds: dict[str, tuple[str, str]], on: bool, off: str) -> None:
-        self._kinds, self._off = kinds, off
+        self._kinds = kinds
+        self._off = off
         self.on = styled(w.Checkbox(on, description=label, indent=False), "toggle")
         self.kind = w.Dropdown(options=[(name, kind) for kind, (name, _) in kinds.items()], tooltip=f"{label} how")
         self.about = hint()
@@ -52,7 +53,10 @@ class Option(w.VBox):
     """A control that applies only sometimes, and says why when it does not."""
 
     def __init__(self, control: Any, about: str, reason: str = "") -> None:
-        self.control, self._about, self._reason, self.about = control, about, reason, hint(about)
+        self.control = control
+        self._about = about
+        self._reason = reason
+        self.about = hint(about)
         super().__init__([control, self.about])
 
     def enable(self, applies: bool) -> None:
@@ -65,7 +69,9 @@ class Amount(w.VBox):
 
     def __init__(self, label: str, number: w.BoundedIntText, about: str) -> None:
         self.on = styled(w.Checkbox(False, description=label, indent=False), "toggle")
-        self.number, self._about, self.about = styled(number, "number"), about, hint(about)
+        self.number = styled(number, "number")
+        self._about = about
+        self.about = hint(about)
         super().__init__([w.HBox([self.on, self.number]), self.about])
 
     @property
@@ -73,7 +79,8 @@ class Amount(w.VBox):
         return None if self.number.disabled else self.number.value
 
     def update(self, obstacle: str | None) -> None:
-        self.on.disabled, self.number.disabled = bool(obstacle), bool(obstacle) or not self.on.value
+        self.on.disabled = bool(obstacle)
+        self.number.disabled = bool(obstacle) or not self.on.value
         self.about.value = escape(obstacle or self._about)
 
 
@@ -81,7 +88,8 @@ def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
     """Fill the dropdown with the choices that the target takes, and return whether any were left out."""
     options = tuple((name, value) for name, value in choices.items() if TARGETS[target].takes(value))
     if options != dropdown.options:
-        chosen, dropdown.options = dropdown.value, options
+        chosen = dropdown.value
+        dropdown.options = options
         dropdown.value = chosen if chosen in dict(options).values() else options[0][1]
     return len(options) < len(choices)
 
@@ -110,15 +118,18 @@ class Controls(w.VBox):
         self._task = ANY_MODEL
         self._starting_sparsity = self.sparsity.value
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
-        self.floats, self.tables = hint(), hint("The precision of the table of word vectors.")
+        self.floats = hint()
+        self.tables = hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
         self._why_unavailable = "".join(f" {reason}" for reason in unavailable.values() if reason)
         targets = [(target.title, name) for name, target in TARGETS.items() if not unavailable[name]]
         self.target = w.Dropdown(options=targets, description="Target")
-        self.about_target, self.about_lengths = hint(), hint()
+        self.about_target = hint()
+        self.about_lengths = hint()
         self.lengths = w.Text(description="Lengths", placeholder="any", continuous_update=False)
         methods = {"Min and max": "minmax", "95th percentile": "percentile"}
-        only_int8, only_static = "Applies to INT8 only.", "The calibration method applies to static INT8 only."
+        only_int8 = "Applies to INT8 only."
+        only_static = "The calibration method applies to static INT8 only."
         method = w.Dropdown(options=methods, description="Range")
         self.options = {
             "per_channel": Option(_checkbox("Per-channel scales"), "One scale for each output of a layer.", only_int8),
@@ -144,12 +155,15 @@ class Controls(w.VBox):
 
     def follow_model(self, config: Config | None, task: str | None) -> None:
         """Offer narrowing only where it works. `config` is None for a model that has not been downloaded yet."""
-        self._writes, self._cannot_narrow, whole = False, None, hidden_width(config or {})
+        self._writes = False
+        self._cannot_narrow = None
+        whole = hidden_width(config or {})
         self._task = ANY_MODEL
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
             if config is not None:
                 found = self._task = find_task(config, "", task) if config else ANY_MODEL
-                self._cannot_narrow, self._writes = obstacle(config, found), not cache_obstacle(config, found.name)
+                self._cannot_narrow = obstacle(config, found)
+                self._writes = not cache_obstacle(config, found.name)
         if (whole or 16_384) != self.width.number.max:
             self.width.number.max = max(8, whole or 16_384)
             self.width.number.value = whole // 2 or self.width.number.value

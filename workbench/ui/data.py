@@ -26,10 +26,13 @@ MAX_LISTED = 30
 
 class DataPanel(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
-        self._bench, self._activity = bench, activity
+        self._bench = bench
+        self._activity = activity
         self.look = button("Preview", "Read the data as a run would", self.preview)
         self.use = button("Use this mapping", "Accept the suggested mapping of your labels to the model's", self._map)
-        self.summary, self.rows, self.workspace = w.HTML(), w.HTML(), Workspace(bench, activity, refresh)
+        self.summary = w.HTML()
+        self.rows = w.HTML()
+        self.workspace = Workspace(bench, activity, refresh)
         self.columns: Any = styled(w.HBox(), "wrap")
         self.labels: Any = styled(w.HBox(), "wrap")
         self.forget()
@@ -40,7 +43,8 @@ class DataPanel(w.VBox):
         self.workspace.update()
 
     def forget(self) -> None:
-        self.summary.value, self.rows.value = "Preview shows the first rows, and which column is read as what.", ""
+        self.summary.value = "Preview shows the first rows, and which column is read as what."
+        self.rows.value = ""
         self.columns.children = self.labels.children = ()
         show(self.use, False)
 
@@ -53,7 +57,8 @@ class DataPanel(w.VBox):
         def work() -> None:
             read_with = None
             while read_with != choices():
-                read_with, found = choices(), self._bench.preview(progress=self._activity.progress)
+                read_with = choices()
+                found = self._bench.preview(progress=self._activity.progress)
             self._show(found)
 
         self._activity.start(work)

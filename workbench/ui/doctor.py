@@ -26,7 +26,9 @@ class Doctor(w.VBox):
         self.original = w.Text(description="Original", placeholder="Optional: a Hub name or folder to compare with")
         self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
         self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
-        self.verdict, self.title, self.findings = w.HTML(), heading(""), Findings(apply)
+        self.verdict = w.HTML()
+        self.title = heading("")
+        self.findings = Findings(apply)
         on_change(lambda: setattr(self.verdict, "value", ""), self.subject, self.original)
         on_change(activity.forget_complaint, self.subject, self.original)
         about = hint(
@@ -44,7 +46,8 @@ class Doctor(w.VBox):
     def _examine(self) -> None:
         self.verdict.value = ""
         self._activity.progress("Examining", None)
-        original, cancel = self.original.value.strip(' "') or None, self._activity.cancelled
+        original = self.original.value.strip(' "') or None
+        cancel = self._activity.cancelled
         findings = diagnose(self.subject.value, original=original, trust=self.trust.value, cancel=cancel)
         self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
 
@@ -67,6 +70,7 @@ class Findings(w.VBox):
             for repair in finding.repairs:
                 label = f"Apply: {repair.label.partition(';')[0]}"
                 rows.append(button(label, "Make the run again with this change", partial(self._apply, run, repair)))
-        earlier, self.children = self.children, [*rows, w.HTML(traceback_html(run))] if run else []
+        earlier = self.children
+        self.children = [*rows, w.HTML(traceback_html(run))] if run else []
         for widget in earlier:
             widget.close()

@@ -25,7 +25,8 @@ class Graph(w.VBox):
         self.section = w.Dropdown(options=[WHOLE], description="Show")
         self.frames = [Netron(), Netron()]
         self.panes = [styled(w.VBox([frame]), "graph") for frame in self.frames]
-        self.about, self.differences = hint(), styled(w.HTML(), "differences")
+        self.about = hint()
+        self.differences = styled(w.HTML(), "differences")
         self.text = styled(w.HTML(), "listing")
         on_change(self._draw, *self.choices, self.section)
         top = w.HBox([*self.choices, self.section])
@@ -37,8 +38,10 @@ class Graph(w.VBox):
         several = len({run.job.model.name for run in runs}) > 1
         options = [(full_name(run) if several else run.name, run.id) for run in self._runs.values()]
         first, second = self.choices
-        beside, self.filling = second.value, True
-        first.options, second.options = options, [("nothing", ""), *options]
+        beside = second.value
+        self.filling = True
+        first.options = options
+        second.options = [("nothing", ""), *options]
         second.value = beside if beside in self._runs else ""
         first.value = current.id if current and current.ok else next(reversed(self._runs), None)
         self.filling = False
@@ -68,8 +71,10 @@ class Graph(w.VBox):
         names = sections(_outline(run)) if run and _has_sections(run) else []
         text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
         options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
-        chosen, self.filling = self.section.value, True
-        self.section.options, self.section.disabled = options, len(options) == 1
+        chosen = self.section.value
+        self.filling = True
+        self.section.options = options
+        self.section.disabled = len(options) == 1
         self.section.value = chosen if chosen in [value for _, value in options] else ""
         self.filling = False
 

@@ -39,12 +39,14 @@ class FileField(w.HBox):
     """A path to type, or a file to upload into the workspace."""
 
     def __init__(self, label: str, value: object, uploads: Path, activity: Activity, kind: FileKind = DATA) -> None:
-        self._given, (limit, about, self._instead) = value, kind
+        self._given = value
+        (limit, about, self._instead) = kind
         self.on_upload: Callable[[], Any] = str
         self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
         self.upload = Upload(limit=limit, hint=about)
         self.upload.on_msg(self._receive)
-        self._uploads, self._activity = uploads, activity
+        self._uploads = uploads
+        self._activity = activity
         super().__init__([self.path, self.upload])
 
     @property
@@ -121,8 +123,11 @@ class Inputs(w.VBox):
         settings = self._settings
         name = self.model.value or self.other.value.strip(' "')
         settings.model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)
-        settings.data, settings.calibration = self.data.value, self.calibration.value
-        settings.task, settings.tokenizer = self.task.value or None, self.tokenizer.value.strip(' "') or None
-        settings.batch_size, settings.threads = self.batch_size.value, self.threads.value
+        settings.data = self.data.value
+        settings.calibration = self.calibration.value
+        settings.task = self.task.value or None
+        settings.tokenizer = self.tokenizer.value.strip(' "') or None
+        settings.batch_size = self.batch_size.value
+        settings.threads = self.threads.value
         settings.trust = self.trust.value
         settings.length = self.length.value or None

@@ -17,12 +17,15 @@ ABOUT = "Error is how far the output moves if this layer alone is quantized. Tic
 
 class Layers(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, controls: Controls) -> None:
-        self._bench, self._activity, self._controls = bench, activity, controls
+        self._bench = bench
+        self._activity = activity
+        self._controls = controls
         self._run: Run | None = None
         self._found: dict[str, list[Layer]] = {}
         tooltip = "Profile it, and quantize one layer at a time"
         self.analyse = activity.button("Analyse this run", tooltip, self._analyse)
-        self.about, self.plot = hint(), styled(w.HTML(), "plot")
+        self.about = hint()
+        self.plot = styled(w.HTML(), "plot")
         self.table = Table(columns=["Layer", "Size", "Time", "Error"], tick_label="Float")
         self.table.observe(lambda _: self._draw(), "current")
         self._ticks: dict[str, list[str]] = {}
@@ -40,7 +43,9 @@ class Layers(w.VBox):
             self.follow_model()
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
-        earlier, self._run = self._run, (run := current if current and current.ok else None)
+        earlier = self._run
+        run = current if current and current.ok else None
+        self._run = run
         if run and (not earlier or run.id != earlier.id):
             self.table.ticked = list(run.recipe.keep_float)
             self._tick()
@@ -67,6 +72,7 @@ class Layers(w.VBox):
         self.plot.value = layer_view(run, chosen[0] if chosen else None) if run else ""
 
     def _analyse(self) -> None:
-        if run := self._run:
+        run = self._run
+        if run:
             self._found[run.id] = self._bench.layers(run, progress=self._activity.progress)
             self.enter([], self._run)

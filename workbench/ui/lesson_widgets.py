@@ -61,11 +61,14 @@ def graphs(first: Run, second: Run, section: str) -> w.VBox:
     """Return two runs side by side in Netron, cut down to the part whose name ends in `section`."""
     graph = Graph()
     graph.enter([first, second], first)
-    graph.section.label, graph.choices[1].value, graph.layout.height = section, second.id, "480px"
+    graph.section.label = section
+    graph.choices[1].value = second.id
+    graph.layout.height = "480px"
     return _framed(graph)
 
 
 def write(bench: Bench, run: Run, prompt: str, tokens: int = 30) -> None:
     """Show the original and the run side by side while they continue a prompt."""
-    display(_framed(view := w.HTML("Loading both models\u2026")))
+    view = w.HTML("Loading both models\u2026")
+    display(_framed(view))
     bench.generate(run, prompt, tokens, on_token=lambda x: setattr(view, "value", written(x["original"], x["run"])))

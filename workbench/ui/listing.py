@@ -49,7 +49,8 @@ def on_one_scale(runs: list[Run]) -> list[Run]:
     def scaled(run: Run) -> Run:
         if run.latency and (latency := latencies[setting(run)]):
             run = run.replace(latency=run.latency.on_scale_of(latency))
-        if speed := run.generation:
+        speed = run.generation
+        if speed:
             run = run.replace(generation=speed.on_scale_of(writing[setting(run), speed.prompt_tokens]))
         return run
 
@@ -63,14 +64,17 @@ def rows(runs: list[Run]) -> list[list[str]]:
     model, the metric and the data of the runs below it."""
     groups: dict[str, list[list[str]]] = {}
     for run in reversed(runs):
-        quality, latency, data = run.quality, run.latency, run.job.data
+        quality = run.quality
+        latency = run.latency
+        data = run.job.data
         where = short_name(data.name) + ", the rows that choose a search's winner" * (data.part == "choosing")
         heading = short_name(run.job.model.name) + (f": {quality.metric} on {where}" if quality else "")
         cells = ["nothing fits" if run.fits_no_budget else "failed", "", "", "", ""]
         if run.ok and run.size and latency and quality:
             speedup = f"{latency.speedup:.1f}\u00d7" + " busy" * (latency.busy or latency.baseline_busy)
             cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
-            if speed := run.generation:
+            speed = run.generation
+            if speed:
                 cells[1:] = [
                     f"{speed.tokens_per_second:.0f} tokens/s",
                     f"{speed.speedup:.1f}\u00d7" + " busy" * latency.busy,
@@ -82,7 +86,8 @@ def rows(runs: list[Run]) -> list[list[str]]:
 
 def trials_table(search: Run, runs: list[Run]) -> str:
     """Return an HTML table of what a search tried, in order."""
-    stored, table = {run.id: run for run in runs}, []
+    stored = {run.id: run for run in runs}
+    table = []
     for trial in search.trials:
         run = stored.get(trial.run_id)
         speed = f"{run.latency.speedup:.1f}\u00d7" if run and run.latency else ""

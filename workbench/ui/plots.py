@@ -63,7 +63,8 @@ def _sizes(axes: Any, runs: list[Any], current: Any) -> None:
 
 def _speeds(run: Any) -> tuple[float, float]:
     """Return the run's latency and the original's or, for a run that writes, their tokens a second."""
-    if speed := run.generation:
+    speed = run.generation
+    if speed:
         return speed.tokens_per_second, speed.baseline_tokens_per_second
     return run.latency.median_ms, run.latency.baseline_ms
 
@@ -84,12 +85,14 @@ def _latencies(axes: Any, runs: list[Any], current: Any) -> None:
 
 def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Point]]:
     """Draw quality against latency, and return each point's label and place, the most important first."""
-    quality, points = current.quality, [(_speeds(current)[1], 0.0)]
+    quality = current.quality
+    points = [(_speeds(current)[1], 0.0)]
     labels = [("original", (points[0][0], quality.after(0)))]
     axes.plot(*labels[0][1], "s", color=GREY, markersize=5)
     for index, run in enumerate(sorted(runs, key=lambda run: run.id != current.id)):
         points.append((_speeds(run)[0], -run.quality.drop))
-        place, colour = (points[-1][0], quality.after(run.quality.drop)), GREY if index else PURPLE
+        place = (points[-1][0], quality.after(run.quality.drop))
+        colour = GREY if index else PURPLE
         axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
         legend = dict(enumerate(["this run", "the others"])).get(index)
         axes.plot(*place, "o", color=colour, markersize=5, label=legend, zorder=2 if index else 3)
@@ -117,7 +120,8 @@ def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
             corner = {"ha": "left" if x > 0 else "right", "va": "bottom" if y > 0 else "top", "fontsize": 8}
             label = axes.annotate(text, place, xytext=(3 * x, 3 * y), textcoords="offset points", **corner)
             label.set_in_layout(False)
-            if not (box := label.get_window_extent()).count_overlaps(taken) and box.x1 < axes.bbox.x1 + 4:
+            box = label.get_window_extent()
+            if not box.count_overlaps(taken) and box.x1 < axes.bbox.x1 + 4:
                 taken.append(box)
                 break
             label.remove()
@@ -139,7 +143,8 @@ def layer_view(run: Run, layer: Layer | None) -> str:
             assert histogram
             _histogram(next(panels), title, histogram)
         if curve:
-            (axes := next(panels)).plot(*(np.array(curve) / (1000, 1)).T, color=BLUE)
+            axes = next(panels)
+            axes.plot(*(np.array(curve) / (1000, 1)).T, color=BLUE)
             axes.set(title="Distillation's loss", xlabel="thousands of tokens", ylim=(0, None))
         return to_svg(drawing)
 

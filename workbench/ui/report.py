@@ -37,10 +37,12 @@ FIELDS = (
 def summary(runs: list[Run]) -> str:
     """Return the HTML of the table, and of a plot for each set of runs that can be compared."""
     runs = on_one_scale(runs)
-    page, left = html_table(COLUMNS, [cells for _, *cells in rows(runs)]), [run for run in runs if run.ok]
+    page = html_table(COLUMNS, [cells for _, *cells in rows(runs)])
+    left = [run for run in runs if run.ok]
     while left:
         last = left[-1]
-        group, left = [x for x in left if not difference(x, last)], [x for x in left if difference(x, last)]
+        group = [x for x in left if not difference(x, last)]
+        left = [x for x in left if difference(x, last)]
         page += f"<p>{escape(f'{last.job.model.name}, on {last.job.data.name}')}</p>{overview(group, last)}"
     return page
 
@@ -58,7 +60,8 @@ def as_page(runs: list[Run]) -> str:
 
 
 def as_csv(runs: list[Run]) -> str:
-    table = csv.DictWriter(file := io.StringIO(), FIELDS, extrasaction="ignore")
+    file = io.StringIO()
+    table = csv.DictWriter(file, FIELDS, extrasaction="ignore")
     table.writeheader()
     for run in runs:
         row = {"run": run.number, "ok": run.ok, "findings": " ".join(x.code for x in run.findings)}

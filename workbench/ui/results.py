@@ -26,11 +26,16 @@ WELCOME = (
 
 class Results(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
-        self._bench, self._activity, self._refresh = bench, activity, refresh
+        self._bench = bench
+        self._activity = activity
+        self._refresh = refresh
         self.runs: list[Run] = []
         self._deleted: list[Run] = []
-        self.headline, self.plot, self.notes = w.HTML(), styled(w.HTML(), "plot"), w.HTML()
-        self.unplotted, self.findings = hint(), Findings(apply)
+        self.headline = w.HTML()
+        self.plot = styled(w.HTML(), "plot")
+        self.notes = w.HTML()
+        self.unplotted = hint()
+        self.findings = Findings(apply)
         self.table = Table(columns=COLUMNS, tick_label="Compare")
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
         self.download.on_msg(lambda *_: activity.start(lambda: self._pack("flat")))
@@ -64,7 +69,8 @@ class Results(w.VBox):
     def load(self, runs: list[Run], select: Run | None) -> None:
         """List these runs, and show the one to select, or else the one that was shown. After a deletion none is."""
         self.runs = on_one_scale(runs)
-        self.table.rows, self.copy.texts = rows(self.runs), {run.id: run.to_python() for run in runs}
+        self.table.rows = rows(self.runs)
+        self.copy.texts = {run.id: run.to_python() for run in runs}
         chosen = select or self.current or (runs[-1] if runs and not self._deleted else None)
         if (chosen.id if chosen else "") == self.table.current:
             self.draw()
@@ -77,7 +83,8 @@ class Results(w.VBox):
             widget.layout.visibility = "hidden"
 
     def draw(self) -> None:
-        run, ticked = self.current, self.ticked
+        run = self.current
+        ticked = self.ticked
         show(self.table, self.runs)
         show(self.actions, self.runs or self._deleted)
         show(self.undo, self._deleted)
@@ -97,13 +104,15 @@ class Results(w.VBox):
             self.plot.value = overview([other for other in chosen if not difference(other, run)], run)
             left_out: dict[str, list[str]] = {}
             for other in chosen:
-                if reason := difference(other, run):
+                reason = difference(other, run)
+                if reason:
                     left_out.setdefault(reason, []).append(f"#{other.number}")
             reasons = "; ".join(f"{', '.join(numbers)} ({reason})" for reason, numbers in left_out.items())
             self.unplotted.value = f"Not in these plots: {reasons}." if reasons else ""
 
     def _enable_buttons(self) -> None:
-        busy, run = self._activity.busy, self.current
+        busy = self._activity.busy
+        run = self.current
         self.report.disabled = self.csv.disabled = busy or not self.runs
         self.download.disabled = self.again.disabled = busy or not (run and run.ok)
         self.for_hub.disabled = self.download.disabled or not (run and run.recipe.target == "onnx")
@@ -111,16 +120,19 @@ class Results(w.VBox):
 
     def _delete(self) -> None:
         """Delete the ticked runs or the one shown, and then show none, so that a second click finds nothing."""
-        if doomed := self.ticked or list(filter(None, [self.current])):
+        doomed = self.ticked or list(filter(None, [self.current]))
+        if doomed:
             for run in doomed:
                 self._bench.delete(run)
             self._deleted = doomed
             with self.table.hold_trait_notifications():
-                self.table.ticked, self.table.current = [], ""
+                self.table.ticked = []
+                self.table.current = ""
             self._refresh()
 
     def _undo(self) -> None:
-        deleted, self._deleted = self._deleted, []
+        deleted = self._deleted
+        self._deleted = []
         try:
             restored = [self._bench.restore(run) for run in deleted]
             self.table.current = restored[-1].id if restored else self.table.current
@@ -129,7 +141,8 @@ class Results(w.VBox):
         self._refresh()
 
     def _measure_again(self) -> str:
-        if run := self.current:
+        run = self.current
+        if run:
             self._bench.measure_again(run, progress=self._activity.progress)
             self._refresh()
         return "It was timed again."

@@ -20,20 +20,28 @@ PICTURE = 50_000_000, "A JPEG, PNG or WebP picture", "Scale it down."
 
 class TryIt(w.VBox):
     def __init__(self, bench: Bench, activity: Activity) -> None:
-        self._bench, self._activity = bench, activity
+        self._bench = bench
+        self._activity = activity
         self._run: Run | None = None
         self._filling = False
         self.file = FileField("", None, bench.store.folder / "uploads", activity, PICTURE)
-        self.text, self.pair = self.file.path, w.Text(continuous_update=False)
-        self.text.continuous_update, self.file.layout.flex = False, "1"
+        self.text = self.file.path
+        self.pair = w.Text(continuous_update=False)
+        self.text.continuous_update = False
+        self.file.layout.flex = "1"
         on_change(self._ask, self.text, self.pair)
         self.ask = button("Ask both", "Give this to the original and to this run", self._ask)
-        self.about, self.answers, self.title, self.changes = hint(), w.HTML(), heading(""), w.HTML()
+        self.about = hint()
+        self.answers = w.HTML()
+        self.title = heading("")
+        self.changes = w.HTML()
         changes = styled(w.VBox([self.changes]), "scroll")
         super().__init__([w.HBox([self.file, self.ask]), self.pair, self.about, self.answers, self.title, changes])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
-        earlier, self._run = self._run, (run := current if current and current.ok else None)
+        earlier = self._run
+        run = current if current and current.ok else None
+        self._run = run
         if run != earlier:
             self.answers.value = ""
         task = TASKS[run.job.task] if run else ANY_MODEL
@@ -56,14 +64,16 @@ class TryIt(w.VBox):
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
         )
-        if (count := run.quality.changed) is None:
+        count = run.quality.changed
+        if count is None:
             return
         listed = f"; the first {len(run.changes)} are listed" if count > len(run.changes) else ""
         if run.lacks_rows and count:
             listed = ". Its archive left the rows out"
         self.title.value = f"{count:,} of {run.quality.rows:,} rows got another answer{listed}"
         rows = [[change.text, change.label or "", change.original, change.answer] for change in run.changes]
-        header, pictures = ["Example", "Label", "Original", "This run"], [change.picture for change in run.changes]
+        header = ["Example", "Label", "Original", "This run"]
+        pictures = [change.picture for change in run.changes]
         self.changes.value = html_table(header, rows, pictures) if rows else ""
 
     def _show_texts(self, texts: dict[str, list[str]]) -> None:

@@ -19,7 +19,10 @@ class Workspace(w.VBox):
     """Shows the workspace's disk use, and takes its results to or from another machine."""
 
     def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
-        self._bench, self._activity, self._refresh, self.usage = bench, activity, refresh, hint()
+        self._bench = bench
+        self._activity = activity
+        self._refresh = refresh
+        self.usage = hint()
         self.clear = activity.button(
             "Clear the cache", "Runs stay whole, deleted ones go for good, and the next run takes longer", self._clear
         )
@@ -28,7 +31,8 @@ class Workspace(w.VBox):
         self.with_rows = w.Checkbox(description="Include my rows of data", indent=False, layout={"width": "auto"})
         self.with_rows.tooltip = "Whoever gets the archive can then read your data, and run on it again"
         self.archive = FileField("Results", None, bench.store.folder / "uploads", activity, ARCHIVE)
-        self.archive.path.placeholder, self.archive.layout.flex = "a results.zip from elsewhere", "1"
+        self.archive.path.placeholder = "a results.zip from elsewhere"
+        self.archive.layout.flex = "1"
         self.archive.on_upload = lambda: activity.start(self._open)
         self.add = activity.button("Open", "Add that archive's runs to this workspace", self._open)
         rows = [w.HBox([self.save, self.with_rows, self.clear]), w.HBox([self.archive, self.add])]

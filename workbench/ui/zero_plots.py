@@ -20,7 +20,8 @@ def break_even(points: list[Point]) -> float | None:
 
 
 def break_even_text(points: list[Point]) -> str:
-    if (even := break_even(points)) is None:
+    even = break_even(points)
+    if even is None:
         return f"sparse TVM is still slower than dense ONNX Runtime at {points[-1].sparsity:.0%} zeros."
     best = f"At {points[-1].sparsity:.0%} it is {points[-1].speedup:.1f} times as fast."
     return f"sparse TVM beats dense ONNX Runtime from {even:.0%} zeros on. {best}"
@@ -51,7 +52,8 @@ def _curve(axes: Any, points: list[Point]) -> None:
     shares = [100 * point.sparsity for point in points]
     axes.plot(shares, [point.sparse_ms for point in points], "o-", color=ORANGE, label="sparse TVM")
     axes.plot(shares, [point.dense_ms for point in points], "s-", color=GREY, label="dense ONNX Runtime")
-    if (even := break_even(points)) is not None:
+    even = break_even(points)
+    if even is not None:
         axes.axvline(100 * even, color=INK, lw=1, ls="--", label=f"break-even, {even:.0%}")
     axes.set(
         title="Sparse never wins here" if even is None else f"Sparse wins from {even:.0%} zeros on",

@@ -17,14 +17,17 @@ from workbench.workspace import Run
 
 class Zeros(w.VBox):
     def __init__(self, bench: Bench, activity: Activity, controls: Controls) -> None:
-        self._bench, self._activity, self._controls = bench, activity, controls
+        self._bench = bench
+        self._activity = activity
+        self._controls = controls
         self._run: Run | None = None
         self._patterns: dict[str, Mapping[str, Any]] = {}
         self._points: list[Point] = []
         self._curve_of = ""
         self.find = activity.button("Show the zeros", "Draw where each weight of this run is zero", self._find)
         self.curve = activity.button("Find the break-even", "Compile and time the model at five sparsities", self._time)
-        self.about, self.plot = hint(), styled(w.HTML(), "plot")
+        self.about = hint()
+        self.plot = styled(w.HTML(), "plot")
         self.table = Table(columns=["Weight", "Zeros", "Stored as"])
         self.table.observe(lambda _: self._draw(), "current")
         super().__init__([self.plot, self.about, w.HBox([self.find, self.curve]), self.table])
@@ -52,14 +55,16 @@ class Zeros(w.VBox):
         self.plot.value = zero_view(patterns.get(self.table.current), self._points)
 
     def _find(self) -> None:
-        if run := self._run:
+        run = self._run
+        if run:
             self._patterns = {run.id: self._bench.patterns(run, progress=self._activity.progress)}
             self.enter([], self._run)
 
     def _time(self) -> None:
         from workbench.ui.zero_plots import break_even_text
 
-        block, model = self._controls.block.control.value, self._bench.model_name
+        block = self._controls.block.control.value
+        model = self._bench.model_name
         self._points = self._bench.sparsity_curve(block=block, progress=self._activity.progress)
         self._curve_of = f"For {model} in {block[0]}x{block[1]} blocks: {break_even_text(self._points)}"
         self.enter([], self._run)

@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 
-PAST, PRESENT = "past_key_values", "present"
+PAST = "past_key_values"
+PRESENT = "present"
 Arrays = dict[str, np.ndarray]
 
 
 def first_feed(session: Any, batch: Arrays) -> Arrays:
     """Return what the session takes for a batch. A graph with a cache also takes positions, and an empty cache."""
-    given, rows = dict(batch), len(np.atleast_1d(next(iter(batch.values()))))
-    if presents := [x for x in session.get_outputs() if x.name.startswith(f"{PRESENT}.")]:
+    given = dict(batch)
+    rows = len(np.atleast_1d(next(iter(batch.values()))))
+    presents = [x for x in session.get_outputs() if x.name.startswith(f"{PRESENT}.")]
+    if presents:
         empty = {
             x.name.replace(PRESENT, PAST): np.zeros((rows, x.shape[1], 0, x.shape[3]), np.float32) for x in presents
         }
@@ -24,7 +27,8 @@ class Writer:
     """Gives a model its text piece by piece. The cache holds what each layer has computed of the earlier pieces."""
 
     def __init__(self, session: Any) -> None:
-        self.session, self.feed = session, Arrays()
+        self.session = session
+        self.feed = Arrays()
         self.cache_names = [x.name.replace(PRESENT, PAST) for x in session.get_outputs()[1:]]
 
     def read(self, ids: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:

@@ -7,17 +7,20 @@ from workbench.core import WorkbenchError
 
 FIRST = "00-workbench.ipynb"
 FILES = ("*.ipynb", "glossary.md", "pictures/*.svg", "solutions/*.md")
-PACKED, CHECKOUT = Path(__file__).parents[1] / "notebooks", Path(__file__).parents[2] / "notebooks"
+PACKED = Path(__file__).parents[1] / "notebooks"
+CHECKOUT = Path(__file__).parents[2] / "notebooks"
 
 
 def provide(folder: Path | None) -> Path:
     """Copy the notebooks that the folder lacks, and return it. With no folder, a git checkout uses its own."""
     if folder is None and not PACKED.exists():
         return CHECKOUT
-    source, folder = PACKED if PACKED.exists() else CHECKOUT, (folder or Path("workbench-notebooks")).expanduser()
+    source = PACKED if PACKED.exists() else CHECKOUT
+    folder = (folder or Path("workbench-notebooks")).expanduser()
     try:
         for path in (path for pattern in FILES for path in source.glob(pattern)):
-            if not (copy := folder / path.relative_to(source)).exists():
+            copy = folder / path.relative_to(source)
+            if not copy.exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, copy)
     except OSError as error:

@@ -108,14 +108,16 @@ def labels_of(logits: np.ndarray, config: dict[str, Any]) -> str:
 
 def find_answer(run: Callable[[Inputs], Any], reader: Any, config: dict[str, Any], texts: list[str]) -> str:
     """Return the span of the context that answers the question best. A long context is read in windows."""
-    best_score, best_ids = -np.inf, []
+    best_score = -np.inf
+    best_ids = []
     for row, context in reader.windows(*texts):
         logits = run(as_batch(row, config))[0]
         for start in context:
             for end in range(start, min(start + LONGEST_ANSWER, context.stop)):
                 score = logits[start, 0] + logits[end, 1]
                 if score > best_score:
-                    best_score, best_ids = score, row["input_ids"][start : end + 1]
+                    best_score = score
+                    best_ids = row["input_ids"][start : end + 1]
     return str(reader.tokenizer.decode(best_ids))
 
 
@@ -193,7 +195,9 @@ def answer(run: Callable[[Inputs], Any], texts: list[str], example: Inputs) -> I
 
 def main() -> None:
     given = read_arguments()
-    texts, run, cases = read_texts(given), load(), dict[str, Inputs]()
+    texts = read_texts(given)
+    run = load()
+    cases = dict[str, Inputs]()
     with np.load(FOLDER / "cases.npz") as arrays:
         for key, array in arrays.items():
             cases.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array

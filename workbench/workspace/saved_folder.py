@@ -22,13 +22,16 @@ from workbench.workspace.shared_record import shared
 
 SCRIPT, GENERATE = (Path(__file__).with_name(name) for name in ("run_model.py", "generate.py"))
 READ_INPUT = Path(read_input.__file__)
-RECIPE, ABOUT, README = "recipe.json", "export.json", "README.md"
+RECIPE = "recipe.json"
+ABOUT = "export.json"
+README = "README.md"
 CASES = "cases.npz"
 GENERATION = "generation_config.json"
 MAKE_UP_CASES = Path(__file__).with_name("made_up_cases.py")
 LAYOUTS = ("flat", "hub")
 SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
-EXPORT, PRUNED = ".exported.json", ".pruned.json"
+EXPORT = ".exported.json"
+PRUNED = ".pruned.json"
 """Each kind of save lists the files that it wrote, with their hashes, under a name of its own."""
 DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
 TVM_CODE = ("model.so", "tvm_model.py")
@@ -129,19 +132,23 @@ def write(files: Files, folder: Path, source: Source, kind: str = EXPORT) -> Pat
     Only files that an earlier save of this kind wrote are replaced or removed, and none that the source model needs.
     """
     try:
-        hashes, earlier = {name: _hash(content) for name, content in files.items()}, _read_manifest(folder, kind)
-        if is_source := folder.resolve() in (source.folder.resolve(), source.tokenizer_folder.resolve()):
+        hashes = {name: _hash(content) for name, content in files.items()}
+        earlier = _read_manifest(folder, kind)
+        is_source = folder.resolve() in (source.folder.resolve(), source.tokenizer_folder.resolve())
+        if is_source:
             earlier = {} if not source.is_graph or source.file in earlier else earlier
         present = {name: _hash(folder / name) for name in {*hashes, *earlier} if (folder / name).exists()}
         if present.get(README) not in (None, earlier.get(README), hashes.get(README)) and hashes.pop(README, ""):
             files = {name: content for name, content in files.items() if name != README}
             warnings.warn(f"{folder / README} is your own, so it was left as it is.", stacklevel=3)
-        if clashes := [x for x in hashes if x in present and present[x] not in (hashes[x], earlier.get(x))]:
+        clashes = [x for x in hashes if x in present and present[x] not in (hashes[x], earlier.get(x))]
+        if clashes:
             whose = ", of the model that this run was made from" * is_source
             raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}{whose}. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
-            for name, content in (files := files | {kind: json.dumps(hashes).encode()}).items():
+            files = files | {kind: json.dumps(hashes).encode()}
+            for name, content in files.items():
                 for place in (Path(partial), folder):
                     (place / name).parent.mkdir(exist_ok=True)
                 if isinstance(content, Path):

@@ -57,7 +57,8 @@ class Store:
         # Named so that trimming cannot meet a user's own "cache" folder.
         self.cache = Cache(self.folder / "stage-cache")
         self.downloads = self.folder / "stage-downloads"
-        self._runs, self._deleted = self.folder / "runs", self.folder / "deleted-runs"
+        self._runs = self.folder / "runs"
+        self._deleted = self.folder / "deleted-runs"
 
     @contextmanager
     def session(self, threads: int, cancel: threading.Event, listener: Listener) -> Iterator["Session"]:
@@ -117,7 +118,8 @@ class Store:
 
     def add(self, run: Run, files: Sequence[Path]) -> Run:
         """Copy the files in, then rename the folder into place, so that no half-written run shows as done."""
-        partial, folder = self._runs / ".partial", self._runs / run.id
+        partial = self._runs / ".partial"
+        folder = self._runs / run.id
         shutil.rmtree(partial, ignore_errors=True)
         try:
             partial.mkdir(parents=True)
@@ -152,7 +154,8 @@ class Store:
     def restore(self, run: Run) -> Run:
         if (self._deleted / run.id).exists() and not (self._runs / run.id).exists():
             (self._deleted / run.id).rename(self._runs / run.id)
-        if restored := self.get(run.id):
+        restored = self.get(run.id)
+        if restored:
             return restored
         raise WorkbenchError("This run's files were removed with the cache. Run its recipe again.")
 
@@ -215,7 +218,8 @@ def _read(folder: Path) -> Run:
 
 def _check_files(run: Run) -> Run:
     """Return the run with a finding if a file is damaged, or if it has the attention of the first release."""
-    if path := run.damaged_file():
+    path = run.damaged_file()
+    if path:
         message = "A file of this stored run is missing, or its content has changed."
         damage = Finding.error("truncated-file", message, "Run its recipe again.", str(path))
         return run.replace(findings=(damage, *run.findings), stage="Opening the run")

@@ -14,14 +14,16 @@ if TYPE_CHECKING:
 
 SHARES = np.linspace(0, 1, 21).round(2).tolist()
 """The shares of the weights that may be given 8 bits."""
-TRIALS, AIM = 4, 0.9
+TRIALS = 4
+AIM = 0.9
 
 
 def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
     """Try 8 bits for all `layers` first, so that there is an answer however soon the time ends. Then close in on the
     least share of them that must keep 8 bits. The weights are rounded once, and that serves every trial."""
     base = Recipe(quantize="int4-weights", rounding="nearest", kv_cache=search.goal.kv_cache)
-    if not search.passes(safe := search.attempt(base.replace(keep_8bit=layers, embeddings="int8"))):
+    safe = search.attempt(base.replace(keep_8bit=layers, embeddings="int8"))
+    if not search.passes(safe):
         search.attempt(base.replace(quantize="fp16"))
         return
     assert safe
@@ -33,13 +35,16 @@ def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
     except StageFailed:
         search.attempt(base)  # fails in the same way, as a run with findings
         return
-    tried, share = dict[float, Run](), 0.0
+    tried = dict[float, Run]()
+    share = 0.0
     while len(tried) < TRIALS and (run := search.attempt(base.replace(keep_8bit=rounded.in_8_bits(share)))):
-        tried[share], drops = run, search.drops()
+        tried[share] = run
+        drops = search.drops()
         low = max((x for x in tried if not search.passes(tried[x])), default=-1)
         high = min((x for x in tried if search.passes(tried[x])), default=1)
         rate = (drops[run.id] - drops[safe.id]) / _harm_left(rounded, share)
-        if not (between := [x for x in SHARES if low < x < high]):
+        between = [x for x in SHARES if low < x < high]
+        if not between:
             return
         allowed = AIM * search.goal.max_drop - drops[safe.id]
         share = next((x for x in between if rate * _harm_left(rounded, x) <= allowed), between[-1])

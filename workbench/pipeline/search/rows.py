@@ -19,7 +19,8 @@ FITTED = Recipe(quantize="int8-static")
 """It stands for every recipe that is fitted on rows of the user's own."""
 MAX_CHARACTERS = 300_000
 """The most text that each trial is scored on, or long rows would leave no time for a second trial."""
-MAX_TRIAL_DOCUMENTS, MAX_TRIAL_PAIRS = 2000, 1200
+MAX_TRIAL_DOCUMENTS = 2000
+MAX_TRIAL_PAIRS = 1200
 PREDICTED_PER_SECOND = 40
 """The characters that a language model is scored on, for each second of the budget. It predicts every token."""
 MIN_ROWS = 12
@@ -37,7 +38,8 @@ class Pool(NamedTuple):
 def split(session: Session, settings: "Settings", max_drop: float, seconds: float) -> tuple[Job, Job]:
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
-    if not (task := TASKS[job.task]).reads_data:
+    task = TASKS[job.task]
+    if not task.reads_data:
         message = "The model has only example inputs, so the search fits, chooses and reports on the same rows."
         note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
         return job, job.model_copy(update={"notes": (*job.notes, note)})

@@ -26,7 +26,8 @@ from workbench.tasks import TASKS, retrieval, saved_config
 from workbench.workspace import Run, Session
 
 DEFAULT_SECONDS = 720.0
-FIRST_SPARSITY, FIRST_FOR_PICTURES = 0.6, 0.08
+FIRST_SPARSITY = 0.6
+FIRST_FOR_PICTURES = 0.08
 """An image model knows far more classes than its calibration pictures show, and pruning takes the others away."""
 PRUNING_TRIALS = 5
 RACE_SECONDS = 5.0
@@ -57,7 +58,9 @@ class Goal:
 
 class Search:
     def __init__(self, session: Session, settings: Settings, goal: Goal, on_run: Callable[[Run], Any] | None) -> None:
-        self.session, self.goal, self.on_run = session, goal, on_run
+        self.session = session
+        self.goal = goal
+        self.on_run = on_run
         self.deadline = time.monotonic() + 0.95 * goal.seconds  # the rest is for reporting on the winner
         self.job, self.report = rows.split(session, settings, goal.max_drop, goal.seconds)
         usual = with_defaults(Recipe(kv_cache=goal.kv_cache), self.job.model, TASKS[self.job.task])
@@ -95,7 +98,8 @@ class Search:
             if self.failures and not self.trials:
                 return self.failures[0]
             message = f"No trial met the budget of {self.goal.max_drop:g} points."
-            if closest := min(trials, key=lambda trial: trial.estimated_drop, default=None):
+            closest = min(trials, key=lambda trial: trial.estimated_drop, default=None)
+            if closest:
                 message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:g}."
             notes.append(Finding.error("over-budget", message, "Allow a larger drop, or more time."))
             run = new_run(self._report_job(*notes), Recipe(), trials)
@@ -137,7 +141,8 @@ class Search:
         return run is not None and self.drops()[run.id] <= share * self.goal.max_drop
 
     def attempt(self, recipe: Recipe) -> Run | None:
-        outer, number = self.session.listener, len(self.trials) + len(self.failures) + 1
+        outer = self.session.listener
+        number = len(self.trials) + len(self.failures) + 1
         self.session.listener = lambda title, share: outer(f"Trial {number}, {recipe.label}. {title}", share)
         try:
             run = run_recipe(self.session, self.job, recipe)
@@ -154,13 +159,15 @@ class Search:
         except StageFailed:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
-        length, self.convolutional = model.timed_length, model.original.convolutional
+        length = model.timed_length
+        self.convolutional = model.original.convolutional
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
         with suppress(StageFailed):  # done now, so that little is left to do when the time has run out
             answer_with_original(self.session, model)
         if self.job.task == "text-generation" and not self.job.model.is_graph:
             return bits.fewest_bits(self, tuple(name for name in model.original.modules if name and "." not in name))
-        if (base := self._quantization()) is None:
+        base = self._quantization()
+        if base is None:
             return
         best = base if self.job.model.is_graph or self.convolutional else self._pruning(base) or base
         self.settled = self.drops()
@@ -209,7 +216,8 @@ class Search:
             run = self.attempt(base.replace(prune="structured", sparsity=sparsity, calibration_tokens=tokens))
             if run is None:
                 break
-            tried[sparsity], drops = run, self.drops()
+            tried[sparsity] = run
+            drops = self.drops()
             worth_training = 0.3 < self.seconds_left() / self.goal.seconds < 0.55 and self.whole_width
             if worth_training and any(map(self.passes, tried.values())):
                 break  # the rest of the time buys more in narrowing and training

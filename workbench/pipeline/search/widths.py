@@ -8,7 +8,8 @@ from workbench.core import Recipe
 if TYPE_CHECKING:
     from workbench.pipeline.search.trials import Search
 
-MIN_WIDTH, WIDTH_STEP = 128, 32
+MIN_WIDTH = 128
+WIDTH_STEP = 32
 UNTRAINED_TRIALS = 2
 GROWTH = 1.2
 WELL_TRAINED = 150_000
@@ -31,7 +32,9 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
         roomy = [run for run in search.trials if run.recipe.prune != "none" and search.passes(run, ROOM)]
         start = max(roomy, key=lambda run: run.recipe.share_removed, default=start)
     base = start.recipe.replace(smooth=False)  # in a narrow model, smoothing costs more time than it saves error
-    whole, weights, untrained = search.whole_width, search.block_weights(), dict[int, Any]()
+    whole = search.whole_width
+    weights = search.block_weights()
+    untrained = dict[int, Any]()
 
     def width_for(left: float) -> int:
         drops = search.drops()
@@ -41,21 +44,25 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     width = whole // 2 // WIDTH_STEP * WIDTH_STEP
     tokens = int(max(1000, round(min(weights / 8, search.goal.seconds * FIRST_WORK / weights), -3)))
     while len(untrained) < UNTRAINED_TRIALS and all(abs(width - tried) > tried / 4 for tried in untrained):
-        if not (run := search.attempt(base.replace(width=width))):
+        run = search.attempt(base.replace(width=width))
+        if not run:
             return None
         untrained[width] = run
         width = width_for(loss_left(1, tokens, 8 * tokens))
     safe = width_for(0.9)  # the first distillation should pass too, in case the long one does not
     width = safe if safe <= 0.75 * whole else min(untrained, key=lambda tried: abs(tried - width))
     while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
-        pace, overhead = run.training.tokens / run.training.seconds, run.seconds - run.training.seconds
-        if not (planned := next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)):
+        pace = run.training.tokens / run.training.seconds
+        overhead = run.seconds - run.training.seconds
+        planned = next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)
+        if not planned:
             break
         divergences = {tried: each.quality.divergence for tried, each in untrained.items()}
         before = expected(divergences, whole, start.quality.divergence, width)
         chosen = width_for(loss_left(min(1, run.quality.divergence / max(before, 1e-9)), tokens, planned))
         slower = max(0.9, (1 + chosen / width) / 2)  # a wider student takes longer, and the teacher does not
-        width, tokens = chosen, int(round(planned / slower, -3))
+        width = chosen
+        tokens = int(round(planned / slower, -3))
     if run and not search.passes(run) and search.passes(run, NEAR_MISS) and run.recipe.embeddings == "int4":
         search.attempt(run.recipe.replace(embeddings="int8"))  # as fast, a little closer, and no new training
     narrowed = [run.recipe for run in search.trials if run.recipe.width and search.passes(run)]

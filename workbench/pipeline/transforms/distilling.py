@@ -32,7 +32,8 @@ class Distillation(Transform):
         student = Fitting(model.weights, model.task, model.calibration, model.calibration.total_length)
         teacher = _quick_teacher(session, replace(model, weights=original))
         result = distill(session, student, original, teacher, model.recipe.distill_tokens)
-        model, training = replace(model, training=result.training), result.training
+        model = replace(model, training=result.training)
+        training = result.training
         change = f"On rows that it did not train on, the loss went from {training.before:.3g} to {training.after:.3g}."
         if not training.kept:
             message = f"Distillation did not help, so its result was not kept. {change}"
@@ -46,7 +47,8 @@ def _quick_teacher(session: Session, model: Model) -> Written | None:
     """Return the original as a verified INT8 file, which answers several times sooner, or None if that fails."""
     model = replace(model, recipe=TEACHER.replace(repairs=model.recipe.repairs).resolved())
     with suppress(StageFailed):
-        verify(session, model, exported := export(session, model))
+        exported = export(session, model)
+        verify(session, model, exported)
         return quantize(session, model, exported)
     return None
 
@@ -64,9 +66,11 @@ def distill(out: Path, student: Fitting, original: Source, teacher: Written | No
     from workbench.prune import distillation
 
     training, testing = student.task.inputs.load(student.calibration.folder).split(distillation.TEST_LENGTH)
-    test = distillation.held_out(module := load(original, student.task, None), testing)
+    module = load(original, student.task, None)
+    test = distillation.held_out(module, testing)
     answer = TARGETS["onnx"].load(teacher.folder, torch.get_num_threads()) if teacher else module.run
     module = load(student.source, student.task)
-    if (result := distillation.distill(module, answer, training, test, tokens)).kept:
+    result = distillation.distill(module, answer, training, test, tokens)
+    if result.kept:
         save(module, out, {})
     return Distilled(training=result)

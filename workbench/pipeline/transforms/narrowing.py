@@ -27,7 +27,8 @@ def obstacle(config: Config, task: Task) -> str | None:
     """Return why a model with this config cannot be narrowed, or None if it can."""
     if not config:
         return "Narrowing needs a checkpoint, given by its name or its folder."
-    if (kind := config.get("model_type")) not in ENCODERS:
+    kind = config.get("model_type")
+    if kind not in ENCODERS:
         return f"Narrowing works on encoders like BERT, and not on a {kind} model."
     if task.has_tied_head(config):
         return "This model cannot be narrowed, because its last layer shares its word table."
@@ -43,8 +44,10 @@ class Narrowing(Transform):
         return recipe.width is not None
 
     def check(self, model: Model) -> None:
-        config, width = saved_config(model.job.model.folder), model.recipe.width or 0
-        if reason := obstacle(config, model.task):
+        config = saved_config(model.job.model.folder)
+        width = model.recipe.width or 0
+        reason = obstacle(config, model.task)
+        if reason:
             raise WorkbenchError(f"{reason} Leave the width out.")
         if width > hidden_width(config):
             raise WorkbenchError(f"width={width} is more than the model has. Give at most {hidden_width(config)}.")
@@ -83,7 +86,8 @@ def narrow(out: Path, fitting: Fitting, watched: Output, width: int) -> Narrowed
     from workbench.models.loading import load, save
     from workbench.prune import narrowing
 
-    module, sums = load(fitting.source, fitting.task), torch.load(watched.folder / MOMENTS, weights_only=True)
+    module = load(fitting.source, fitting.task)
+    sums = torch.load(watched.folder / MOMENTS, weights_only=True)
     widths = narrowing.narrow(module, fitting.inputs(), sums, width)
     save(module, out, {})
     return Narrowed(before=tuple(each.shape[1] for each in sums[0]), after=tuple(widths))
@@ -104,6 +108,7 @@ def rotate(out: Path, fitting: Fitting) -> Output:
     from workbench.models.loading import load, save
     from workbench.prune.narrowing import spread_outliers
 
-    spread_outliers(module := load(fitting.source, fitting.task), fitting.inputs())
+    module = load(fitting.source, fitting.task)
+    spread_outliers(module, fitting.inputs())
     save(module, out, {})
     return Output()

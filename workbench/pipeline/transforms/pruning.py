@@ -15,7 +15,9 @@ from workbench.workspace import Session
 
 
 class Magnitude(Transform):
-    name, about, leaves_zeros = "magnitude", "Zeroes single weights. Only TVM skips them.", True
+    name = "magnitude"
+    about = "Zeroes single weights. Only TVM skips them."
+    leaves_zeros = True
 
     def apply(self, session: Session, model: Model) -> Model:
         return with_weights(model, prune_smallest(session, model.weights, model.task, model.recipe.share_removed))
@@ -35,7 +37,9 @@ def prune_smallest(out: Path, source: Source, task: Task, sparsity: float) -> Ou
 
 
 class Blocks(Transform):
-    name, about, leaves_zeros = "block", "Zeroes small tiles, then refits. For TVM.", True
+    name = "block"
+    about = "Zeroes small tiles, then refits. For TVM."
+    leaves_zeros = True
 
     def apply(self, session: Session, model: Model) -> Model:
         return with_weights(
@@ -56,10 +60,12 @@ def prune_blocks(out: Path, fitting: Fitting, block: tuple[int, int], sparsity: 
 
 
 class Structured(Transform):
-    name, about = "structured", "Removes heads and neurons, then refits."
+    name = "structured"
+    about = "Removes heads and neurons, then refits."
 
     def apply(self, session: Session, model: Model) -> Model:
-        recipe, ranking = model.recipe, rank_units(session, Fitting.of(model))
+        recipe = model.recipe
+        ranking = rank_units(session, Fitting.of(model))
         if recipe.heads is None or recipe.neurons is None:
             costs = time_units(session, ranking, model.timed_length, model.job.threads)
             units = budget.allocate(ranking.sublayers, costs.times, recipe.share_removed * ranking.weights)
@@ -100,7 +106,8 @@ def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int])
     from workbench.models.loading import load, save
     from workbench.prune.structured import cut_and_refit
 
-    module, shared = load(fitting.source, fitting.task), any(sublayer.calls > 1 for sublayer in ranking.sublayers)
+    module = load(fitting.source, fitting.task)
+    shared = any(sublayer.calls > 1 for sublayer in ranking.sublayers)
     kept = {s.name: sorted(s.order[:count]) for s, count in zip(ranking.sublayers, units, strict=True)}
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         cut_and_refit(module, fitting.inputs(), kept, ranking.folder, Path(scratch), shared)

@@ -14,7 +14,8 @@ from workbench.workspace import Session
 MORE_TEXT = 3
 """Rounding reads so many times `calibration_tokens`, since it fits every weight and not only those that stay."""
 GRADIENT_TOKENS = 1500
-FRAGILE, MOST_FRAGILE = 2.5, 0.1
+FRAGILE = 2.5
+MOST_FRAGILE = 0.1
 """A layer gets 8 bits if it does so many times the average harm for its size, up to this share of the weights."""
 
 
@@ -41,7 +42,8 @@ class Compensation(Transform):
         return recipe.rounding == "compensated"
 
     def apply(self, session: Session, model: Model) -> Model:
-        rounded, kept = rounded_weights(session, model), model.recipe.keep_8bit
+        rounded = rounded_weights(session, model)
+        kept = model.recipe.keep_8bit
         recipe = model.recipe.replace(keep_8bit=rounded.in_8_bits(MOST_FRAGILE, FRAGILE) if kept is None else kept)
         return replace(model, recipe=recipe, rounded=rounded)
 
@@ -58,7 +60,9 @@ def round_weights(out: Path, fitting: Fitting) -> Rounded:
     from workbench.prune import grams, ranking
     from workbench.quantize.compensation import compensated
 
-    module, inputs, found = shared(fitting.source, fitting.task), fitting.inputs(), dict[str, tuple[int, float]]()
+    module = shared(fitting.source, fitting.task)
+    inputs = fitting.inputs()
+    found = dict[str, tuple[int, float]]()
     names = {layer: name for name, layer in module.model.named_modules()}
     importance = grams.output_importance(module, inputs.head(GRADIENT_TOKENS))
     for sums in grams.by_block(module, inputs, out, changing=False):

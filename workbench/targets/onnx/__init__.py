@@ -27,11 +27,16 @@ def cache_obstacle(config: Config, task: str) -> str | None:
 
 
 class Onnx(Target):
-    name, title, file, outline = "onnx", "ONNX", "model.onnx", "graph.onnx"
+    name = "onnx"
+    title = "ONNX"
+    file = "model.onnx"
+    outline = "graph.onnx"
     about = "For ONNX Runtime, at any shape."
     attempt = "torch.onnx.export(module, inputs, io.BytesIO(), opset_version=20, dynamo=False)"
     accepts = ("int8-dynamic", "int8-static", "int4-weights", "fp16", "int8", "int4")
-    needs_torch, runs_in_parallel, ships_export = False, True, False
+    needs_torch = False
+    runs_in_parallel = True
+    ships_export = False
 
     def calibration_length(self, recipe: Recipe) -> int:
         return CALIBRATION_LENGTH.get(recipe.quantize, 0) if recipe.smooth or recipe.quantize == "int8-static" else 0

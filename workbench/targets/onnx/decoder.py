@@ -16,7 +16,8 @@ from workbench.graph.edit import CONTRIB, Builder
 from workbench.models.structure import Conv1D
 from workbench.workspace.generate import PAST, PRESENT
 
-FLOAT, INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+FLOAT = ir.DataType.FLOAT
+INT64 = ir.DataType.INT64
 HEADS_FIRST = [0, 2, 1, 3]
 GELU = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 
@@ -25,19 +26,25 @@ class Decoder:
     def __init__(self, source: Any, fuse: bool) -> None:
         """With `fuse`, each attention is one node, which is faster, but needs opset 23 and so a recent runtime."""
         self.fuse = fuse
-        self.config, self.paths = source.config, {layer: path for path, layer in source.named_modules()}
+        self.config = source.config
+        self.paths = {layer: path for path, layer in source.named_modules()}
         self.ids, self.positions = (ir.val(x, INT64, ["batch", "length"]) for x in ("input_ids", "position_ids"))
-        self.mask, logits = ir.val("attention_mask", INT64, ["batch", "total_length"]), ir.val("logits", FLOAT)
+        self.mask = ir.val("attention_mask", INT64, ["batch", "total_length"])
+        logits = ir.val("logits", FLOAT)
         self.end = ir.node("Identity", [self.ids], outputs=[logits])
         inputs = [self.ids, self.mask, self.positions]
         self.graph = ir.Graph(
             inputs, [logits], nodes=[self.end], opset_imports={"": 23 if fuse else 20}, name="decoder"
         )
-        self.add, self.model = Builder(self.end), ir.Model(self.graph, ir_version=11 if fuse else 9)
-        self.weight, self.bias, self.angles = cache(self._weight), cache(self._bias), cache(self._angles)
+        self.add = Builder(self.end)
+        self.model = ir.Model(self.graph, ir_version=11 if fuse else 9)
+        self.weight = cache(self._weight)
+        self.bias = cache(self._bias)
+        self.angles = cache(self._angles)
         x = self.gpt2(source.transformer) if self.config.model_type == "gpt2" else self.llama(source.model)
         x = self.linear(source.lm_head, x)
-        if cap := getattr(self.config, "final_logit_softcapping", None):
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        if cap:
             x = self.add("Mul", self.add("Tanh", self.add("Div", x, np.float32(cap))), np.float32(cap))
         self.end.replace_input_with(0, x)
         logits.shape = ir.Shape(["batch", "length", len(source.lm_head.weight)])
@@ -47,7 +54,8 @@ class Decoder:
         add = self.add
         x = add("Add", self.look_up(stack.wte, self.ids), self.look_up(stack.wpe, self.positions))
         for index, block in enumerate(stack.h):
-            attention, heads = block.attn, block.attn.c_proj.nx // block.attn.head_dim
+            attention = block.attn
+            heads = block.attn.c_proj.nx // block.attn.head_dim
             parts = add.many(
                 "Split", [self.linear(attention.c_attn, self.norm(block.ln_1, x))], 3, axis=2, num_outputs=3
             )
@@ -60,15 +68,17 @@ class Decoder:
 
     def llama(self, stack: Any) -> ir.Value:
         """Llama's blocks. Qwen 3 and Gemma 3 also normalise queries and keys, and Gemma 3 what each sub-layer adds."""
-        add, x, gemma = self.add, self.look_up(stack.embed_tokens, self.ids), self.config.model_type == "gemma3_text"
+        add = self.add
+        x = self.look_up(stack.embed_tokens, self.ids)
+        gemma = self.config.model_type == "gemma3_text"
         x = add("Mul", x, stack.embed_tokens.embed_scale.numpy()) if gemma else x
         for index, block in enumerate(stack.layers):
-            attention, mlp, normal = block.self_attn, block.mlp, self.norm(block.input_layernorm, x)
+            attention = block.self_attn
+            mlp = block.mlp
+            normal = self.norm(block.input_layernorm, x)
             projections = attention.q_proj, attention.k_proj, attention.v_proj
-            parts, counts = (
-                [self.linear(p, normal) for p in projections],
-                [len(p.weight) // attention.head_dim for p in projections],
-            )
+            parts = [self.linear(p, normal) for p in projections]
+            counts = [len(p.weight) // attention.head_dim for p in projections]
             for at, norm in enumerate(getattr(attention, name, None) for name in ("q_norm", "k_norm")):
                 if norm:
                     by_head = self.norm(norm, add("Reshape", parts[at], [0, 0, counts[at], -1]))
@@ -90,7 +100,9 @@ class Decoder:
 
     def attend(self, attention: Any, index: int, parts: Any, heads: int, groups: int, window: int | None) -> ir.Value:
         """Add the new keys and values to the cached ones, and let each query read those that it may."""
-        add, size, scale = self.inside(attention), attention.head_dim, float(attention.scaling)
+        add = self.inside(attention)
+        size = attention.head_dim
+        scale = float(attention.scaling)
         past = [self.past(f"{index}.{kind}", groups, size) for kind in ("key", "value")]
         if self.fuse:
             sizes: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": groups}
@@ -98,14 +110,16 @@ class Decoder:
         else:  # heads that share a key are stacked as further rows of queries, so that no key is copied for them
             query, *new = (add("Transpose", add("Reshape", x, [0, 0, -1, size]), perm=HEADS_FIRST) for x in parts)
             present = [add("Concat", *pair, axis=2) for pair in zip(past, new, strict=True)]
-            query, keys = add("Reshape", query, [0, groups, -1, size]), add("Transpose", present[0], perm=[0, 1, 3, 2])
+            query = add("Reshape", query, [0, groups, -1, size])
+            keys = add("Transpose", present[0], perm=[0, 1, 3, 2])
             scores = add(
                 "Add", add("Mul", add("MatMul", query, keys), np.float32(scale)), self.bias(window, heads // groups)
             )
             mixed = add("Reshape", add("MatMul", add("Softmax", scores, axis=3), present[1]), [0, heads, -1, size])
             mixed = add("Reshape", add("Transpose", mixed, perm=HEADS_FIRST), [0, 0, -1])
         for kind, value in zip(("key", "value"), present, strict=True):
-            value.name, value.dtype = f"{PRESENT}.{index}.{kind}", FLOAT
+            value.name = f"{PRESENT}.{index}.{kind}"
+            value.dtype = FLOAT
             value.shape = ir.Shape(["batch", groups, "total_length", size])
             self.graph.outputs.append(value)
         return mixed
@@ -115,10 +129,12 @@ class Decoder:
 
         Optimum makes its first, empty cache from the config's sizes. So where those are not the layer's, any is taken.
         """
-        add, heads = self.add, self.config.num_attention_heads
+        add = self.add
+        heads = self.config.num_attention_heads
         usual = (groups, size) == (getattr(self.config, "num_key_value_heads", heads), self.config.hidden_size // heads)
         sizes = ["batch", groups if usual else f"heads_{name}", "past_length", size if usual else "head_size"]
-        self.graph.inputs.append(past := ir.val(f"{PAST}.{name}", FLOAT, sizes))
+        past = ir.val(f"{PAST}.{name}", FLOAT, sizes)
+        self.graph.inputs.append(past)
         if usual:
             return past
         shape = add("Concat", add("Shape", past, end=1), [groups], add("Shape", past, start=2, end=3), [size], axis=0)
@@ -126,7 +142,8 @@ class Decoder:
 
     def _bias(self, window: int | None, stacked: int) -> ir.Value:
         """Return what is added to the scores to hide padding, later tokens, and those that have left the window."""
-        add, one = self.add, np.int64(1)
+        add = self.add
+        one = np.int64(1)
         length, total = (add("Gather", add("Shape", x), one) for x in (self.ids, self.mask))
         queries = add("Unsqueeze", add("Tile", add("Range", add("Sub", total, length), total, one), [stacked]), [1])
         distance = add("Sub", queries, add("Range", np.int64(0), total, one))
@@ -137,7 +154,8 @@ class Decoder:
 
     def _angles(self, rotary: Any, kind: str) -> list[ir.Value]:
         """Return each token's row number, and tables of the cosines and sines for just these tokens' positions."""
-        add, gain = self.add, np.float32(getattr(rotary, f"{kind}attention_scaling"))
+        add = self.add
+        gain = np.float32(getattr(rotary, f"{kind}attention_scaling"))
         positions = add("Reshape", add("Cast", self.positions, to=FLOAT), [-1, 1])
         angles = add("Mul", positions, getattr(rotary, f"{kind}inv_freq").numpy())
         rows = add("Reshape", add("Range", np.int64(0), add("Size", self.ids), np.int64(1)), add("Shape", self.ids))
@@ -157,12 +175,14 @@ class Decoder:
         return self.inside(table)("Gather", self.weight(table.weight), ids)
 
     def linear(self, layer: Any, x: ir.Value) -> ir.Value:
-        add, weight = self.inside(layer), self.weight(layer.weight)
+        add = self.inside(layer)
+        weight = self.weight(layer.weight)
         y = add("MatMul", x, weight if isinstance(layer, Conv1D) else add("Transpose", weight, perm=[1, 0]))
         return y if layer.bias is None else add("Add", y, self.weight(layer.bias))
 
     def norm(self, layer: Any, x: ir.Value) -> ir.Value:
-        add, gain = self.inside(layer), layer.weight.numpy() + np.float32(self.config.model_type == "gemma3_text")
+        add = self.inside(layer)
+        gain = layer.weight.numpy() + np.float32(self.config.model_type == "gemma3_text")
         if self.config.model_type == "gpt2":
             return add("LayerNormalization", x, gain, layer.bias.numpy(), epsilon=layer.eps)
         mean_square = add("ReduceMean", add("Pow", x, np.float32(2)), [-1])  # the runtime fuses these six nodes

@@ -21,10 +21,13 @@ from workbench.targets.base import Written
 from workbench.tasks import Task
 from workbench.workspace.generate import PAST
 
-CAME_QUANTIZED, MISFIT = "workbench.came_quantized", "workbench.misfit"
+CAME_QUANTIZED = "workbench.came_quantized"
+MISFIT = "workbench.misfit"
 """Metadata keys that carry what `adopt` learns of a file to `write`: how it is quantized, and why it has no task."""
 OLDEST_OPSET = 11
-OLDEST_RUNTIME, ITS_OPSET, ITS_IR_VERSION = "1.19", 21, 10
+OLDEST_RUNTIME = "1.19"
+ITS_OPSET = 21
+ITS_IR_VERSION = 10
 ITS_OPERATORS = {
     "MatMulNBits",
     "MatMulIntegerToFloat",
@@ -87,5 +90,6 @@ def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None
         merge_products(model.graph)
         tidy(model)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
-    names, oldest = tuple(files.save(model, out)), oldest_runtime(model)
+    names = tuple(files.save(model, out))
+    oldest = oldest_runtime(model)
     return Written(operators=operators, layers=layers, files=names, findings=findings, oldest_runtime=oldest)

@@ -47,14 +47,20 @@ class PyTorch(Target):
 
 
 class TorchScript(PyTorch):
-    name, title, file, outline = "torchscript", "TorchScript", "model.pt", "graph.pt"
+    name = "torchscript"
+    title = "TorchScript"
+    file = "model.pt"
+    outline = "graph.pt"
     about = "For torch.jit.load."
     attempt = "torch.jit.save(torch.jit.trace(module, inputs, check_trace=False), io.BytesIO())"
     format_module = "traced"
 
 
 class TorchExport(PyTorch):
-    name, title, file, outline = "torch-export", "torch.export", "model.pt2", "graph.onnx"
+    name = "torch-export"
+    title = "torch.export"
+    file = "model.pt2"
+    outline = "graph.onnx"
     about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"
     format_module = "exported"

@@ -22,7 +22,8 @@ def write(module: Any, example: dict[str, torch.Tensor], axes: Axes, path: Path,
     with path.open("wb") as file:
         torch.export.save(program, file)
     clean_in_place(path)  # it has the example inputs, and a stack trace for each node
-    nodes, signature = {node.name: node for node in program.graph.nodes}, program.graph_signature
+    nodes = {node.name: node for node in program.graph.nodes}
+    signature = program.graph_signature
     steps = [node for node in nodes.values() if node.op == "call_function" and node.users]
     write_outline(steps, [nodes[x] for x in signature.user_inputs], nodes[signature.user_outputs[0]], {}, outline)
     return Counter(str(node.target) for node in program.graph.nodes if str(node.target).startswith("aten."))
@@ -32,7 +33,8 @@ def read(path: Path) -> tuple[Callable[..., Any], list[str]]:
     """Return a function of the inputs in order, and their names. Loading unpickles whatever the file holds."""
     with path.open("rb") as file:
         program = torch.export.load(file)
-    module, spec = program.module(), program.call_spec.in_spec
+    module = program.module()
+    spec = program.call_spec.in_spec
     names = [name for name in program.graph_signature.user_inputs if isinstance(name, str)]
 
     def call(*inputs: torch.Tensor) -> Any:

@@ -14,7 +14,8 @@ from workbench.targets.pytorch import PyTorch
 
 def write(target: PyTorch, out: Path, request: ExportRequest, recipe: Recipe, calibration: Path | None) -> Written:
     """Write the model in the target's format, and its outline for Netron."""
-    module, inputs = load(request.weights, request.task), request.inputs()
+    module = load(request.weights, request.task)
+    inputs = request.inputs()
     if calibration:
         modules.quantize(module, recipe, request.task.inputs.load(calibration), target.format.LINEAR)
     batch = tensors(inputs.example())
@@ -32,5 +33,6 @@ def with_input_names(module: TaskModule, names: list[str]) -> TaskModule:
 
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)]
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    module.names, module.__class__ = names, type("Model", (TaskModule,), {"forward": forward})
+    module.names = names
+    module.__class__ = type("Model", (TaskModule,), {"forward": forward})
     return module

@@ -20,11 +20,16 @@ CALLS = 5
 
 
 class Tvm(Target):
-    name, title, file, outline = "tvm", "TVM", "model.so", "graph.onnx"
+    name = "tvm"
+    title = "TVM"
+    file = "model.so"
+    outline = "graph.onnx"
     listing = "relax.txt"
     about = "Compiled; skips zeros."
     attempt = "torch.export.export(module, inputs)"
-    max_lengths, compiles, skips_zeros = 8, True, True
+    max_lengths = 8
+    compiles = True
+    skips_zeros = True
 
     def unavailable(self) -> str | None:
         if not find_spec("tvm"):
@@ -51,7 +56,8 @@ class Tvm(Target):
         return {name: about["dtype"] for name, about in self.open(path, 0).layout["inputs"].items()}
 
     def intermediates(self, path: Path, batch: Batch) -> Iterable[np.ndarray]:
-        model, seen = self.open(path, 0), []
+        model = self.open(path, 0)
+        seen = []
 
         def keep(_: Any, name: str, before: bool, __: Any, *arguments: Any) -> None:
             if not before and not name.startswith("vm."):

@@ -25,12 +25,15 @@ from workbench.targets.tvm.schedule import compile_for
 from workbench.targets.tvm.weights import Packer, Weights
 from workbench.tasks import MASK, FixedShape, Inputs, shape_of
 
-OUTLINE, LISTING, LOADER = "graph.onnx", "relax.txt", "tvm_model.py"
+OUTLINE = "graph.onnx"
+LISTING = "relax.txt"
+LOADER = "tvm_model.py"
 
 
 def build(out: Path, request: ExportRequest, recipe: Recipe, calibration: Path | None) -> Written:
     """Compile the model for this machine, quantized as the recipe says."""
-    module, cpu = load(request.weights, request.task), Cpu.named()
+    module = load(request.weights, request.task)
+    cpu = Cpu.named()
     smooth = recipe.quantize != "none" and recipe.smooth
     ranges = modules.ranges(module, request.task.inputs.load(calibration)) if smooth and calibration else {}
 
@@ -42,7 +45,8 @@ def build(out: Path, request: ExportRequest, recipe: Recipe, calibration: Path |
 
 def trace(module: TaskModule, inputs: Inputs, lengths: tuple[int, ...]) -> tuple[dict[int, Program], dict[str, Any]]:
     """Return the program at each length, and the layout that tells the loader how to fit other shapes to them."""
-    axes, first = inputs.axes, next(iter(inputs.axes.values()))
+    axes = inputs.axes
+    first = next(iter(inputs.axes.values()))
     any_batch = "batch" in first.values()
     examples = [inputs.pinned(FixedShape(1 if any_batch else None, n)).example() for n in lengths or [None]]
     programs = {}
@@ -72,7 +76,8 @@ def compile_programs(
     def quantizes_table(layer: str, table: np.ndarray) -> bool:
         return recipe.embeddings == "int8" and len(table) >= MIN_ROWS and not within(layer, recipe.keep_float)
 
-    builder, lowerings = relax.BlockBuilder(), {}
+    builder = relax.BlockBuilder()
+    lowerings = {}
     report("packing the weights")
     with zipfile.ZipFile(out / tvm_model.WEIGHTS, "w") as archive:
         weights = Weights(archive, packer, quantizes_table)

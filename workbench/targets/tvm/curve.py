@@ -23,10 +23,14 @@ def curve(
     out: Path, request: ExportRequest, dense: Runner, recipe: Recipe, shares: list[float], threads: int, seconds: float
 ) -> list[Point]:
     """Return a point for each share. The sparse kernel is used even where it loses, to show the break-even point."""
-    module, inputs, cpu = load(request.weights, request.task), request.inputs(), Cpu.named()
-    names, traced = set(prunable(module.model)), trace(module, inputs, request.lengths)
+    module = load(request.weights, request.task)
+    inputs = request.inputs()
+    cpu = Cpu.named()
+    names = set(prunable(module.model))
+    traced = trace(module, inputs, request.lengths)
     batch = inputs.shaped([max(traced[0])])
-    height, points = next(h for h in layouts.SPARSE_COST if recipe.block[0] % h == 0), []
+    height = next(h for h in layouts.SPARSE_COST if recipe.block[0] % h == 0)
+    points = []
     for index, share in enumerate(shares):
 
         def packer(name: str, weight: np.ndarray, bias: np.ndarray, share: float = share) -> layouts.Packed:

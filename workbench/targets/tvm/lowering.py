@@ -36,7 +36,10 @@ def _shape(node: fx.Node) -> tuple[int, ...]:
 
 class Lowering:
     def __init__(self, builder: Any, program: Program, weights: Weights, cpu: Cpu) -> None:
-        self.builder, self.program, self.weights, self.cpu = builder, program, weights, cpu
+        self.builder = builder
+        self.program = program
+        self.weights = weights
+        self.cpu = cpu
         self.importer = ExportedProgramImporter()
         self.importer.block_builder = builder
         self.parameters: dict[str, Any] = {}
@@ -99,14 +102,16 @@ class Lowering:
 
     def _call(self, kernel: Any, inputs: list[Any], *outputs: tuple[tuple[int, ...], str]) -> Any:
         """Emit a kernel call, or reuse an identical one, so that query, key and value prepare their input once."""
-        if (key := (id(kernel), *map(id, inputs))) not in self._shared:
+        key = (id(kernel), *map(id, inputs))
+        if key not in self._shared:
             types = [relax.TensorType(*output) for output in outputs]
             name = self.builder.add_func(kernel, kernel.attrs["title"])
             self._shared[key] = self.builder.emit(relax.call_tir(name, inputs, types if len(types) > 1 else types[0]))
         return self._shared[key]
 
     def _product(self, node: Any) -> Any:
-        name, known = operator(node), self.program.known
+        name = operator(node)
+        known = self.program.known
         operands: Any = (*node.args[1:3], node.args[0]) if name == "addmm.default" else (*node.args, None)
         x, weight, bias = operands[:3]
         if node.kwargs or len(_shape(weight)) < 2 or len(_shape(x)) < 2 - (name == "linear.default"):
@@ -127,9 +132,12 @@ class Lowering:
         return self.builder.emit(relax.op.add(relax.op.reshape(y, _shape(node)), self.value(bias)))
 
     def _linear(self, node: fx.Node, source: fx.Node, packed: Any, stored: list[Stored]) -> Any:
-        (outputs, inputs), cpu = packed.report.shape, self.cpu
+        (outputs, inputs) = packed.report.shape
+        cpu = self.cpu
         tokens = math.prod(_shape(source)[:-1])
-        x, arrays, y = self._reshaped(source, tokens, inputs), list(map(self._parameter, stored)), (tokens, outputs)
+        x = self._reshaped(source, tokens, inputs)
+        arrays = list(map(self._parameter, stored))
+        y = (tokens, outputs)
         self.layouts[node] = f"{packed.report.layout}, {stored[bool(packed.top)][2]}"
         if packed.height:
             span = sparse.span(cpu, tokens, packed.height)
@@ -146,7 +154,9 @@ class Lowering:
         return self._call(_kernel(dense.linear, cpu, tokens, inputs, outputs), [x, *arrays], (y, "float32"))
 
     def _batched(self, a: fx.Node, b: fx.Node, shape: tuple[int, ...]) -> Any:
-        count, (height, inner), columns = math.prod(shape[:-2]), _shape(a)[-2:], shape[-1]
+        count = math.prod(shape[:-2])
+        (height, inner) = _shape(a)[-2:]
+        columns = shape[-1]
         if any(math.prod(_shape(side)[:-2]) != count for side in (a, b)):
             return None
         operands = [self._reshaped(a, count, height, inner), self._reshaped(b, count, inner, columns)]
@@ -154,9 +164,12 @@ class Lowering:
         return self._call(kernel, operands, ((count, height, columns), "float32"))
 
     def _embedding(self, node: Any) -> Any:
-        if (table := self.program.known.get(node.args[0])) is None:
+        table = self.program.known.get(node.args[0])
+        if table is None:
             return None
-        layer, count, scale = layer_of(node), math.prod(_shape(node)[:-1]), np.ones(1, np.float32)
+        layer = layer_of(node)
+        count = math.prod(_shape(node)[:-1])
+        scale = np.ones(1, np.float32)
         table = table.numpy()
         if self.weights.quantizes_table(layer, table):
             table, scale = symmetric(table, 127, axis=1)
@@ -175,7 +188,8 @@ class Lowering:
         return self._call(_kernel(rows.normalisation, *shape, epsilon), operands, (shape, "float32"))
 
     def _softmax(self, node: Any) -> Any:
-        (x, axis), shape = node.args[:2], (math.prod(_shape(node)[:-1]), _shape(node)[-1])
+        (x, axis) = node.args[:2]
+        shape = (math.prod(_shape(node)[:-1]), _shape(node)[-1])
         if axis not in (-1, len(_shape(node)) - 1) or x.meta["val"].dtype != torch.float32:
             return None
         return self._call(

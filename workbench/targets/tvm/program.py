@@ -32,7 +32,8 @@ class Program:
                 self._evaluate(exported.run_decompositions(kept))
 
     def _evaluate(self, exported: Any) -> None:
-        stored, signature = exported.state_dict | exported.constants, exported.graph_signature
+        stored = exported.state_dict | exported.constants
+        signature = exported.graph_signature
         targets = {spec.arg.name: spec.target for spec in signature.input_specs}
         self.inputs: list[fx.Node] = []
         self.known: dict[fx.Node, Any] = {}

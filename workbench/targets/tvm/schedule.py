@@ -28,7 +28,8 @@ def compile_for(cpu: Cpu, module: Any) -> Any:
         return lambda builder, call: builder.call_te(POLYNOMIALS[name], call.args[0], primfunc_name_hint=hint)
 
     rules = {name: legalizer(name) for name in POLYNOMIALS}
-    transform, target = relax.transform, cpu.target
+    transform = relax.transform
+    target = cpu.target
     passes = [
         *pipeline.library_dispatch_passes(target),
         transform.LegalizeOps(rules, skip_ops=["relax.reshape"]),  # which then stays a view, and copies nothing
@@ -61,7 +62,8 @@ def scheduled(function: Any) -> Any:
 
 
 def _parallelize(schedule: Any, block: Any) -> None:
-    loops, kinds = schedule.get_loops(block), [axis.iter_type for axis in schedule.get(block).iter_vars]
+    loops = schedule.get_loops(block)
+    kinds = [axis.iter_type for axis in schedule.get(block).iter_vars]
     sizes: list[Any] = [getattr(schedule.get(loop).extent, "value", None) for loop in loops]
     if not loops or len(loops) != len(kinds) or None in sizes:
         return

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-LIBRARY, WEIGHTS, LAYOUT = "model.so", "weights.npz", "model.json"
+LIBRARY = "model.so"
+WEIGHTS = "weights.npz"
+LAYOUT = "model.json"
 FORMAT = 1
 
 
@@ -27,7 +29,8 @@ class Model:
 
         folder = Path(folder).resolve()
         self.layout = json.loads((folder / LAYOUT).read_bytes())
-        if lacking := [name for name in self.layout["features"] if not codegen.target_has_features(name, _host())]:
+        lacking = [name for name in self.layout["features"] if not codegen.target_has_features(name, _host())]
+        if lacking:
             raise RuntimeError(f"This CPU lacks {', '.join(lacking)}, which the model uses. Compile it here.")
         self._tensor = tvm.runtime.tensor
         self.machine = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module(str(folder / LIBRARY)), tvm.cpu())
@@ -41,11 +44,13 @@ class Model:
     def __call__(self, batch: dict[str, Any]) -> np.ndarray:
         """Inputs by name. They are padded to the next compiled length, and run `rows` at a time."""
         about = self.layout["inputs"]
-        if missing := [name for name in about if name not in batch]:
+        missing = [name for name in about if name not in batch]
+        if missing:
             raise ValueError(f"The model needs {', '.join(missing)} too.")
         arrays = {name: np.asarray(batch[name]).astype(x["dtype"], casting="same_kind") for name, x in about.items()}
         count, length, *_ = (*next(iter(arrays.values())).shape, 1, 1)
-        rows, lengths = self.layout["rows"], sorted(self._functions)
+        rows = self.layout["rows"]
+        lengths = sorted(self._functions)
         padded = next((n for n in lengths if n == length or (n > length and self.layout["pads"])), None)
         if padded is None:
             takes = f"at most {lengths[-1]}" if self.layout["pads"] else " or ".join(map(str, lengths))

@@ -20,7 +20,9 @@ class Weights:
     """Writes each array to the archive as it comes, so that memory holds one packed weight at a time."""
 
     def __init__(self, archive: zipfile.ZipFile, packer: Packer, quantizes_table: Callable[[str, Any], bool]) -> None:
-        self._archive, self._packer, self.quantizes_table = archive, packer, quantizes_table
+        self._archive = archive
+        self._packer = packer
+        self.quantizes_table = quantizes_table
         self._stored: dict[bytes, Stored] = {}
         self._linears: dict[bytes, tuple[Packed, list[Stored]]] = {}
         self.bytes_by_layer: Counter[str] = Counter()
@@ -30,7 +32,8 @@ class Weights:
         return [packed.report for packed, _ in self._linears.values()]
 
     def store(self, layer: str, role: str, array: np.ndarray) -> Stored:
-        if (key := _digest(array)) not in self._stored:
+        key = _digest(array)
+        if key not in self._stored:
             name = f"{layer}.{role}.{len(self._stored)}"
             with self._archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, np.ascontiguousarray(array))
@@ -39,7 +42,8 @@ class Weights:
         return self._stored[key]
 
     def linear(self, layer: str, weight: np.ndarray, bias: np.ndarray, transposes: int) -> tuple[Packed, list[Stored]]:
-        if (key := layer.encode() + _digest(weight.T) + _digest(bias)) not in self._linears:
+        key = layer.encode() + _digest(weight.T) + _digest(bias)
+        if key not in self._linears:
             packed = self._packer(layer, weight, bias)
             stored = [self.store(layer, role, array) for role, array in packed.arrays.items()]
             size = sum(array.nbytes for array in packed.arrays.values())

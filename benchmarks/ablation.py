@@ -1,0 +1,133 @@
+"""What each rewrite and each special case buys: the same file is built with one of them switched off at a time."""
+
+import argparse
+import filecmp
+import tempfile
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+import workbench as wb
+from workbench.engine.machine import cpu_count
+from workbench.graph.runtime import open_session, runner
+from workbench.measure.timing import race, speedup
+from workbench.pipeline.defaults import with_defaults
+from workbench.pipeline.exporting import export
+from workbench.pipeline.loading import load
+from workbench.quantize import int8, symmetric
+from workbench.targets.onnx.writing import write
+
+MODELS = {
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("sst2-dev.tsv", 200),
+    "distilbert/distilgpt2": ("wikitext2-valid.txt", 6),
+    "facebook/dinov2-small": ("imagenet", 16),
+}
+
+
+def without(name, result=None):
+    return patch(f"workbench.{name}", lambda *_, **__: result)
+
+
+def bias_as_sum(product):
+    for user in product.outputs[0].consumers():
+        if user.op_type == "Add":
+            user.op_type = "Sum"
+
+
+def plain_four_bits(groups):
+    integers, scale = symmetric(groups, 7, axis=-1)
+    return (integers + 8).astype(np.uint8), scale
+
+
+def smoothing_everywhere(group, recipe, seen, factors_for=int8.factors_for):
+    return factors_for(group, recipe.replace(quantize="int8-static"), seen)
+
+
+def rounding_with_abs(add, x, round_each_token=int8._round_each_token):
+    with without("quantize.int8.source"):
+        return round_each_token(add, x)
+
+
+SWITCHES = {
+    "int8-dynamic": {
+        "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
+        "First token only": without("graph.tune.keep_first_token", 0),
+        "Smoothing": without("quantize.int8.factors_for"),
+        "No smoothing after GELU": patch("workbench.quantize.int8.factors_for", smoothing_everywhere),
+        "No Abs after GELU": patch("workbench.quantize.int8._round_each_token", rounding_with_abs),
+        "Bias correction": without("quantize.int8._correct_bias"),
+        "Bias by subtraction": patch("workbench.quantize.int8._keep_bias_apart", bias_as_sum),
+        "Tied head stored once": without("quantize.tied.ties", {}),
+    },
+    "int8-static": {
+        "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
+        "Smoothing": without("quantize.int8.factors_for"),
+    },
+    "int4-weights": {
+        "Refitted 4-bit scales": patch("workbench.quantize.int4.four_bits", plain_four_bits),
+        "Merged products": without("targets.onnx.writing.merge_products"),
+    },
+}
+
+
+def build(model, exported, switch, folder):
+    """Write the model's file with one part switched off, and return its path."""
+    folder.mkdir()
+    amount = model.target.calibration_length(model.recipe)
+    with switch:
+        if amount:
+            inputs = model.task.inputs.load(model.calibration.folder).head(amount // 2)
+            model.target.calibrate(folder, exported, True, inputs, cpu_count())
+        write(folder, exported, model.recipe, folder if amount else None)
+    return folder / "model.onnx"
+
+
+def outputs(path, inputs):
+    """Return the file's outputs on the data, each row around its mean, since a shift changes no probability."""
+    run = runner(open_session(path, cpu_count()))
+    rows = [run(inputs.batch(group)) for group in inputs.of_equal_length()]
+    return np.concatenate([(row - row.mean(-1, keepdims=True)).ravel() for row in rows])
+
+
+def measure(model, exported, exact, switches, folder):
+    """Yield each switch with the time, the size and the error without it, as multiples of those with it."""
+    inputs = model.task.inputs.load(model.data.folder)
+    whole = build(model, exported, nullcontext(), folder / "whole")
+    files = {name: build(model, exported, switch, folder / name) for name, switch in switches.items()}
+    files = {name: path for name, path in files.items() if not filecmp.cmp(path, whole, shallow=False)}
+    batch = inputs.shaped([1 if model.task.writes_text else 32])
+    calls = [partial(runner(open_session(path, cpu_count())), batch) for path in (whole, *files.values())]
+    whole_times, *times = race(calls, 1.5 * len(calls), pause=0)
+    whole_error = np.linalg.norm(outputs(whole, inputs) - exact)
+    for (name, path), own_times in zip(files.items(), times, strict=True):
+        error = np.linalg.norm(outputs(path, inputs) - exact) / whole_error
+        yield name, speedup(whole_times, own_times), path.stat().st_size / whole.stat().st_size, error
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path, help="the folder with the public files")
+parser.add_argument("--only", default="", help="a part of a model's name")
+arguments = parser.parse_args()
+print("| Model | Recipe | Without | Time | Size | Error |\n" + "|---" * 6 + "|")
+for name, (file, rows) in MODELS.items():
+    if arguments.only not in name:
+        continue
+    with tempfile.TemporaryDirectory() as workspace:
+        bench = wb.Workbench(name, data=arguments.data / file, max_rows=rows, workspace=workspace)
+        with bench.working() as session:
+            job = bench.settings.job(session)
+            exact = None
+            for quantize, switches in SWITCHES.items():
+                recipe = with_defaults(
+                    wb.Recipe(quantize=quantize, rounding="nearest"), job.model, wb.tasks.TASKS[job.task]
+                )
+                model = load(session, wb.pipeline.kept_apart(session, job, wb.Recipe()), recipe.resolved())
+                exported = export(session, model)
+                if exact is None:
+                    exact = outputs(exported.folder / "model.onnx", model.task.inputs.load(model.data.folder))
+                with tempfile.TemporaryDirectory() as folder:
+                    for switch, *ratios in measure(model, exported, exact, switches, Path(folder)):
+                        print(f"| {name} | {quantize} | {switch} |", *(f"{x:.2f} |" for x in ratios), flush=True)
