@@ -11,19 +11,26 @@ from unittest.mock import patch
 import numpy as np
 
 import workbench as wb
+from workbench.engine import Output
 from workbench.engine.machine import cpu_count
 from workbench.graph.runtime import open_session, runner
 from workbench.measure.timing import race, speedup
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import export
 from workbench.pipeline.loading import load
+from workbench.pipeline.rows import kept_apart
 from workbench.quantize import int8, symmetric
+from workbench.targets import Fitted
 from workbench.targets.onnx.writing import write
+from workbench.tasks import TASKS
 
+EVERY_RECIPE = ("int8-dynamic", "int8-static", "int4-weights")
 MODELS = {
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("sst2-dev.tsv", 200),
-    "distilbert/distilgpt2": ("wikitext2-valid.txt", 6),
-    "facebook/dinov2-small": ("imagenet", 16),
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("sst2-dev.tsv", 200, EVERY_RECIPE),
+    "sentence-transformers/all-MiniLM-L6-v2": ("sst2-dev.tsv", 100, EVERY_RECIPE),
+    "distilbert/distilgpt2": ("wikitext2-valid.txt", 6, EVERY_RECIPE),
+    "facebook/dinov2-small": ("imagenet", 16, EVERY_RECIPE),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("wikitext2-valid.txt", 2, ("int4-weights",)),
 }
 
 
@@ -42,10 +49,6 @@ def plain_four_bits(groups):
     return (integers + 8).astype(np.uint8), scale
 
 
-def smoothing_everywhere(group, recipe, seen, factors_for=int8.factors_for):
-    return factors_for(group, recipe.replace(quantize="int8-static"), seen)
-
-
 def rounding_with_abs(add, x, round_each_token=int8._round_each_token):
     with without("quantize.int8.source"):
         return round_each_token(add, x)
@@ -56,13 +59,14 @@ SWITCHES = {
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
         "First token only": without("graph.tune.keep_first_token", 0),
         "Smoothing": without("quantize.int8.factors_for"),
-        "No smoothing after GELU": patch("workbench.quantize.int8.factors_for", smoothing_everywhere),
         "No Abs after GELU": patch("workbench.quantize.int8._round_each_token", rounding_with_abs),
         "Bias correction": without("quantize.int8._correct_bias"),
         "Bias by subtraction": patch("workbench.quantize.int8._keep_bias_apart", bias_as_sum),
         "Tied head stored once": without("quantize.tied.ties", {}),
     },
     "int8-static": {
+        "Bias correction": without("quantize.int8._correct_bias"),
+        "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
         "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
         "Smoothing": without("quantize.int8.factors_for"),
     },
@@ -81,7 +85,7 @@ def build(model, exported, switch, folder):
         if amount:
             inputs = model.task.inputs.load(model.calibration.folder).head(amount // 2)
             model.target.calibrate(folder, exported, True, inputs, cpu_count())
-        write(folder, exported, model.recipe, folder if amount else None)
+        write(folder, exported, model.recipe, Fitted(Output(folder=folder) if amount else None))
     return folder / "model.onnx"
 
 
@@ -98,9 +102,9 @@ def measure(model, exported, exact, switches, folder):
     whole = build(model, exported, nullcontext(), folder / "whole")
     files = {name: build(model, exported, switch, folder / name) for name, switch in switches.items()}
     files = {name: path for name, path in files.items() if not filecmp.cmp(path, whole, shallow=False)}
-    batch = inputs.shaped([1 if model.task.writes_text else 32])
+    batch = inputs.shaped([1 if model.task.head.writes_text else 32])
     calls = [partial(runner(open_session(path, cpu_count())), batch) for path in (whole, *files.values())]
-    whole_times, *times = race(calls, 1.5 * len(calls), pause=0)
+    whole_times, *times = race(calls, 2.5 * len(calls), pause=0)
     whole_error = np.linalg.norm(outputs(whole, inputs) - exact)
     for (name, path), own_times in zip(files.items(), times, strict=True):
         error = np.linalg.norm(outputs(path, inputs) - exact) / whole_error
@@ -112,7 +116,7 @@ parser.add_argument("data", type=Path, help="the folder with the public files")
 parser.add_argument("--only", default="", help="a part of a model's name")
 arguments = parser.parse_args()
 print("| Model | Recipe | Without | Time | Size | Error |\n" + "|---" * 6 + "|")
-for name, (file, rows) in MODELS.items():
+for name, (file, rows, recipes) in MODELS.items():
     if arguments.only not in name:
         continue
     with tempfile.TemporaryDirectory() as workspace:
@@ -120,14 +124,12 @@ for name, (file, rows) in MODELS.items():
         with bench.working() as session:
             job = bench.settings.job(session)
             exact = None
-            for quantize, switches in SWITCHES.items():
-                recipe = with_defaults(
-                    wb.Recipe(quantize=quantize, rounding="nearest"), job.model, wb.tasks.TASKS[job.task]
-                )
-                model = load(session, wb.pipeline.kept_apart(session, job, wb.Recipe()), recipe.resolved())
+            for quantize in recipes:
+                recipe = with_defaults(wb.Recipe(quantize=quantize, rounding="nearest"), job.model, TASKS[job.task])
+                model = load(session, kept_apart(session, job, wb.Recipe()), recipe.resolved())
                 exported = export(session, model)
                 if exact is None:
                     exact = outputs(exported.folder / "model.onnx", model.task.inputs.load(model.data.folder))
                 with tempfile.TemporaryDirectory() as folder:
-                    for switch, *ratios in measure(model, exported, exact, switches, Path(folder)):
+                    for switch, *ratios in measure(model, exported, exact, SWITCHES[quantize], Path(folder)):
                         print(f"| {name} | {quantize} | {switch} |", *(f"{x:.2f} |" for x in ratios), flush=True)

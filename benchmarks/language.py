@@ -15,7 +15,7 @@ from common import peak_memory
 
 import workbench as wb
 from workbench.engine.machine import cpu_count
-from workbench.workspace.generate import Writer, greedy
+from workbench.generation.loop import Writer, greedy
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("calibration", type=Path, help="WikiText: its first half calibrates, and its second is scored")
@@ -58,7 +58,7 @@ def compare():
     import torch
     import transformers
 
-    from workbench.measure.generation import TorchWriter
+    from workbench.generation.original import TorchWriter
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).requires_grad_(

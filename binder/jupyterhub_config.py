@@ -25,7 +25,8 @@ def give_notebooks(spawner):
     """As the student, in a home that nobody else can read. Edited notebooks are left as they are."""
     home = Path(f"~{spawner.user.name}").expanduser()
     home.chmod(0o700)
-    code = "import pathlib, workbench.shelf; workbench.shelf.provide(pathlib.Path('workbench-notebooks'))"
+    code = "import pathlib; from workbench.workspace.notebooks import provide; "
+    code += "provide(pathlib.Path('workbench-notebooks'))"
     subprocess.run(["runuser", "-u", spawner.user.name, "--", sys.executable, "-I", "-c", code], check=True, cwd=home)
 
 

@@ -157,8 +157,8 @@ def padded(batch, lengths):
 def agrees(output, expected, task):
     if "start_logits" in expected:
         wanted = torch.stack([expected["start_logits"], expected["end_logits"]], -1)
-    elif task.output != "pooler_output":
-        wanted = expected[task.output]
+    elif task.head.output != "pooler_output":
+        wanted = expected[task.head.output]
     elif expected.get("pooler_output") is None:
         wanted = expected["last_hidden_state"][:, 0]
     else:

@@ -120,7 +120,7 @@ def save_reader(model, folder):
         raise ValueError(f"It takes pictures of {height} by {width} pixels.")
     processor = transformers.ViTImageProcessorPil(size={"height": height, "width": width})
     processor.save_pretrained(folder)
-    return dict(processor(Image.open(TASKS["image-classification"].example[0]), return_tensors="np"))
+    return dict(processor(Image.open(TASKS["image-classification"].reader.example[0]), return_tensors="np"))
 
 
 def save(model, folder):

@@ -37,7 +37,8 @@ def test_installed_outside_the_checkout(trained, tmp_path, monkeypatch):
     (environment / "share").symlink_to(Path(sys.prefix) / "share")
     monkeypatch.setenv("PATH", f"{python.parent}{os.pathsep}{os.environ['PATH']}")
 
-    code = f"import pathlib, workbench.shelf as s; s.provide(pathlib.Path({str(folder)!r})); print(s.__file__)"
+    code = "import pathlib, workbench.workspace.notebooks as s; "
+    code += f"s.provide(pathlib.Path({str(folder)!r})); print(s.__file__)"
     assert str(environment) in subprocess.check_output([python, "-c", code], cwd=tmp_path, text=True)
     assert {x.name for x in folder.glob("*.ipynb")} == {x.name for x in ROOT.glob("notebooks/*.ipynb")}
     (folder / lab.NOTEBOOK.name).write_text("edited")

@@ -1,6 +1,5 @@
 """The workbench: a model, its data and its runs, free of widgets."""
 
-import json
 import os
 import threading
 import warnings
@@ -16,6 +15,7 @@ from workbench.core.files import nested_name
 from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
+from workbench.generation.original import Texts
 from workbench.models.hub import MODEL_FILE, RARER_FILE, local_source
 from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
@@ -23,7 +23,7 @@ from workbench.pipeline.loading import load
 from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
 from workbench.pipeline.settings import DEFAULT_MODEL, Settings
 from workbench.pipeline.timing import measure_again
-from workbench.pipeline.transforms import prune
+from workbench.pipeline.transforming import transform
 from workbench.targets import TARGETS
 from workbench.tasks import TASKS
 from workbench.workspace import Run, Session, Store, archive, saved_folder
@@ -129,7 +129,7 @@ class Bench:
         `on_run` is called with each trial as it ends. Trials are stored, so calling again resumes.
         A language model is searched for as one that writes, unless `kv_cache` is False.
         """
-        goal = Goal(max_drop, objective, time_budget, kv_cache)
+        goal = Goal(max_drop, objective, time_budget, Recipe(kv_cache=kv_cache))
         with self.working(progress) as session:
             warm_up(torch=self._is_new_model())
             return Search(session, self.settings, goal, on_run).run()
@@ -169,7 +169,7 @@ class Bench:
                 "This run was not pruned or narrowed, so its PyTorch model is the original. Load that one."
             )
         with self.working(progress) as session:
-            model = prune(session, load(session, self.settings.job_of(session, run.job), run.recipe))
+            model = transform(session, load(session, self.settings.job_of(session, run.job), run.recipe))
             paths = [*(model.original.folder / "files").iterdir(), *model.weights.folder.iterdir()]
             files: saved_folder.Files = {nested_name(x.name): x for x in paths if x.name != RESULT}
             with saved_folder.scratch_folder() as scratch:
@@ -198,7 +198,7 @@ class Bench:
         _require_trust(run)
         task = TASKS[run.job.task]
         target = TARGETS[run.recipe.target]
-        asked = task.question(text, pair)
+        asked = task.reader.question(text, pair)
         with self.working(progress) as session:
             job = self.settings.job_of(session, run.job)
             shape = target.fixed_shape(run.recipe)
@@ -218,30 +218,25 @@ class Bench:
         max_new_tokens: int = 48,
         *,
         chat: bool = True,
-        on_token: Callable[[generating.Texts], Any] = id,
-    ) -> generating.Texts:
+        on_token: Callable[[Texts], Any] = id,
+    ) -> Texts:
         """Let both models write, and return the text of each new token under "original" and under "run".
 
         Each takes its likeliest token. With `chat`, a model that has a chat template gets the prompt as a message.
         `on_token` is given all the text so far, as it grows.
         """
         require_run(run).require_ok("try")
-        if not run.recipe.kv_cache:
+        if not run.generation:
             raise WorkbenchError("Only a run with kv_cache=True can write. Run its recipe again with that.")
         if not (isinstance(prompt, str) and prompt.strip() and max_new_tokens in range(1, 1025)):
             raise WorkbenchError(
                 'generate() takes a prompt and up to 1,024 tokens, as in bench.generate(run, "Hi", 48).'
             )
-
-        def listen(stage: str, _: float | None) -> None:
-            if stage.startswith("Writing: {"):
-                on_token(json.loads(stage.removeprefix("Writing: ")))
-
-        with self.working(listen) as session:
+        with self.working() as session:
             job = self.settings.job_of(session, run.job)
             task = TASKS[run.job.task]
             work = partial(generating.write, job, task, run.folder, well_formed(prompt), max_new_tokens, chat)
-            texts = session.call("Writing", work, torch=True)
+            texts = session.call("Writing", work, torch=True, on_partial=on_token)
             on_token(texts)
         return texts
 
@@ -353,5 +348,5 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _require_trust(run: Run) -> None:
-    if run.untrusted and run.recipe.target != "onnx":
+    if run.untrusted and TARGETS[run.recipe.target].may_run_code:
         raise WorkbenchError("Loading this run's file can run code. If you trust its archive, open it with trust=True.")

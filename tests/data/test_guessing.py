@@ -11,8 +11,8 @@ from workbench import WorkbenchError
 from workbench.core import Examples
 from workbench.data import ReadOptions, reading, table
 from workbench.pipeline.settings import Settings
+from workbench.scoring.entities import entities
 from workbench.tasks import TASKS
-from workbench.tasks.entities import entities
 from workbench.ui import data as panel
 
 NAMES = ["NEGATIVE", "POSITIVE"]
@@ -172,7 +172,7 @@ def test_a_lone_surrogate_is_replaced(write):
     for data in (rows, write(json.dumps(rows), "a.json")):
         assert reading.read(data, options())[0].texts == ["fine \ufffd"]
         assert "fine \ufffd" in reading.preview(data, options()).model_dump_json()
-    assert tiny.TASK.question("fine \ud83d", None).texts == ["fine \ufffd"]
+    assert tiny.TASK.reader.question("fine \ud83d", None).texts == ["fine \ufffd"]
 
 
 def test_the_data_tab_can_correct_a_file_that_cannot_be_read(write, monkeypatch):

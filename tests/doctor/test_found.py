@@ -14,6 +14,9 @@ import transformers
 from onnxruntime.quantization import quantize_dynamic
 
 import workbench as wb
+from workbench.checkpoints import read_config
+from workbench.checkpoints.config import POOLING
+from workbench.checkpoints.pooling import MODES, Pooling
 from workbench.core import Fault
 from workbench.doctor.files import examine
 from workbench.graph import files, foreign
@@ -21,9 +24,7 @@ from workbench.graph.runtime import open_session, runner
 from workbench.models.hub import local_source
 from workbench.quantize.recipes import quantize
 from workbench.targets.onnx.writing import adopt
-from workbench.tasks import ANY_MODEL, TASKS, read_config
-from workbench.tasks.config import POOLING
-from workbench.tasks.pooling import MODES, Pooling
+from workbench.tasks import ANY_MODEL, TASKS
 
 INT8 = wb.Recipe(quantize="int8-dynamic")
 BATCH = {name: ids.numpy() for name, ids in tiny.inputs(3, 9, seed=1).items()}

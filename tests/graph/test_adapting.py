@@ -45,7 +45,8 @@ def test_a_classifier_is_scored_on_logits_and_keeps_its_output(tmp_path, ending,
     task = TASKS["text-classification"]
     source = local_source(str(classifier(tmp_path, ending)))
     logits = WORDS[IDS].mean(1) @ HEAD
-    assert task.fits_graph(source, *foreign.signature(source, task))
+    inputs, output = foreign.signature(source, task)
+    assert (task.reader.misfits(source, inputs), output) == ([], task.head.output)
     np.testing.assert_allclose(foreign.open_model(source, task, 1)({"input_ids": IDS}), logits, atol=1e-6)
     path, _ = shipped(tmp_path / "model.onnx", task)
     given = outputs(path, input_ids=IDS)

@@ -7,7 +7,7 @@ from workbench.core.errors import Fault
 from workbench.measure.size import part_of
 from workbench.measure.timing import race, speedup
 from workbench.measure.verification import error_of, verify
-from workbench.tasks.scoring import paired_interval, share_interval
+from workbench.scoring.summary import paired_interval, share_interval
 
 
 def test_the_paired_interval_covers_the_truth():

@@ -14,11 +14,12 @@ import transformers
 from PIL import Image
 
 import workbench as wb
+from workbench.checkpoints import read_config
 from workbench.read_input import TextReader, pixel_values, window_positions
-from workbench.tasks import TASKS, read_config
+from workbench.tasks import TASKS
 
 TEXTS = ["the film was very good", "it was long and the cast was dull but the end was good " * 6]
-CAT = TASKS["image-classification"].example[0]
+CAT = TASKS["image-classification"].reader.example[0]
 CHAT = "{% for x in messages %}[CLS] {{ x.role }} : {{ x.content }} [SEP] {% endfor %}the end [SEP]"
 
 
@@ -240,7 +241,7 @@ def test_an_image_model_with_one_channel_reads_grey_pictures(open_bench, tmp_pat
 
 def test_folders_named_as_the_models_own_labels_keep_them():
     names = ["n02000002", "n01000001"]
-    assert TASKS["image-classification"].read_labels(["n01000001", "n02000002"], [], names, {}) == [1, 0]
+    assert TASKS["image-classification"].scorer.read_labels(["n01000001", "n02000002"], [], names, {}) == [1, 0]
 
 
 @pytest.mark.parametrize("length", [10, 31, 32, 500])

@@ -10,8 +10,8 @@ import transformers
 import workbench as wb
 from workbench.core import Quality
 from workbench.doctor.expectations import near_chance
+from workbench.scoring.classes import chance
 from workbench.targets import TARGETS
-from workbench.tasks.classification import chance
 
 
 @pytest.mark.parametrize("target", ["onnx", "torchscript", "torch-export"])

@@ -11,9 +11,10 @@ import transformers
 
 import workbench as wb
 from workbench.core import Fault
-from workbench.measure import generation
+from workbench.generation import checks
+from workbench.generation.loop import Writer
+from workbench.inputs.tokens import Tokens
 from workbench.quantize import compensation
-from workbench.tasks.tokens import Tokens
 from workbench.ui.try_it import written
 
 CACHED, FOUR_BITS = wb.Recipe(kv_cache=True), wb.Recipe(quantize="int4-weights")
@@ -67,9 +68,10 @@ def test_it_writes_what_transformers_writes_also_past_the_window(open_bench, tmp
             rows=[{"input_ids": np.arange(5, 300), "attention_mask": np.ones(295)}], pad_id=0, max_length=300
         )
         with pytest.raises(Fault, match="With its cache"):
-            generation.check_steps(
+            checks.check_steps(
                 onnxruntime.InferenceSession(run.folder / "model.onnx"),
-                list(generation.expected_steps(model, inputs))[2],
+                list(checks.expected_steps(model, inputs))[2],
+                tolerance=1e-3,
             )
 
 
@@ -82,7 +84,7 @@ def test_compensation_loses_less_and_a_tied_head_is_stored_once(open_bench, tmp_
     session, divergences = onnxruntime.InferenceSession(run.folder / "model.onnx"), []
     for text in wb.core.Examples.load(run.job.data.path(bench.store.folder)).texts:
         ids = tiny.tokenizer()(text, return_tensors="pt").input_ids
-        ours, theirs = torch.tensor(generation.Writer(session).read(ids.numpy())), model(ids).logits.detach()
+        ours, theirs = torch.tensor(Writer(session).read(ids.numpy())), model(ids).logits.detach()
         divergences += (theirs.softmax(-1) * (theirs.log_softmax(-1) - ours.log_softmax(-1))).sum(-1)[0, :-1].tolist()
     assert run.quality.others["KL divergence"][0] == pytest.approx(np.mean(divergences), rel=0.05)
     tables = [x for x in onnx.load(run.folder / "model.onnx").graph.initializer if tiny.VOCABULARY in x.dims]

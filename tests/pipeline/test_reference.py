@@ -13,8 +13,9 @@ import torch
 import transformers
 
 import workbench as wb
-from workbench.tasks import TASKS, ModelFiles
-from workbench.tasks.probing import probe_lengths
+from workbench.checkpoints import ModelFiles
+from workbench.inputs.probing import probe_lengths
+from workbench.tasks import TASKS
 
 
 def test_probes_reach_the_longest_input_and_both_sides_of_a_window():
@@ -61,7 +62,7 @@ def test_positions_that_were_cut_off_count_as_unanswered(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 9, "id2label": {0: "PER", 1: "O"}}))
     task = next(x for x in TASKS.values() if name in (x.name, *x.aliases))
     theirs = np.tile([5.0, 1.0, 2.0, 3.0][: 4 if name == "qa" else 3], (4, 1))
-    ((ours, _),) = task.completed([(theirs[:2], theirs)], ModelFiles(tmp_path))
+    ((ours, _),) = task.scorer.completed([(theirs[:2], theirs)], ModelFiles(tmp_path))
     assert (ours[:, 0] == 5).tolist() == [True, True, False, False]
 
 

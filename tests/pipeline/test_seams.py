@@ -1,5 +1,8 @@
 """A task, a transform, a target and a stage, each added from outside the package and run end to end."""
 
+import importlib
+import subprocess
+import sys
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,14 +14,15 @@ import transformers
 import workbench as wb
 from workbench.engine.cache import Output
 from workbench.engine.stages import stage
+from workbench.inputs import Reader
+from workbench.inputs.batches import Inputs
 from workbench.models import loading
 from workbench.pipeline.transforms import TRANSFORMS
-from workbench.pipeline.transforms.base import Transform, with_weights
+from workbench.pipeline.transforms.base import Transform, Transformed
+from workbench.scoring.classes import Classes
 from workbench.targets import TARGETS
 from workbench.targets.base import Target, Written
-from workbench.tasks import TASKS
-from workbench.tasks.classification import Classifier
-from workbench.tasks.inputs import Inputs
+from workbench.tasks import TASKS, Head, Task
 
 
 @dataclass
@@ -50,16 +54,23 @@ class Squares(Inputs):
         return replace(self, batch_size=shape.batch_size)
 
 
-class Shades(Classifier):
-    name, inputs, auto_class, heads = "shades", Squares, "AutoModelForImageClassification", ("ForImageClassification",)
-    prompts, example, label_column = ("Shade", ""), ("0.5", ""), "label"
+class Shade(Reader):
+    inputs = Squares
 
-    def encode(self, model, examples):
+    def encode(self, model, auto_class, examples):
         return Squares(np.array(examples.texts, float)), []
 
 
+SHADES = Task(
+    name="shades",
+    reader=Shade(prompts=("Shade", ""), example=("0.5", "")),
+    head=Head("AutoModelForImageClassification", ("ForImageClassification",)),
+    scorer=Classes(),
+)
+
+
 def test_a_task_with_inputs_of_its_own(open_bench, tmp_path, monkeypatch):
-    monkeypatch.setitem(TASKS, "shades", Shades())
+    monkeypatch.setitem(TASKS, "shades", SHADES)
     torch.manual_seed(0)
     config = transformers.ViTConfig(image_size=8, patch_size=4, initializer_range=0.2, **tiny.BERT)
     model, shades = transformers.ViTForImageClassification(config).eval(), np.linspace(-2, 2, 40)
@@ -97,10 +108,10 @@ def flip(out, source, task) -> Flipped:
 class Flip(Transform):
     name, about = "flip", "Swaps the two labels."
 
-    def apply(self, session, model):
-        flipped = flip(session, model.weights, model.task)
-        assert flipped.layer == "classifier"
-        return with_weights(model, flipped)
+    def apply(self, session, given):
+        flipped = flip(session, given.weights, given.task)
+        assert (flipped.layer, given.calibration, given.teacher) == ("classifier", None, None)  # it asked for neither
+        return Transformed(weights=flipped)
 
 
 def test_a_transform_with_a_stage_of_its_own(bench, stages, request):
@@ -115,17 +126,18 @@ def test_a_transform_with_a_stage_of_its_own(bench, stages, request):
 
 
 class Pickled(Target):
-    name, title, about, file, outline, accepts = "pickled", "A pickle", "For a test.", "model.pkl", "graph.txt", ()
+    name, title, about, file, install, accepts = "pickled", "A pickle", "For a test.", "model.pkl", "torch", ()
 
-    def export(self, out, request):
-        torch.save(loading.load(request.weights, request.task), out / self.file)
+    def quantize(self, out, request, exported, recipe, fitted):
+        torch.save(loading.load(request.weights, request.task).model, out / self.file)
         return Written(files=(self.file,))
 
-    def quantize(self, out, request, exported, recipe, calibration):
-        raise AssertionError("It accepts no quantization.")
+    @staticmethod
+    def load_saved(folder, threads=None):
+        import torch
 
-    def open(self, path, threads):
-        return torch.load(path, weights_only=False).run
+        model = torch.load(folder / "model.pkl", weights_only=False)
+        return lambda batch: model(**{name: torch.tensor(x) for name, x in batch.items()}).logits.numpy()
 
 
 class Negated(Pickled):
@@ -144,4 +156,37 @@ def test_a_target_declares_what_it_accepts_and_is_verified(bench, tmp_path, monk
     run = bench.run(wb.Recipe(target="pickled"))
     assert (run.ok, run.quality.agreement) == (True, 100)
     assert run.size_bytes == (run.save(tmp_path / "out") / "model.pkl").stat().st_size
+    printed = subprocess.check_output([sys.executable, tmp_path / "out" / "run_model.py", "a dull film"], text=True)
+    assert "answer: NEGATIVE" in printed
     assert tiny.troubles(bench.run(wb.Recipe(target="negated")).findings) == ["output-mismatch"]
+
+
+STAGE_FILE = """
+from workbench.engine import Output, stage
+
+
+class Counted(Output):
+    count: int
+
+
+def helper():
+    return {}
+
+
+@stage("Counting")
+def count(out) -> Counted:
+    return Counted(count=helper())
+"""
+
+
+def test_an_edited_stage_is_run_again_and_an_unedited_one_is_not(bench, stages, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    counts = []
+    for answer in (1, 1, 22):
+        (tmp_path / "own_stage.py").write_text(STAGE_FILE.format(answer))
+        importlib.invalidate_caches()
+        monkeypatch.delitem(sys.modules, "own_stage", raising=False)
+        with bench.working() as session:
+            counts.append(importlib.import_module("own_stage").count(session).count)
+    assert counts == [1, 1, 22]
+    assert stages.count("count") == 2

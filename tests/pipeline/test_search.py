@@ -152,7 +152,7 @@ def test_the_luckiest_of_many_like_trials_does_not_pass():
 
 def test_a_language_model_is_not_charged_a_whole_row_for_luck():
     quality = SimpleNamespace(drop=1.5, rows=50, divergence=1.0, interval=(1, 2), point=1, own=False)
-    assert judge.estimates([quality], TASKS["text-generation"].answers_per_row) == [1.7]
+    assert judge.estimates([quality], TASKS["text-generation"].scorer.answers_per_row) == [1.7]
 
 
 @pytest.mark.parametrize("edge", [0.1, 0.45, 0.66, 0.9])

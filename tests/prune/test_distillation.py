@@ -8,9 +8,9 @@ import torch
 import transformers
 
 import workbench as wb
+from workbench.inputs.tokens import Tokens
 from workbench.models.loading import TaskModule
 from workbench.prune import distillation
-from workbench.tasks.tokens import Tokens
 
 RECIPE = wb.Recipe(prune="magnitude", sparsity=0.85, distill_tokens=30_000)
 CLS, SEP = 2, 3

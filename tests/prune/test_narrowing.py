@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from workbench.cli import app
+from workbench.inputs.tokens import Tokens
 from workbench.models import pruned
 from workbench.models.heads import attentions
 from workbench.models.loading import TaskModule, tensors
 from workbench.pipeline.transforms.narrowing import ENCODERS
 from workbench.prune import narrowing
 from workbench.tasks import TASKS
-from workbench.tasks.tokens import Tokens
 
 NARROW = wb.Recipe(width=32)
 MODERN = {"cls_token_id": 2, "sep_token_id": 3, "bos_token_id": 2, "eos_token_id": 3, "local_attention": 8}
@@ -29,7 +29,7 @@ def tokens(seed=0):
 
 def module_of(family, task="text-classification"):
     changes = {"electra": {"embedding_size": 64}, "modernbert": MODERN}.get(family, {})
-    model = tiny.build(family, getattr(transformers, TASKS[task].auto_class), **changes)
+    model = tiny.build(family, getattr(transformers, TASKS[task].head.auto_class), **changes)
     for layer in model.modules():  # gains of one would hide a gain that is dropped
         if isinstance(layer, torch.nn.LayerNorm):
             layer.weight.data.uniform_(0.5, 1.5)

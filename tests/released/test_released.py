@@ -58,7 +58,7 @@ def test_names_arguments_flags_and_routes(release):
 
 
 def test_module_paths_that_configurations_name(release):
-    code = "import workbench.ui.server as s, workbench.shelf as n, workbench.cli as c;"
+    code = "import workbench.ui.server as s, workbench.workspace.notebooks as n, workbench.cli as c;"
     code += "s._jupyter_server_extension_points(), n.provide, c.app"
     subprocess.run([sys.executable, "-c", code], check=True)
 

@@ -13,7 +13,9 @@ import workbench as wb
 from workbench.core import Examples, Query
 from workbench.data import ReadOptions, judgements
 from workbench.data.reading import read
-from workbench.tasks import TASKS, collection, retrieval
+from workbench.inputs import collection
+from workbench.scoring import retrieval
+from workbench.tasks import TASKS
 
 DOCUMENTS = {f"d{row}": text for row, text in enumerate(tiny.sample("evaluation").texts[:80])}
 QUERIES = {f"q{row}": "zebra " + " ".join(DOCUMENTS[f"d{row}"].split()[2:9]) for row in range(20)}

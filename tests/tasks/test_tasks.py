@@ -13,10 +13,10 @@ import transformers
 
 import workbench as wb
 from workbench.engine.pool import WORKERS
+from workbench.scoring.entities import entities
+from workbench.scoring.ranking import spearman
+from workbench.scoring.spans import overlap, spans
 from workbench.tasks import TASKS
-from workbench.tasks.answering import overlap, spans
-from workbench.tasks.entities import entities
-from workbench.tasks.ranking import spearman
 
 INT8 = wb.Recipe(quantize="int8-dynamic")
 TAGS = dict(enumerate(["O", *(f"{x}-{kind}" for kind in ("PER", "LOC", "ORG", "MISC") for x in "BI")]))
@@ -32,7 +32,7 @@ MODELS = {
 
 def checkpoint(task, folder, **more):
     family, changes, _ = MODELS[task]
-    model = tiny.build(family, getattr(transformers, TASKS[task].auto_class), **changes | more)
+    model = tiny.build(family, getattr(transformers, TASKS[task].head.auto_class), **changes | more)
     tiny.save(model, folder)
     if task == "embeddings":
         steps = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
@@ -56,7 +56,7 @@ def test_each_task_is_found_pruned_quantized_scored_and_tried(open_bench, tmp_pa
     assert (run.ok, run.job.task, run.quality.metric, run.quality.rows) == (True, task, MODELS[task][2], 30)
     assert (exact.quality.agreement, exact.quality.drop) == pytest.approx((100, 0), abs=0.01)
     assert run.quality.divergence > 100 * exact.quality.divergence
-    answers = bench.predict(exact, *TASKS[task].example)
+    answers = bench.predict(exact, *TASKS[task].reader.example)
     assert answers["run"]
     assert answers["run"] == pytest.approx(answers["original"], abs=1e-3)
     script = run.save(tmp_path / "out") / "run_model.py"

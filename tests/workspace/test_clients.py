@@ -22,7 +22,7 @@ from workbench.workspace.readme import clients
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["A wing in a slipstream.", "The film was long, and it was dull. " * 60, "Tea"]
-CAT = TASKS["image-classification"].example[0]
+CAT = TASKS["image-classification"].reader.example[0]
 INT8 = wb.Recipe(quantize="int8-dynamic")
 
 

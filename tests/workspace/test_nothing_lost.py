@@ -187,5 +187,9 @@ def test_an_archive_brings_no_code_of_its_own(bench, tmp_path):
     with zipfile.ZipFile(path := bench.save_results(tmp_path / "results.zip"), "a") as archive:
         archive.writestr(f"runs/{run.id}/onnxruntime.py", "raise SystemExit")
     (opened,) = wb.Workbench(workspace=tmp_path / "other").open_results(path)
-    assert {x.name for x in opened.save(tmp_path / "out").glob("*.py")} == {"run_model.py", "read_input.py"}
+    assert {x.name for x in opened.save(tmp_path / "out").glob("*.py")} == {
+        "run_model.py",
+        "read_input.py",
+        "load_model.py",
+    }
     assert not list(opened.folder.glob("*.py"))

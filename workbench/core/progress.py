@@ -4,17 +4,25 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 Listener = Callable[[str, float | None], None]
+PartialListener = Callable[[Any], object]
 listeners: list[Listener] = []
+partial_listeners: list[PartialListener] = []
 
 
 def report(detail: str, fraction: float | None = None) -> None:
     for listener in listeners:
         listener(detail, fraction)
+
+
+def share(result_so_far: object) -> None:
+    """Pass on an unfinished result, such as a text that is being written. A later one may take its place."""
+    for listener in partial_listeners:
+        listener(result_so_far)
 
 
 def track(items: Sequence[T], detail: str = "") -> Iterator[T]:

@@ -74,7 +74,7 @@ class Recipe(BaseModel):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
         if self.quantize != "int4-weights" and (self.rounding == "compensated" or self.keep_8bit):
             raise WorkbenchError('rounding and keep_8bit need quantize="int4-weights". Set it, or leave them out.')
-        if self.kv_cache and (self.target != "onnx" or self.lengths or self.fixed_batch):
+        if self.kv_cache and not self.allows_cache:
             raise WorkbenchError(
                 "kv_cache needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
             )
@@ -110,6 +110,11 @@ class Recipe(BaseModel):
         rounding = "nearest" if self.rounding == "auto" else self.rounding
         chosen = {"embeddings": embeddings, "sparsity": sparsity, "lengths": lengths, "rounding": rounding}
         return self.model_copy(update=chosen | {"kv_cache": bool(self.kv_cache)})
+
+    @property
+    def allows_cache(self) -> bool:
+        """Whether its target and shapes leave room for a key-value cache."""
+        return self.target == "onnx" and not self.lengths and not self.fixed_batch
 
     @property
     def share_removed(self) -> float:

@@ -12,7 +12,7 @@ from workbench.core import Examples, Query, WorkbenchError
 from workbench.core.folders import Folder
 from workbench.data import ReadOptions, judgements
 from workbench.data.text import read_lines
-from workbench.tasks import collection
+from workbench.inputs import collection
 
 MAX_DOCUMENTS = 10_000_000
 MAX_QUERIES = 1000

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from workbench.core import WorkbenchError
 from workbench.data import ReadOptions
 from workbench.data.table import Row, Table
-from workbench.tasks.labels import NUMBER, lookup
+from workbench.inputs.labels import NUMBER, lookup
 
 TEXT = re.compile(r"(review|comment)?(text|sentence|review|comment|content|tweet|message|body|input|phrase)s?[a1]?")
 PAIR = re.compile(r"(text|sentence)(b|2|pair)")
@@ -55,11 +55,11 @@ def _named_roles(cells: list[str], wanted: ReadOptions) -> dict[str, list[int]]:
         found = ([i for i, cell in enumerate(header) if cell and re.fullmatch(x, cell)] for x in patterns)
         return next(filter(None, found), [])
 
-    roles = {"text": matching(task.text_column, "text", TEXT), "pair": matching(PAIR)}
+    roles = {"text": matching(task.reader.text_column, "text", TEXT), "pair": matching(PAIR)}
     both = next((names for names in PAIRS if set(names) <= set(header)), None)
-    if both and (task.needs_pair or "text" not in header):
+    if both and (task.reader.needs_pair or "text" not in header):
         roles["text"], roles["pair"] = map(matching, both)
-    return roles | {"label": matching("label", task.label_column) if task.label_column else []}
+    return roles | {"label": matching("label", task.scorer.label_column) if task.scorer.label_column else []}
 
 
 def _find_header(table: Table, wanted: ReadOptions) -> int | None:
@@ -137,7 +137,11 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     names = [cell or str(index + 1) for index, cell in enumerate(first)]
     names = [f"{x} ({i + 1})" if x in (first[:i] if first[i] else first) else x for i, x in enumerate(names)]
 
-    takes = {"text": True, "pair": bool(task.prompts[1]), "label": wanted.labelled and bool(task.label_column)}
+    takes = {
+        "text": True,
+        "pair": bool(task.reader.prompts[1]),
+        "label": wanted.labelled and bool(task.scorer.label_column),
+    }
     try:
         given = {role: name for role, name in wanted.columns.items() if takes[role]}
         chosen = {role: _column_index(name, names, table.name) if name else None for role, name in given.items()}
@@ -191,18 +195,18 @@ def _assign_by_content(
         lopsided = len(ranked) == 2 and size(ranked[1]) > (3 if texts else 1.5) * size(ranked[0])
         # Two texts are a pair if they are alike in length and always there. Without prose, one column must stand out.
         paired = "pair" not in roles and not lopsided and all(all(columns[index]) for index in texts)
-        sure = (paired or task.needs_pair or wanted.role != "evaluation") if texts else lopsided
-        if not ranked or (len(ranked) == 2 and not sure) or len(texts) > 2 + task.long_pair:
+        sure = (paired or task.reader.needs_pair or wanted.role != "evaluation") if texts else lopsided
+        if not ranked or (len(ranked) == 2 and not sure) or len(texts) > 2 + task.reader.long_pair:
             return "text"
-        texts = ranked if task.long_pair and texts else texts
+        texts = ranked if task.reader.long_pair and texts else texts
         roles["text"] = texts[0] if texts and ("pair" not in roles) else ranked[-1]
         if len(texts) == 2 and "pair" not in roles:
             roles["pair"] = texts[1]
-    elif "pair" not in roles and task.needs_pair and len(texts) == 1:
+    elif "pair" not in roles and task.reader.needs_pair and len(texts) == 1:
         roles["pair"] = texts[0]
-    if roles["text"] is None or (task.needs_pair and wanted.role == "evaluation" and roles.get("pair") is None):
-        return " and the ".join(task.prompts).lower() if task.needs_pair else "text"
-    left = [index for index in free if index not in roles.values() and (task.long_labels or index not in texts)]
+    if roles["text"] is None or (task.reader.needs_pair and wanted.role == "evaluation" and roles.get("pair") is None):
+        return " and the ".join(task.reader.prompts).lower() if task.reader.needs_pair else "text"
+    left = [index for index in free if index not in roles.values() and (task.scorer.long_labels or index not in texts)]
     if "label" not in roles and (left := _known_labels(left, columns, wanted)):
         roles["label"] = left[0] if len(left) == 1 else None
         return "label" if len(left) > 1 else None

@@ -7,7 +7,7 @@ from collections import Counter
 import pandas as pd
 
 from workbench.core import WorkbenchError
-from workbench.tasks.labels import NUMBER
+from workbench.inputs.labels import NUMBER
 
 SEPARATORS = "\t;,|"
 STRAY = "\ufdd0"

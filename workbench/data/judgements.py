@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from workbench.core import WorkbenchError
-from workbench.tasks.labels import NUMBER
+from workbench.inputs.labels import NUMBER
 
 MAX_LINES = 2_000_000
 SAMPLE_LINES = 1000

@@ -8,7 +8,7 @@ from workbench.core import WorkbenchError
 from workbench.core.folders import Folder, plain_name
 from workbench.data import ReadOptions, splits
 from workbench.data.table import read_table
-from workbench.tasks.picture_files import PICTURE
+from workbench.inputs.picture_files import PICTURE
 
 NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv")
 
@@ -23,7 +23,7 @@ class Metadata:
     def label_column(self, options: ReadOptions) -> str | None:
         """Return the name of the column of labels, or None if the table has only file names."""
         asked = options.columns.get("label")
-        patterns = [re.escape(_letters(asked))] if asked else ["label", options.task.label_column]
+        patterns = [re.escape(_letters(asked))] if asked else ["label", options.task.scorer.label_column]
         matches = [name for pattern in patterns for name in self.columns if re.fullmatch(pattern, _letters(name))]
         others = [name for name in self.columns if _letters(name) not in ("split", "set", "subset")]
         if not matches and (asked or len(others) > 1):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from workbench.core import WorkbenchError
 from workbench.core.folders import Folder
 from workbench.data import ReadOptions, splits
-from workbench.tasks.picture_files import PICTURE
+from workbench.inputs.picture_files import PICTURE
 
 
 @dataclass

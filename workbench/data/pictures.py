@@ -10,8 +10,8 @@ from workbench.core import Examples, WorkbenchError, track
 from workbench.core.folders import Folder
 from workbench.data import SUBFOLDERS, ReadOptions, metadata, picture_layout
 from workbench.data.picture_layout import Layout
-from workbench.tasks.labels import MAX_OFFERED, NUMBER, BadLabel, is_left_out, is_mapped, left_out_note, lookup, offer
-from workbench.tasks.picture_files import MAX_BYTES, Unreadable, decode
+from workbench.inputs.labels import MAX_OFFERED, NUMBER, BadLabel, is_left_out, is_mapped, left_out_note, lookup, offer
+from workbench.inputs.picture_files import MAX_BYTES, Unreadable, decode
 
 MAX_NAMED = 10
 WITHOUT_LABELS = "To score without labels, choose none as the label in the Data tab, or give columns={'label': None}."
@@ -75,7 +75,7 @@ def offered_labels(written: Written, options: ReadOptions) -> dict[str, str | No
     for value in written.values:
         if not NUMBER.fullmatch(value) and not is_mapped(value, options.labels):
             with suppress(BadLabel):  # the task knows a class by more names than one
-                (index,) = options.task.read_labels([value], [""], options.names, {})
+                (index,) = options.task.scorer.read_labels([value], [""], options.names, {})
                 known[value] = options.names[index]
     offered = offer(written.values, options.names, known | options.labels)
     return offered | dict.fromkeys(_doubtful_numbers(written, options))
@@ -116,7 +116,7 @@ def _labelled(folder: Folder, names: list[str], written: Written, options: ReadO
     kept = list(cells)
     mapping: dict[str, Any] = options.labels
     try:
-        labels = options.task.read_labels(list(cells.values()), kept, options.names, mapping)
+        labels = options.task.scorer.read_labels(list(cells.values()), kept, options.names, mapping)
     except BadLabel as bad:
         raise WorkbenchError(f"{kept[bad.index]} of {folder.name} has {bad} {WITHOUT_LABELS}") from None
     notes = []

@@ -24,8 +24,8 @@ from workbench.data import (
 )
 from workbench.data.columns import Columns, find_columns
 from workbench.data.table import BadSheet, Table, from_memory, read_table
-from workbench.tasks.labels import TAG, BadLabel, is_left_out, left_out_note, offer, with_hidden
-from workbench.tasks.picture_files import thumbnail
+from workbench.inputs.labels import TAG, BadLabel, is_left_out, left_out_note, offer, with_hidden
+from workbench.inputs.picture_files import thumbnail
 
 SHOWN = 8
 FOLDERS = {"collection": beir.read, "pictures": pictures.read}
@@ -40,7 +40,7 @@ def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
 def read_with_splits(data: Data, options: ReadOptions) -> Reading:
     if is_folder(data):
         examples, notes, sheets = _folder(Path(data).expanduser(), options)
-    elif options.task.folder == "pictures":
+    elif options.task.reader.folder == "pictures":
         raise WorkbenchError(f"{options.task.name} reads a folder or a zip of pictures, and not {name_of(data)}.")
     else:
         table = _table(data, options)
@@ -48,27 +48,27 @@ def read_with_splits(data: Data, options: ReadOptions) -> Reading:
         notes = table.notes
         sheets = table.sheets
     if options.role == "evaluation":
-        examples, added = options.task.for_scoring(examples, options.max_rows)
+        examples, added = options.task.reader.for_scoring(examples, options.max_rows)
         notes += added
     elif examples.ids:
-        examples = options.task.for_calibration(examples)
+        examples = options.task.reader.for_calibration(examples)
     training = splits.for_training(sheets, scored=sheets[0]) if sheets else None
     return Reading(examples, [Finding.info("data", note) for note in notes], training)
 
 
 def _folder(path: Path, options: ReadOptions) -> tuple[Examples, list[str], list[str]]:
     """Return the examples, the notes, and the names of the splits with the one that was read first."""
-    if not options.task.folder:
+    if not options.task.reader.folder:
         raise WorkbenchError(f"{path.name} is a folder or a zip, and {options.task.name} reads one file. Give that.")
     with opened(path) as folder:
-        examples, notes = FOLDERS[options.task.folder](folder, options)
-        sheets = picture_layout.find(folder, options).splits if options.task.folder == "pictures" else []
+        examples, notes = FOLDERS[options.task.reader.folder](folder, options)
+        sheets = picture_layout.find(folder, options).splits if options.task.reader.folder == "pictures" else []
     return examples, notes, sheets
 
 
 def _preview_folder(data: Data, options: ReadOptions) -> Preview:
     shown = Preview(task=options.task.name, header=[], rows=[], count=None, notes=[], problem=None)
-    if options.task.folder == "pictures" and is_folder(data):
+    if options.task.reader.folder == "pictures" and is_folder(data):
         shown = _with_picture_choices(shown, Path(data).expanduser(), options)
     try:
         found, notes = read(data, options)
@@ -110,7 +110,7 @@ def _with_picture_choices(shown: Preview, path: Path, options: ReadOptions) -> P
 
 def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
-    if is_folder(data) or options.task.folder == "pictures":
+    if is_folder(data) or options.task.reader.folder == "pictures":
         return _preview_folder(data, options)
     table = Table("", [])
     count = None
@@ -124,7 +124,7 @@ def preview(data: Data, options: ReadOptions) -> Preview:
         problem = str(error)
         table.sheets = error.sheets if isinstance(error, BadSheet) else table.sheets
     values, mapping = _labels(columns, options)
-    offered = offer(values, options.names, mapping) if options.task.name == "text-classification" else {}
+    offered = offer(values, options.names, mapping) if options.task.scorer.maps_labels else {}
     return Preview(
         task=options.task.name,
         header=columns.names,
@@ -147,7 +147,7 @@ def _table(data: Data, options: ReadOptions) -> Table:
         if is_path(data)
         else from_memory(data, name_of(data), options.names)
     )
-    return _conll(table, options.names) if options.task.name == "token-classification" else table
+    return _conll(table, options.names) if options.task.reader.by_word else table
 
 
 def _conll(table: Table, names: list[str]) -> Table:
@@ -173,7 +173,7 @@ def _labels(columns: Columns, options: ReadOptions) -> tuple[list[str], dict[str
     if text is None or label is None:
         return [], {}
     values = list(dict.fromkeys(cells[label] for _, cells in columns.rows if cells[text] and cells[label]))
-    classifies = options.task.name == "text-classification"
+    classifies = options.task.scorer.maps_labels
     return values, with_hidden(values, options.names, options.labels) if classifies else options.labels
 
 
@@ -193,7 +193,11 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
         roles["label"] = None
         table.notes.append(f"No row of {name} has a label that counts, so quality is agreement with the original.")
     at = {role: index for role, index in roles.items() if index is not None}
-    lacks = {"text": lambda x: not task.read_text(x), "pair": lambda x: not x, "label": lambda x: x not in counted}
+    lacks = {
+        "text": lambda x: not task.reader.read_text(x),
+        "pair": lambda x: not x,
+        "label": lambda x: x not in counted,
+    }
     faults = [next((role for role in at if lacks[role](cells[at[role]])), None) for _, cells in columns.rows]
     rows = [row for row, fault in zip(columns.rows, faults, strict=True) if not fault]
     if not rows:
@@ -214,9 +218,9 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
         table.notes.append(f"Of the {len(columns.names)} columns of {name}, these were read: {taken}.")
 
     cells = {role: [row[index] for _, row in rows] for role, index in at.items()}
-    texts = list(map(task.read_text, cells["text"]))
+    texts = list(map(task.reader.read_text, cells["text"]))
     try:
-        labels = task.read_labels(cells["label"], texts, options.names, mapping) if "label" in cells else None
+        labels = task.scorer.read_labels(cells["label"], texts, options.names, mapping) if "label" in cells else None
     except BadLabel as bad:
         raise WorkbenchError(f"{table.unit} {rows[bad.index][0]} of {name} has {bad}") from None
     examples = Examples(texts=texts, pairs=cells.get("pair"), labels=labels)

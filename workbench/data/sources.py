@@ -43,11 +43,11 @@ def read_file(out: Path, path: str, content: str, options: ReadOptions) -> Read:
 def _given_or_sample(data: Data, options: ReadOptions) -> tuple[Data, ReadOptions, list[Finding]]:
     if data is not None:
         return data, options, []
-    usable = options.task.sample_labels <= {name.casefold() for name in options.names}
+    usable = options.task.sample.labels <= {name.casefold() for name in options.names}
     note = Finding.info("data", "The sample has no labels for this model, so quality is agreement with the original.")
     update = {"labelled": options.labelled and usable, "columns": {}, "labels": {}, "sample": True}
     update |= {"sheet": None, "header_row": None, "encoding": None}
-    file = SAMPLES / options.task.sample_file(options.role)
+    file = SAMPLES / getattr(options.task.sample, options.role)
     return file, options.model_copy(update=update), [note] if options.labelled and not usable else []
 
 
@@ -115,7 +115,7 @@ def keep_given(session: Session, data: Data, found: Examples) -> Rows:
 
 def calibration_from(session: Session, data: Rows, task: Task) -> Rows:
     """Return the data's own rows without their labels. They stand in until a recipe says what is to be fitted."""
-    return keep(session, data.name, task.for_calibration(session.file_of(data).load()), DERIVED)
+    return keep(session, data.name, task.reader.for_calibration(session.file_of(data).load()), DERIVED)
 
 
 def is_at_hand(session: Session, rows: Rows, task: Task) -> bool:
@@ -123,7 +123,7 @@ def is_at_hand(session: Session, rows: Rows, task: Task) -> bool:
     path = session.store.path_of(rows)
     if not path.exists():
         return False
-    folder = Examples.load(path).folder if task.folder in ("pictures", "tensors") else None
+    folder = Examples.load(path).folder if task.reader.folder in ("pictures", "tensors") else None
     return folder is None or folder.exists()
 
 

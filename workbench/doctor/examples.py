@@ -1,9 +1,9 @@
 """Checks the example inputs that came with a live module, before anything is exported with them."""
 
 from workbench.core import Fault, Finding
+from workbench.inputs import MASK
+from workbench.inputs.tokens import hides_the_start, too_long
 from workbench.models.loading import TaskModule
-from workbench.tasks import MASK
-from workbench.tasks.tokens import hides_the_start, too_long
 
 BY_NAME = "Give example_inputs as a dict, so that each tensor is bound by name."
 

@@ -17,14 +17,14 @@ FEWEST_ROWS = 20
 
 def loses_quality(run: RunRecord) -> bool:
     """Return whether the run surely loses more than quantizing to 8 bits should cost."""
-    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].tolerated(run.quality)
+    return run.quality is not None and run.quality.interval[0] > TASKS[run.job.task].scorer.tolerated(run.quality)
 
 
 def loses_too_much(run: RunRecord) -> bool:
     """Return whether the run loses more than its recipe leads one to expect."""
     if not (run.quality and loses_quality(run)):
         return False
-    allowed = TASKS[run.job.task].tolerated(run.quality)
+    allowed = TASKS[run.job.task].scorer.tolerated(run.quality)
     if run.recipe.removes_weights:
         allowed *= REMOVING
     elif run.recipe.rounding == "compensated":

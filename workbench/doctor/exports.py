@@ -14,18 +14,11 @@ def add_repair(recipe: Recipe, name: str, label: str, automatic: bool = True, **
     return Repair(label=label, changes={"repairs": (*recipe.repairs, name), **more}, automatic=automatic)
 
 
-def without_cache(code: str, evidence: str) -> Finding:
-    """Return the finding for a checkpoint that differs from its family in a way that the cached graph does not know."""
-    message = f"The graph with a key-value cache does not follow this checkpoint. {evidence} "
-    message += "A file without the cache reads the whole text again for each token that it writes."
-    repair = Repair(label="Export it without the cache", changes={"kv_cache": False}, automatic=True)
-    return Finding.error(code, message, "Set kv_cache=False.", repairs=(repair,))
-
-
 def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) -> Finding | None:
     """Return the finding for an export that raised this error, or None if it exports when it is asked plainly."""
-    if request.kv_cache:
-        return without_cache("unsupported-op", error.removeprefix("NotImplementedError: ")[:300])
+    blamed = target.blame_options(request, "unsupported-op", error.removeprefix("NotImplementedError: ")[:300])
+    if blamed:
+        return blamed
     model = request.weights
     task = request.task
     batch = request.inputs().example()

@@ -10,11 +10,12 @@ from workbench.doctor.folder import tokens_beyond
 from workbench.doctor.mismatches import cause, problems_of
 from workbench.graph import foreign
 from workbench.graph.runtime import runner
+from workbench.inputs import Batch, Runner
 from workbench.measure.verification import CASES, Case, error_of, load_cases
 from workbench.models.hub import graph_source
 from workbench.models.loading import load
 from workbench.targets import Target
-from workbench.tasks import Batch, Runner, Task
+from workbench.tasks import Task
 
 MAX_QUANTIZATION_ERROR = 0.25
 """How far quantization alone may move an output, as a share of the largest."""
@@ -78,7 +79,9 @@ def _another_head(run: Runner, cases: list[Case], model: Source, task: Task) -> 
         shape = run(batch).shape
         wider = len(widths) == 1 and shape[:-1] == expected.shape[:-1] and shape != expected.shape
         if wider or len(shape) != expected.ndim:
-            message = f"The file gives an output of shape {shape}, where {model.name} gives {task.output} of shape "
+            message = (
+                f"The file gives an output of shape {shape}, where {model.name} gives {task.head.output} of shape "
+            )
             message += f"{expected.shape}. One of them has a head that the other lacks, or a head of another size."
             return Finding.error(
                 "config-mismatch", message, "Give the very checkpoint that the file was exported from."

@@ -1,8 +1,8 @@
 """Estimates, before anything is loaded, whether a model fits in memory."""
 
+from workbench.checkpoints import saved_config
 from workbench.core import Finding, Source
 from workbench.engine import memory
-from workbench.tasks import saved_config
 
 LIBRARIES = 1.1e9
 """The server, the kernel and two workers. With this, the estimate is above each peak in docs/benchmarks.md."""

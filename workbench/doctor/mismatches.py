@@ -11,11 +11,11 @@ import torch
 
 from workbench.core import Fault, Finding, Recipe, Repair
 from workbench.doctor import tracing
-from workbench.doctor.exports import add_repair, without_cache
+from workbench.doctor.exports import add_repair
+from workbench.inputs import Batch, Runner, shape_of
 from workbench.measure.verification import CASES, TOLERANCE, Case, check_case, error_of, load_cases
 from workbench.models.loading import TaskModule, load
 from workbench.targets import TARGETS, ExportRequest, Target
-from workbench.tasks import Batch, Runner, shape_of
 
 Problems = list[tuple[Case, Finding]]
 
@@ -30,8 +30,9 @@ def explain(
     fixed = request.inputs().fallback_shape(*timed)
     run = target.load(exported, 1)
     problems = problems_of(run, cases)
-    if problems and request.kv_cache:
-        return without_cache("output-mismatch", problems[0][1].message)
+    blamed = problems and target.blame_options(request, "output-mismatch", problems[0][1].message)
+    if blamed:
+        return blamed
     if not problems:  # the stored graph is the one before tuning
         message = "The graph is right as it was exported, and wrong once it is fused."
         unfused = Repair(label="Leave it unfused", changes={"fuse": False}, automatic=True)

@@ -14,9 +14,9 @@ from workbench.data import SAMPLES
 from workbench.doctor.folder import read_tokenizer
 from workbench.doctor.messages import recognise
 from workbench.graph import foreign
+from workbench.inputs import Batch
+from workbench.inputs.tokens import TOKENIZED
 from workbench.measure.verification import batch_dependence, place_of
-from workbench.tasks import Batch
-from workbench.tasks.tokens import TOKENIZED
 
 SHAPES = ((3, 13), (1, 6))
 SECONDS = 10

@@ -33,7 +33,7 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
     fitted = fitted and all(note.code != "fitted-on" for note in job.notes)  # that note says so already
     uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
-    if uses and TASKS[job.task].folder == "pictures":
+    if uses and TASKS[job.task].reader.folder == "pictures":
         count = job.calibration.count if uses == ["fitted"] else job.data.count
         message = f"This run was {' and '.join(uses)} on the bundled sample. Its {count} pictures can show a broken "
         message += "model, but they prove almost nothing about accuracy."

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from workbench.core import Source, report
+from workbench.inputs import Batch
 from workbench.models.loading import TaskModule
-from workbench.tasks import Batch, Task
+from workbench.tasks import Task
 
 SCRIPT = """import io
 import torch
@@ -91,5 +92,5 @@ def loading_code(model: Source, task: Task) -> str:
     """Return the lines that give the script its `model`."""
     if not model.on_disk:
         return f"# Define `model` first: your {model.name!r}.\n"
-    loader = f"transformers.{task.auto_class}.from_pretrained({model.name!r}, attn_implementation='eager')"
+    loader = f"transformers.{task.head.auto_class}.from_pretrained({model.name!r}, attn_implementation='eager')"
     return f"import transformers\nmodel = {loader}\nmodel.config.use_cache = False\n\n"

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from workbench.inputs import Batch
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.repairs import CastBools, call_forward, intercept_functions
-from workbench.tasks import Batch
 
 NOT_THE_MODEL = (Path(torch.__file__).parent, Path(__file__).parent.parent)
 TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__len__", "item", "tolist", "numpy", "unbind"}

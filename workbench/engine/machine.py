@@ -1,6 +1,5 @@
 """What results depend on that is not in a job: library versions, this package's source and the CPU."""
 
-import hashlib
 import platform
 import subprocess
 import sys
@@ -10,8 +9,21 @@ from pathlib import Path
 
 import loky
 
-LIBRARIES = ("torch", "transformers", "tokenizers", "onnx", "onnx-ir", "onnxruntime", "onnxscript", "numpy")
-ONLY_DISPLAY = ("ui/", "lessons/", "cli.py", "core/card.py")
+from workbench.engine.code import package_code
+
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "tokenizers",
+    "onnx",
+    "onnx-ir",
+    "onnxruntime",
+    "onnxscript",
+    "numpy",
+    "scipy",
+    "pandas",
+    "pillow",
+)
 CPU_INFO = Path("/proc/cpuinfo")
 ASK_PYTORCH = "import torch; print(torch.cpu.get_capabilities().get('avx_vnni'))"
 
@@ -24,13 +36,8 @@ def cpu_count() -> int:
 @cache
 def software() -> dict[str, str]:
     """Return the libraries' versions, and a hash of the part of this package that results depend on."""
-    source = hashlib.sha256()
-    package = Path(__file__).parents[1]
-    for path in sorted(package.rglob("*.py")):
-        if not path.relative_to(package).as_posix().startswith(ONLY_DISPLAY):
-            source.update(path.read_bytes())
     optional = {found.name: found.version for found in distributions(name="apache-tvm")}
-    return {name: version(name) for name in LIBRARIES} | optional | {"workbench": source.hexdigest()[:12]}
+    return {name: version(name) for name in LIBRARIES} | optional | {"workbench": package_code()}
 
 
 @cache

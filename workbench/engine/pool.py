@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from workbench.core import Listener
+from workbench.core.progress import PartialListener
 from workbench.engine import memory
 from workbench.engine.worker import Worker, drop_models
 
@@ -49,7 +50,15 @@ class Workers:
                 self._watcher.start()
             self._lock.release()
 
-    def call(self, work: Callable[[], T], torch: bool, timed: bool, cancel: threading.Event, listener: Listener) -> T:
+    def call(
+        self,
+        work: Callable[[], T],
+        torch: bool,
+        timed: bool,
+        cancel: threading.Event,
+        listener: Listener,
+        on_partial: PartialListener = id,
+    ) -> T:
         """Return what `work` returns in one of the workers. Work that is `timed` waits until the other is at rest."""
         worker, other = (self.torch, self.light) if torch else (self.light, self.torch)
         other.make_room = lambda: None
@@ -66,7 +75,7 @@ class Workers:
 
         worker.make_room = make_room
         try:
-            return worker.call(work, cancel, listener)
+            return worker.call(work, cancel, listener, on_partial)
         finally:
             worker.shrink(MAX_WORKER_BYTES, cancel)
 

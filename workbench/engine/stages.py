@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 from workbench.core import Finding, Listener, StageFailed
+from workbench.core.progress import PartialListener
 from workbench.engine import machine
 from workbench.engine.cache import Cache, R, digest
+from workbench.engine.code import added_code
 from workbench.engine.pool import WORKERS
 
 P = ParamSpec("P")
@@ -28,8 +30,19 @@ class StageRunner:
     guard: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """It is called after each piece of work, and raises if the result must not be kept."""
 
-    def call(self, title: str, work: Callable[[], T], *, torch: bool = False, timed: bool = False) -> T:
-        """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage."""
+    def call(
+        self,
+        title: str,
+        work: Callable[[], T],
+        *,
+        torch: bool = False,
+        timed: bool = False,
+        on_partial: PartialListener = id,
+    ) -> T:
+        """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage.
+
+        `on_partial` is given what the work shares of its result on the way.
+        """
 
         def on_progress(detail: str, fraction: float | None) -> None:
             self.listener(f"{title}: {detail}" if detail else title, fraction)
@@ -37,7 +50,7 @@ class StageRunner:
         self.listener(title, None)
         try:
             try:
-                return WORKERS.call(work, torch, timed, self.cancel, on_progress)
+                return WORKERS.call(work, torch, timed, self.cancel, on_progress, on_partial)
             finally:
                 self.guard()
         except StageFailed as failure:
@@ -53,7 +66,7 @@ class StageRunner:
 class Stage(Generic[P, R]):
     """A function that takes a folder to write to and then its inputs. It is called with a runner in the folder's place.
 
-    The cache key is made from those same inputs, so a stage cannot depend on something that the key leaves out.
+    The cache key is made from those same inputs, and from the code that works on them.
     """
 
     function: Callable[Concatenate[Path, P], R]
@@ -74,7 +87,7 @@ class Stage(Generic[P, R]):
             work = partial(self.function, out, *inputs, **named)
             return runner.call(self.title, work, torch=self.torch, timed=self.timed)
 
-        name = self.function.__module__, self.function.__qualname__
+        name = self.function.__module__, self.function.__qualname__, added_code(self.function)
         key = digest(name, inputs, named, machine.software(), machine.hardware() if self.per_cpu else None)
         try:
             return runner.cache.fetch(key, self.function.__annotations__["return"], make)

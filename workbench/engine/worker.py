@@ -69,13 +69,17 @@ class Worker:
         return self._process is not None and self._process.poll() is None
 
     def call(
-        self, work: Callable[[], T], cancel: threading.Event | None = None, on_progress: progress.Listener | None = None
+        self,
+        work: Callable[[], T],
+        cancel: threading.Event | None = None,
+        on_progress: progress.Listener | None = None,
+        on_partial: progress.PartialListener = id,
     ) -> T:
         """Return what `work` returns in the worker. Its errors are raised here, as StageFailed or WorkbenchError."""
         try:
             self._send(work)
             while self._unanswered:  # an import that failed in `prepare` fails again in the call that needs it
-                self._user_code, kind, *body = self._wait(cancel or threading.Event(), on_progress)
+                self._user_code, kind, *body = self._wait(cancel or threading.Event(), on_progress, on_partial)
                 self._unanswered -= 1
         except BaseException:
             self.close()
@@ -84,7 +88,9 @@ class Worker:
             raise body[0](*body[1:])
         return body[0]
 
-    def _wait(self, cancel: threading.Event, on_progress: progress.Listener | None) -> tuple[Any, ...]:
+    def _wait(
+        self, cancel: threading.Event, on_progress: progress.Listener | None, on_partial: progress.PartialListener
+    ) -> tuple[Any, ...]:
         """Return the next reply. Stop the work if memory runs out, before the system stops the whole container."""
         while not cancel.is_set():
             self.make_room()
@@ -100,7 +106,9 @@ class Worker:
                     raise self._exit_error()
                 if kind == "reply":
                     return tuple(body)
-                if on_progress:
+                if kind == "partial":
+                    on_partial(*body)
+                elif on_progress:
                     on_progress(*body)
         raise Cancelled("Cancelled.")
 
@@ -204,13 +212,14 @@ def serve() -> None:
 
     last = -PROGRESS_SECONDS
 
-    def send_progress(detail: str, fraction: float | None) -> None:
+    def send_seldom(*message: Any) -> None:
         nonlocal last
         if time.monotonic() - last > PROGRESS_SECONDS:
             last = time.monotonic()
-            reply("progress", detail, fraction)
+            reply(*message)
 
-    progress.listeners.append(send_progress)
+    progress.listeners.append(partial(send_seldom, "progress"))
+    progress.partial_listeners.append(partial(send_seldom, "partial"))
     while True:
         work, folder, sys.path[:], environment = pending.get()
         os.chdir(folder)

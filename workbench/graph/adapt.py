@@ -6,11 +6,14 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from workbench.checkpoints import Config, saved_config
+from workbench.checkpoints.config import encoder_step
 from workbench.core import WorkbenchError
 from workbench.graph import logits, pooling, subgraphs
 from workbench.graph.edit import Builder, tidy
-from workbench.tasks import MASK, Config, Task, saved_config
-from workbench.tasks.config import encoder_step
+from workbench.inputs import MASK
+from workbench.tasks import Task
+from workbench.tasks.embeddings import EMBEDDING
 
 ADAPTED = "workbench.adapted"
 """The metadata key for the sentences that tell the user how the graph's inputs and outputs were changed."""
@@ -44,7 +47,7 @@ def _derive_inputs(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
         notes.append(
             "The key-value cache is fixed as empty, so the file that is written suits scoring, not generation."
         )
-    if "position_ids" in inputs and (cache or task.reads_data):
+    if "position_ids" in inputs and (cache or task.reader.reads_data):
         derived[inputs["position_ids"]] = _positions(add, inputs, saved_config(folder))
         notes.append("position_ids is counted inside the graph, and is no longer an input.")
     for value, computed in derived.items():
@@ -73,32 +76,32 @@ def _positions(add: Builder, inputs: dict[str, ir.Value], config: Config) -> ir.
 
 def _choose_output(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
     """Put the task's output first, making it from what the graph gives if it has none of that name and meaning."""
-    if not task.reads_data:
+    if not task.reader.reads_data:
         return []
-    if task.output == logits.LOGITS:
+    if task.head.output == logits.LOGITS:
         notes = logits.expose_logits(graph, saved_config(folder), task)
         if notes:
             return notes
     outputs = {value.name: value for value in graph.outputs}
-    if task.output not in outputs:
+    if task.head.output not in outputs:
         return _from_hidden_states(graph, folder, task)
-    chosen = outputs[task.output]
-    if task.name == "embeddings":
+    chosen = outputs[task.head.output]
+    if task.head.output == EMBEDDING:
         _require_pooled_as_stated(chosen, saved_config(folder))
     if graph.outputs[0] is chosen:
         return []
     graph.outputs.remove(chosen)
     graph.outputs.insert(0, chosen)
-    return [f"The first output is {task.output}."]
+    return [f"The first output is {task.head.output}."]
 
 
 def _from_hidden_states(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
     states = next((value for name in HIDDEN_STATES for value in graph.outputs if value.name == name), None)
     mask = next((value for value in graph.inputs if value.name == MASK), None)
-    pools = task.name == "embeddings" and mask is not None
-    if states is None or not (pools or task.output in HIDDEN_STATES):
+    pools = task.head.output == EMBEDDING and mask is not None
+    if states is None or not (pools or task.head.output in HIDDEN_STATES):
         return []
-    made = ir.val(task.output, states.dtype, states.shape)
+    made = ir.val(task.head.output, states.dtype, states.shape)
     last = ir.node("Identity", [states], outputs=[made])
     graph.append(last)
     if pools:
@@ -107,7 +110,7 @@ def _from_hidden_states(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
         made.shape = ir.Shape(["batch", "width"])
         states.name = HIDDEN_STATES[0]  # which Optimum and sentence-transformers read
     graph.outputs.insert(0, made)
-    return [f"The first output is {task.output}, made from the hidden states."]
+    return [f"The first output is {task.head.output}, made from the hidden states."]
 
 
 def _require_pooled_as_stated(embedding: ir.Value, config: Config) -> None:

@@ -15,7 +15,8 @@ from workbench.graph.adapt import ADAPTED, adapt
 from workbench.graph.edit import is_constant, layer_of
 from workbench.graph.logits import LOGITS, RAW_LOGITS
 from workbench.graph.runtime import open_session, runner
-from workbench.tasks import Batch, Runner, Task
+from workbench.inputs import Batch, Runner
+from workbench.tasks import Task
 
 
 def load(path: Path) -> ir.Model:

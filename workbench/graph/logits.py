@@ -2,22 +2,21 @@
 
 import onnx_ir as ir
 
+from workbench.checkpoints import Config
+from workbench.checkpoints.config import label_names
 from workbench.graph.edit import Builder, is_constant, source
-from workbench.tasks import Config, Task
-from workbench.tasks.config import label_names
+from workbench.tasks import Task
 
 LOGITS = "logits"
 RAW_LOGITS = "raw_logits"
 """The second name is for a graph that already gives probabilities under the first."""
 ACTIVATIONS = {"Softmax": "softmax", "QLinearSoftmax": "softmax", "LogSoftmax": "log-softmax", "Sigmoid": "sigmoid"}
 CONVERSIONS = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
-OVER_VOCABULARY = ("fill-mask", "text-generation")
-FOR_EACH_TOKEN = ("token-classification", *OVER_VOCABULARY)
 
 
 def expose_logits(graph: ir.Graph, config: Config, task: Task) -> list[str]:
     """Add the logits as the graph's first output, if it has them only in another form. Its own outputs all stay."""
-    rank = 3 if task.name in FOR_EACH_TOKEN else 2
+    rank = 3 if task.head.per_token else 2
     named = [value for value in graph.outputs if value.name == LOGITS]
     for output in named or list(graph.outputs):
         if output.shape is not None and len(output.shape) != rank:
@@ -39,7 +38,7 @@ def expose_logits(graph: ir.Graph, config: Config, task: Task) -> list[str]:
 def _expected_width(config: Config, task: Task) -> int | None:
     if not config:
         return None
-    return config.get("vocab_size") if task.name in OVER_VOCABULARY else len(label_names(config))
+    return config.get("vocab_size") if task.head.predicts_tokens else len(label_names(config))
 
 
 def _last_activation(output: ir.Value, rank: int) -> ir.Node | None:

@@ -7,10 +7,10 @@ import numpy as np
 import onnx_ir as ir
 import safetensors.numpy
 
+from workbench.checkpoints import Config, saved_config
+from workbench.checkpoints.config import POOLING, encoder_step
 from workbench.core import WorkbenchError
 from workbench.graph.edit import Builder
-from workbench.tasks import Config, saved_config
-from workbench.tasks.config import POOLING, encoder_step
 
 FLAGS = {
     "pooling_mode_cls_token": "cls",

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
+from workbench.generation.loop import PAST, first_feed
 from workbench.graph import SPAN_PARTS, files
 from workbench.graph.edit import layer_of
-from workbench.tasks import Batch, Runner
-from workbench.workspace.generate import PAST, first_feed
+from workbench.inputs import Batch, Runner
 
 PROFILED_CALLS = 15
 

@@ -12,14 +12,15 @@ from workbench.bench import Bench
 from workbench.core import Recipe, Source
 from workbench.data import SAMPLES
 from workbench.engine import Output, stage
+from workbench.generation.loop import Writer
+from workbench.inputs import Encoded
 from workbench.lessons.feedback import progress
 from workbench.measure.verification import CASES, load_cases
 from workbench.pipeline.loading import load
 from workbench.pipeline.settings import DEFAULT_MODEL
 from workbench.targets import TARGETS
-from workbench.tasks import Encoded, Task
+from workbench.tasks import Task
 from workbench.workspace import Run
-from workbench.workspace.generate import Writer
 
 SENTIMENT = DEFAULT_MODEL
 SMALL = "sentence-transformers/all-MiniLM-L6-v2"

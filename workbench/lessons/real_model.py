@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from workbench.bench import Bench
+from workbench.checkpoints import ModelFiles
 from workbench.core import ExamplesFile, Quality, Recipe, StageFailed
 from workbench.core.progress import report
 from workbench.engine import WORKERS, memory
@@ -19,7 +20,6 @@ from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict
 from workbench.measure import quality
 from workbench.pipeline import measuring
 from workbench.pipeline.loading import Model, load
-from workbench.tasks import ModelFiles
 
 Change = Callable[..., np.ndarray]
 MAX_REUSED_BYTES = 550e6
@@ -92,7 +92,7 @@ def _score_changed(
     memory.give_back()
     data = task.inputs.load(model.data.folder)
     both = quality.beside_saved(module.run, task, data, data.by_length(), 1, original)
-    return len(layers), task.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
+    return len(layers), task.scorer.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
 
 
 def _record_inputs(module: Any, layers: dict[str, Any], inputs: Any, folder: Path) -> None:

@@ -30,7 +30,7 @@ class View:
 
 def answers(bench: Bench, **runs: Run) -> View:
     """Return a table of the bundled pictures, with the likeliest label by the original and by each named run."""
-    from workbench.tasks.picture_files import thumbnail
+    from workbench.inputs.picture_files import thumbnail
 
     def likeliest(shares: dict[str, float]) -> str:
         name = max(shares, key=shares.__getitem__)

@@ -5,11 +5,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from workbench.checkpoints import Config, saved_config
 from workbench.core import Finding, Source
+from workbench.inputs import Batch, Inputs, Runner, shape_of
 from workbench.measure.verification import Case, error_of
 from workbench.models.loading import TaskModule, shared
 from workbench.models.repairs import quantized_layers
-from workbench.tasks import Batch, Config, Inputs, Runner, Task, saved_config, shape_of
+from workbench.tasks import Task
 
 CHANGES = {"full-attention": ("shape-frozen", "Full attention"), "unpack-quantized": ("already-quantized", "Unpacking")}
 
@@ -114,7 +116,7 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
 
 def further_cases(model: Source, task: Task, cases: list[Case]) -> dict[str, list[Case]]:
     """Return cases for each output after the first, on the first batches: the example, and some of other shapes."""
-    if model.is_graph or (task.auto_class and not task.also_gives):
+    if model.is_graph or (task.head.auto_class and not task.head.also_gives):
         return {}
     found: dict[str, list[Case]] = {}
     for batch, _ in cases[:FURTHER_BATCHES]:

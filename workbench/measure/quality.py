@@ -10,8 +10,9 @@ import numpy as np
 
 from workbench.core import Examples, Fault
 from workbench.core.progress import in_lanes
-from workbench.tasks import Inputs, Runner, Task
-from workbench.tasks.base import OutputPairs, Scored
+from workbench.inputs import Inputs, Runner
+from workbench.scoring import OutputPairs, Scored
+from workbench.tasks import Task
 
 OUTPUTS = "outputs.npz"
 MAX_KEPT_BYTES = 200_000_000
@@ -28,7 +29,7 @@ def outputs(
 
     def trim(index: int, output: np.ndarray) -> np.ndarray:
         row = output, lengths[index], inputs.key(index)
-        return task.trim(*row) if theirs is None else task.trim_beside(*row, lambda: theirs[str(index)])
+        return task.scorer.trim(*row) if theirs is None else task.scorer.trim_beside(*row, lambda: theirs[str(index)])
 
     def answer(group: Sequence[int]) -> list[tuple[int, np.ndarray]]:
         rows = zip(group, np.atleast_1d(run(inputs.batch(group))), strict=False)

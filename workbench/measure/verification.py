@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from workbench.core import Fault, Verification
-from workbench.tasks import MASK, Batch, Runner, shape_of, shape_text
+from workbench.inputs import MASK, Batch, Runner, shape_of, shape_text
 
 TOLERANCE = 1e-3
 CASES = "cases.npz"

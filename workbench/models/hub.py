@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from workbench.checkpoints import read_config
+from workbench.checkpoints.config import Config, has_tokenizer
 from workbench.core import Fault, Source, WorkbenchError, report
 from workbench.engine import digest
 from workbench.models import hub_names
-from workbench.tasks import read_config
-from workbench.tasks.config import Config, has_tokenizer
 
 CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
 ADDITIONS = ["config_sentence_transformers.json", "config_setfit.json", "model_head.pkl"]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.tasks import MASK
+from workbench.inputs import MASK
 
 
 def reads_end_token(model: Any) -> bool:

@@ -11,14 +11,16 @@ import numpy as np
 import torch
 import transformers
 
+from workbench.checkpoints import read_config, timm
+from workbench.checkpoints.config import sparse_from
 from workbench.core import Fault, Source
 from workbench.engine import digest
 from workbench.engine.worker import KEPT
+from workbench.inputs import Batch
 from workbench.models import last_token, live, pruned
 from workbench.models.hub import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
-from workbench.tasks import Batch, Task, read_config, timm
-from workbench.tasks.config import sparse_from
+from workbench.tasks import Task
 
 
 class TaskModule(torch.nn.Module):
@@ -28,7 +30,7 @@ class TaskModule(torch.nn.Module):
         super().__init__()
         self.model = model
         self.task = task
-        self.output = task.output
+        self.output = task.head.output
         self.repairs = repairs
         self.names: list[str] = []
         self.given: dict[str, Any] = {}
@@ -53,7 +55,7 @@ class TaskModule(torch.nn.Module):
                 result = last_token.classify(self.model, values)
             else:
                 result = self.model(*[values.pop(name) for name in self.by_position], **values)
-        return self.task.result(self.model, result, named)
+        return self.task.head.result(self.model, result, named)
 
     @contextmanager
     def repaired(self) -> Iterator[None]:
@@ -89,7 +91,7 @@ class TaskModule(torch.nn.Module):
         results: list[Any] = []
         with self.model.register_forward_hook(lambda _, __, result: results.append(result)):
             self.run(batch)
-        further = self.task.further_outputs(results[-1]) if results else {}
+        further = self.task.head.further_outputs(results[-1]) if results else {}
         return {name: tensor.numpy() for name, tensor in further.items()}
 
     def example(self) -> Batch:
@@ -133,7 +135,7 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
         model = pruned.load(source.folder, attention)
     else:
         model = _pretrained(source.folder, task, attention)
-    task.adapt(model, source.folder)
+    task.head.adapt(model, source.folder)
     if isinstance(model, transformers.PreTrainedModel):
         model.config.return_dict = True
         for part in model.modules():  # T5's two halves each have a copy of the config
@@ -148,7 +150,9 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
 def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
     encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
-    auto_class = "AutoModelForTextEncoding" if encoder_only and task.auto_class == "AutoModel" else task.auto_class
+    auto_class = (
+        "AutoModelForTextEncoding" if encoder_only and task.head.auto_class == "AutoModel" else task.head.auto_class
+    )
     config = read_config(folder)
     if timm.PROCESSOR in config:
         options |= {"config": transformers.ResNetConfig.from_dict(config), "key_mapping": timm.RENAMED}
@@ -156,8 +160,8 @@ def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
         folder, weights_only=True, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     random = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if task.auto_class == "AutoModel" and pruned.has_trained_pooler(model):
-        is_read = "pooler_output" in (task.output, *task.also_gives)
+    if task.head.auto_class == "AutoModel" and pruned.has_trained_pooler(model):
+        is_read = "pooler_output" in (task.head.output, *task.head.also_gives)
         if not is_read or any(key.startswith("pooler.") for key in random):  # many checkpoints were saved without it
             model.pooler = None
             random = [key for key in random if not key.startswith("pooler.")]

@@ -5,9 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from workbench.checkpoints import read_config
+from workbench.checkpoints.config import POOLING
 from workbench.core import Fault, Source
-from workbench.tasks import Task, read_config
-from workbench.tasks.config import POOLING
+from workbench.tasks import Task
 
 AS_MODULE = "Load it yourself, and give it in Python as wb.Workbench(module, example_inputs={...})."
 NEEDED = {
@@ -34,7 +35,7 @@ def require_stock(source: Source, task: Task) -> None:
         message += "On a CPU transformers puts zeros in its place, so an export would have no attention at all."
         raise Fault("unsupported-op", message, "Use a model with another kind of attention.", "config.json")
     stock = {name.casefold() for name in transformers.__all__}  # dir() takes a second
-    encoder_only = task.auto_class == "AutoModel" and (POOLING in config or not task.recognises(config))
+    encoder_only = task.head.auto_class == "AutoModel" and (POOLING in config or not task.head.recognises(config))
     for name in config.get("architectures") or ():
         if name.casefold() not in stock and not encoder_only:
             message = f"{source.name} was saved from the class {name}, which is not one of transformers' own. "

@@ -11,13 +11,13 @@ import torch
 import transformers
 from transformers.initialization import no_init_weights
 
+from workbench.checkpoints.config import POOLING
+from workbench.checkpoints.pooling import Pooling
 from workbench.core import WorkbenchError
 from workbench.models import stream
 from workbench.models.families import Part
 from workbench.models.heads import attentions
 from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_sublayers, matrix
-from workbench.tasks.config import POOLING
-from workbench.tasks.pooling import Pooling
 
 LAYOUT = "pruning.json"
 # Under another name than transformers looks for, so that from_pretrained() refuses the folder outright.

@@ -10,6 +10,7 @@ from workbench.core import Job, Recipe, StageFailed, Trial
 from workbench.core.examples import SUFFIX
 from workbench.doctor import messages, outcomes
 from workbench.engine import WORKERS, digest, machine
+from workbench.engine.code import added_code
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.generating import verify_cache
@@ -17,15 +18,17 @@ from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
 from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.timing import measure_latency
-from workbench.pipeline.transforms import prune
+from workbench.pipeline.transforming import transform
+from workbench.pipeline.transforms import TRANSFORMS
+from workbench.targets import TARGETS
 from workbench.tasks import TASKS
 from workbench.workspace import Run, Session
 
 
 def stages(session: Session, run: Run) -> Iterator[Run]:
-    """Load, prune, export, verify, quantize and measure. Yield the run each time that more of it is known."""
+    """Load, transform, export, verify, quantize and measure. Yield the run each time that more of it is known."""
     model = load(session, run.job, run.recipe)
-    model = prune(session, model)
+    model = transform(session, model)
     while True:
         yield model.noted_on(run)
         try:
@@ -72,14 +75,20 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
 
 def new_run(job: Job, recipe: Recipe, trials: tuple[Trial, ...] = ()) -> Run:
     """Return a run with nothing measured yet. Its id is made of all that its results depend on."""
+    environment = machine.software() | machine.hardware()
+    task = TASKS[job.task]
+    transforms = [each for each in TRANSFORMS if each.wanted(recipe)]
+    added = added_code(task.reader, task.head, task.scorer, TARGETS[recipe.target], *transforms)
+    if added:
+        environment["added code"] = added
     return Run(
-        id=digest(job, recipe.resolved(), machine.software(), machine.hardware())[:12],
+        id=digest(job, recipe.resolved(), environment)[:12],
         created=datetime.now(UTC),
         job=job,
         recipe=recipe.resolved(),
         findings=(*job.notes, *outcomes.unused_options(recipe)),
         trials=trials,
-        environment=machine.software() | machine.hardware(),
+        environment=environment,
     )
 
 

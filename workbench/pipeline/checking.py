@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from workbench.checkpoints import ModelFiles
+from workbench.checkpoints.config import has_tokenizer
 from workbench.core import Examples, Fault, Source
 from workbench.engine import Output, stage
 from workbench.engine.worker import KEPT
+from workbench.inputs import Batch, Encoded, Inputs, shape_of
 from workbench.measure.verification import CASES, TOLERANCE, error_of, save_cases
 from workbench.models.own_code import AS_MODULE, lacks_input
 from workbench.read_input import TextReader, pixel_values
-from workbench.tasks import Batch, Encoded, Inputs, ModelFiles, Task, shape_of
-from workbench.tasks.config import has_tokenizer
+from workbench.tasks import Task
 
 if TYPE_CHECKING:
     from workbench.reference.checkpoint import Checkpoint
@@ -32,12 +34,12 @@ def check_checkpoint(out: Path, source: Source, task: Task, original: Encoded) -
     from workbench.reference.checkpoint import Checkpoint
 
     save_cases(out / CASES, [])
-    if not task.auto_class:  # a module is the user's own object, and is run as it is
+    if not task.head.auto_class:  # a module is the user's own object, and is run as it is
         return Output()
-    heads = task.heads or ("EncoderModel",)  # AutoModel would give T5 a decoder that the checkpoint lacks
-    checkpoint = Checkpoint(source.folder, source.tokenizer_folder, task.auto_class, heads)
+    heads = task.head.classes or ("EncoderModel",)  # AutoModel would give T5 a decoder that the checkpoint lacks
+    checkpoint = Checkpoint(source.folder, source.tokenizer_folder, task.head.auto_class, heads)
     inputs = task.inputs.load(original.folder)
-    if task.checks():
+    if task.reader.checks():
         compare = _compare_texts if inputs.unit == "tokens" else _compare_pictures
         batches = compare(checkpoint, source, task, inputs, original.folder / "files")
     else:  # only the task knows how to read its examples, so both ways start from its inputs
@@ -55,9 +57,9 @@ def check_checkpoint(out: Path, source: Source, task: Task, original: Encoded) -
 
     module = loading.shared(source, task, None)
     for (_, batch), expected in zip(batches, answers, strict=True):
-        for name, output in ({task.output: module.run(batch)} | module.further_outputs(batch)).items():
+        for name, output in ({task.head.output: module.run(batch)} | module.further_outputs(batch)).items():
             _require_same_output(name, output, batch, expected, own_class)
-    save_cases(out / CASES, [(batch, x[task.output]) for (_, batch), x in zip(batches, answers, strict=True)])
+    save_cases(out / CASES, [(batch, x[task.head.output]) for (_, batch), x in zip(batches, answers, strict=True)])
     return Output()
 
 
@@ -67,7 +69,7 @@ def _compare_texts(
     """Return the short examples as the checkpoint reads them, and as the saved folder does."""
     import transformers
 
-    from workbench.tasks.tokenizing import positions_of
+    from workbench.inputs.tokenizing import positions_of
 
     if not has_tokenizer(source.tokenizer_folder):
         return [(inputs.shaped([9]),) * 2]
@@ -75,9 +77,9 @@ def _compare_texts(
     client = transformers.AutoTokenizer.from_pretrained(files)
     positions = positions_of(transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False))
     batches: list[tuple[Batch, Batch]] = []
-    for text, pair in task.checks():
+    for text, pair in task.reader.checks():
         theirs = checkpoint.read_text(text, pair, positions)
-        if task.writes_text:  # transformers' own pipeline gives such a model no token types either
+        if task.head.writes_text:  # transformers' own pipeline gives such a model no token types either
             theirs.pop("token_type_ids", None)
         saved = {name: np.array([values], np.int64) for name, values in script.read(text, pair).items()}
         _require_same_tokens("the saved script", saved, theirs, text)
@@ -85,8 +87,8 @@ def _compare_texts(
         _require_same_tokens("the saved tokenizer", loaded, theirs, text)
         if shape_of(theirs)[1] <= LONGEST_RUN or not batches:
             batches.append((theirs, {name: saved[name] for name in inputs.axes if name in saved}))
-    if not task.changes_text:
-        text, pair = task.checks()[1]
+    if not task.reader.changes_text:
+        text, pair = task.reader.checks()[1]
         scored = task.encode(source, Examples(texts=[text], pairs=[pair] if pair else None))[0]
         if len(scored.lengths) == 1:
             _require_same_tokens("scoring", scored.batch([0]), checkpoint.read_text(text, pair, positions), text)
@@ -99,11 +101,11 @@ def _compare_pictures(
     """Return the examples as the checkpoint reads them, and as the saved folder does."""
     import transformers
 
-    from workbench.tasks.picture_files import decode
+    from workbench.inputs.picture_files import decode
 
     processor = transformers.AutoImageProcessor.from_pretrained(files, backend="pil")
     batches = []
-    for path, _ in task.checks():
+    for path, _ in task.reader.checks():
         theirs = checkpoint.read_picture(Path(path))
         saved = pixel_values(decode(path, Path(path).read_bytes()), processor, ModelFiles(files).config)[None]
         if saved.shape != theirs["pixel_values"].shape or not np.allclose(saved, theirs["pixel_values"], atol=1e-4):

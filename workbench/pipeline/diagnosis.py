@@ -21,7 +21,7 @@ from workbench.pipeline.exporting import after_repair, cases_for, export, verify
 from workbench.pipeline.loading import examine_files, load
 from workbench.pipeline.settings import Settings
 from workbench.targets import TARGETS, Target
-from workbench.tasks import TASKS
+from workbench.tasks import EMBEDDINGS, FEATURE_EXTRACTION, HEADLESS, TASKS, Task
 from workbench.workspace import Session, Store
 
 HEALTHY = "Nothing wrong was found."
@@ -55,8 +55,8 @@ def diagnose(
     text = os.fspath(subject).strip().strip('"')
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on long or odd text
     absent = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
-    exists = bool(text) and os.path.exists(path)
-    if not exists:  # noqa: PTH110
+    exists = bool(text) and os.path.exists(path)  # noqa: PTH110
+    if not exists:
         if isinstance(subject, str) and (" " in text or text.endswith("Error")) and (finding := recognise(text)):
             return [finding]
         if not isinstance(subject, str) or not _may_be_on_the_hub(text):
@@ -149,7 +149,7 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     job = settings.job(session)
     if job.model.is_graph:
         raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
-    if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, job.task))):
+    if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, TASKS[job.task]))):
         job = replace(settings, task=name).job(session)
     cases = cases_for(session, load(session, job, Recipe().resolved()))
     quantized = any(finding.code == "already-quantized" for finding in findings)
@@ -166,19 +166,17 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     return compared + [finding for finding in findings if finding.code not in codes]
 
 
-def _task_of_file(path: Path, task: str) -> str | None:
+def _task_of_file(path: Path, task: Task) -> str | None:
     """Return the task to compare by, if the file is a pretrained model's encoder with or without its pooling."""
     from workbench.graph import adapt, foreign
 
     outputs = {value.name for value in foreign.load(path).graph.outputs}
-    if (
-        task not in ("embeddings", "feature-extraction", "fill-mask", "text-generation")
-        or TASKS[task].output in outputs
-    ):
+    has_no_trained_head = task in HEADLESS or task.head.predicts_tokens
+    if not has_no_trained_head or task.head.output in outputs:
         return None
     if outputs & set(adapt.HIDDEN_STATES):
-        return "feature-extraction"
-    return "embeddings" if TASKS["embeddings"].output in outputs else None
+        return FEATURE_EXTRACTION.name
+    return EMBEDDINGS.name if EMBEDDINGS.head.output in outputs else None
 
 
 def _loads(path: Path, target: Target) -> list[Finding]:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from workbench.core import Finding, Recipe, Source, StageFailed, Verification
 from workbench.engine import Output, stage
+from workbench.inputs import Encoded, FixedShape
 from workbench.measure import verification
 from workbench.measure.verification import CASES, each_case, load_cases, save_cases
 from workbench.pipeline.loading import Model
-from workbench.targets import ExportRequest, Target, Written
-from workbench.tasks import Encoded, FixedShape, Task
+from workbench.targets import ExportRequest, Fitted, Target, Written
+from workbench.tasks import Task
 from workbench.workspace import Run, Session
 
 
@@ -80,16 +81,14 @@ def quantize(session: Session, model: Model, exported: Written) -> Written:
     recipe = model.recipe
     if target.ships_export and not recipe.quantizes:
         return exported
-    calibration = calibrate(session, model, exported)
+    fitted = Fitted(calibrate(session, model, exported), model.rounded)
     title = "Quantizing" if recipe.quantizes else "Writing the file"
     write = write_quantized.using(title, torch=target.needs_torch, per_cpu=target.compiles)
-    return write(session, target, request_for(session, model), exported, recipe.without_pruning(), calibration)
+    return write(session, target, request_for(session, model), exported, recipe.without_pruning(), fitted)
 
 
 def calibrate(session: Session, model: Model, exported: Written) -> Output | None:
     """Return what the target needs to know of the calibration data for this recipe, if anything."""
-    if model.recipe.rounding == "compensated":
-        return model.rounded
     amount = model.target.calibration_length(model.recipe)
     if not amount:
         return None
@@ -101,9 +100,7 @@ def request_for(session: Session, model: Model) -> ExportRequest:
     weights = model.weights.model_copy(update={"repairs": model.recipe.repairs})
     recipe = model.recipe
     example = fitted_to_shape(session, model, model.original)
-    # The fused attention needs a recent runtime. Only 4-bit files have it, since their 8-bit layers need one too.
-    fuse = bool(recipe.kv_cache) and recipe.fuse and recipe.quantize == "int4-weights"
-    return ExportRequest(weights, model.task, example, recipe.lengths, bool(recipe.kv_cache), fuse)
+    return ExportRequest(weights, model.task, example, recipe.lengths, model.target.export_options(recipe))
 
 
 def cases_for(session: Session, model: Model) -> Output:
@@ -125,7 +122,7 @@ def pin(out: Path, task: Task, encoded: Encoded, shape: FixedShape) -> Encoded:
     length = max(shape.buckets, default=shape.length)
     pinned = inputs.pinned(shape)
     cut = sum(before > after for before, after in zip(inputs.lengths, pinned.lengths, strict=False))
-    notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) * bool(cut)
+    notes = (Finding.info("data", f"{cut:,} examples were cut to the fixed length of {length}."),) if cut else ()
     return pinned.saved_in(out).model_copy(update={"findings": notes})
 
 
@@ -170,9 +167,9 @@ def watch(
 
 @stage("Quantizing")
 def write_quantized(
-    out: Path, target: Target, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Output | None
+    out: Path, target: Target, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted
 ) -> Written:
-    return target.quantize(out, request, exported, recipe, calibration.folder if calibration else None)
+    return target.quantize(out, request, exported, recipe, fitted)
 
 
 def _consult_doctor(session: Session, failure: StageFailed, find_cause: Callable[[str], Finding | None]) -> None:

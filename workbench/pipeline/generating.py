@@ -1,28 +1,27 @@
-"""The stages for a model that writes with a key-value cache: check the cache, time it, and let both models write."""
+"""The stages for an export that writes text: check its cache, time it, and let both models write."""
 
-import json
-from itertools import islice, takewhile, zip_longest
 from pathlib import Path
 
-from workbench.core import Finding, Generation, Job, Source, WorkbenchError, report
+from workbench.core import Generation, Job, Source, progress
 from workbench.engine import Output, stage
 from workbench.engine.worker import KEPT
-from workbench.measure import generation, timing
-from workbench.measure.verification import CASES, load_cases, save_cases
+from workbench.generation import checks
+from workbench.generation.original import Texts, prompt_ids, side_by_side
+from workbench.generation.timing import PROMPT_TOKENS, time_writing
+from workbench.inputs import Encoded
+from workbench.inputs.language import TextToContinue
+from workbench.measure.timing import PAUSE
+from workbench.measure.verification import CASES, TOLERANCE, load_cases, save_cases
 from workbench.pipeline.loading import Model
 from workbench.targets import Written
 from workbench.targets.onnx import Onnx
-from workbench.tasks import Encoded, Task
+from workbench.tasks import Task
 from workbench.workspace import Run, Session
-from workbench.workspace.generate import Writer, end_ids, greedy
-
-Texts = dict[str, list[str]]
-"""The text of each new token, under "original" and under "run"."""
 
 
 def verify_cache(session: Session, model: Model, exported: Written, run: Run) -> Run:
     """Compare the float export, fed token by token, with the PyTorch model that reads each text whole."""
-    if not (model.recipe.kv_cache and run.verification):
+    if not (exported.writes_text and run.verification):
         return run
     cases = probe_steps(session, model.weights, model.task, model.original)
     found = compare_steps(session, exported, cases, model.job.threads)
@@ -35,11 +34,8 @@ def probe_steps(out: Path, source: Source, task: Task, example: Encoded) -> Outp
     from workbench.measure.original import Original
 
     model = Original(source, task).module.model
-    save_cases(out / CASES, list(generation.expected_steps(model, task.inputs.load(example.folder))))
-    window = getattr(model.config, "sliding_window", None) or 0
-    message = f"The sliding window of {window:,} tokens is too long to be checked here."
-    note = Finding.info("partly-checked", message, "Compare it with the original before you give it that many.")
-    return Output(findings=(note,) * (window >= generation.LONGEST))
+    save_cases(out / CASES, list(checks.expected_steps(model, task.inputs.load(example.folder))))
+    return Output(findings=tuple(checks.unchecked_window(model)))
 
 
 class Stepped(Output):
@@ -53,12 +49,12 @@ def compare_steps(out: Path, exported: Written, probed: Output, threads: int) ->
 
     session = open_session(exported.folder / Onnx.file, threads)
     cases = load_cases(probed.folder / CASES)
-    error = max(generation.check_steps(session, case) for case in cases)
+    error = max(checks.check_steps(session, case, TOLERANCE) for case in cases)
     return Stepped(steps=sum(expected.shape[1] for _, expected in cases), max_error=error)
 
 
 def measure_generation(session: Session, model: Model, built: Written, run: Run) -> Run:
-    if not model.recipe.kv_cache:
+    if not built.writes_text:
         return run
     job = model.job
     task = model.task
@@ -68,43 +64,26 @@ def measure_generation(session: Session, model: Model, built: Written, run: Run)
         from workbench.graph.runtime import open_session
         from workbench.measure.original import Original
 
-        length = min(job.length or generation.PROMPT, (inputs := task.inputs.load(example)).max_length - 1)
+        inputs = task.inputs.load(example)
+        length = min(job.length or PROMPT_TOKENS, inputs.max_length - 1)
+        prompt = inputs.shaped([length])["input_ids"][0].tolist()
         ours = open_session(built.folder / Onnx.file, job.threads)
-        theirs = Original(job.model, task).module.model
-        return generation.time_writing(ours, theirs, inputs.shaped([length])["input_ids"][0].tolist(), timing.PAUSE)
+        return time_writing(ours, Original(job.model, task).module.model, prompt, PAUSE)
 
     return run.replace(generation=session.call("Timing the writing", time_both, torch=True, timed=True))
 
 
 def write(job: Job, task: Task, folder: Path, prompt: str, count: int, chat: bool) -> Texts:
-    """Let both models continue a prompt, token by token, and report all their text so far. It is called in a worker."""
+    """Let both models continue a prompt, and share their texts as they grow. It is called in a worker."""
     from workbench.graph.runtime import open_session
+    from workbench.inputs.tokenizing import load_tokenizer
     from workbench.measure.original import Original
-    from workbench.tasks.tokenizing import load_tokenizer
 
     tokenizer = load_tokenizer(job.model)
     model = Original(job.model, task).module.model
-    chat = chat and bool(tokenizer.chat_template)
-    if chat:
-        prompt = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-        )
-    ids = tokenizer(prompt, add_special_tokens=not chat)["input_ids"]
-    room = min(model.config.max_position_embeddings, task.longest) - len(ids)
-    if room < 1:  # type: ignore[attr-defined]
-        raise WorkbenchError(f"The prompt has {len(ids):,} tokens, which leaves no room to write. Shorten it.")
     if KEPT.get("writing folder") != folder:
         KEPT.update({"writing folder": folder, "writing": open_session(folder / Onnx.file, job.threads)})
-    ends = end_ids(model.generation_config.to_dict(), model.config.to_dict())
-    writers = {"original": generation.TorchWriter(model), "run": Writer(KEPT["writing"])}
-    streams = [takewhile(lambda x: x not in ends, islice(greedy(x, ids), min(count, room))) for x in writers.values()]
-    written = {name: list[int]() for name in writers}
-    texts = {name: list[str]() for name in writers}
-    for tokens in zip_longest(*streams):
-        for name, token in zip(writers, tokens, strict=True):
-            if token is not None:  # a character can take several tokens, and shows with the last of them
-                written[name].append(token)
-                whole = tokenizer.decode(written[name], clean_up_tokenization_spaces=False).rstrip("\ufffd")
-                texts[name].append(whole[sum(map(len, texts[name])) :])
-        report(json.dumps(texts), max(map(len, written.values())) / count)
+    ids = prompt_ids(tokenizer, prompt, chat)
+    for texts in side_by_side(KEPT["writing"], model, tokenizer, ids, count, TextToContinue.longest):
+        progress.share(texts)
     return texts

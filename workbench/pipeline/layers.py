@@ -6,12 +6,13 @@ from pathlib import Path
 
 from workbench.core import Job, Layer, Recipe
 from workbench.engine import Output, digest, stage
+from workbench.inputs import Batch, Encoded
 from workbench.pipeline.exporting import calibrate, export, fitted_to_shape, quantize
 from workbench.pipeline.loading import Model, load
-from workbench.pipeline.transforms import prune
+from workbench.pipeline.transforming import transform
 from workbench.targets import Profile, Target, Written
 from workbench.targets.onnx import Onnx
-from workbench.tasks import Batch, Encoded, Task
+from workbench.tasks import Task
 from workbench.workspace import Run, Session
 from workbench.workspace.store import MEASURED, write_atomically
 
@@ -44,7 +45,7 @@ def analyse_layers(session: Session, job: Job, recipe: Recipe, keep_in: Path | N
     For a recipe without quantization, the error is what INT8 would bring. What Netron is to show of the
     measurements is written to `keep_in`.
     """
-    model = prune(session, load(session, job, recipe.replace(target="onnx")))
+    model = transform(session, load(session, job, recipe.replace(target="onnx")))
     exported = export(session, model)
     data = fitted_to_shape(session, model, model.calibration)
     int8 = "int8-static" if model.original.convolutional else "int8-dynamic"

@@ -6,6 +6,8 @@ from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 
+from workbench.checkpoints import saved_config
+from workbench.checkpoints.sentence_settings import require_applied
 from workbench.core import (
     ExamplesFile,
     Finding,
@@ -23,14 +25,14 @@ from workbench.core.job import EXAMPLE
 from workbench.core.recipe import CHANGE_OUTPUTS
 from workbench.doctor import memory, quantized
 from workbench.engine import WORKERS, Output, stage
+from workbench.generation import cache
+from workbench.inputs import Encoded
 from workbench.measure.size import part_of
 from workbench.models import own_code
 from workbench.models.hub import local_source
 from workbench.pipeline.checking import check_checkpoint
 from workbench.targets import TARGETS, Target
-from workbench.targets.onnx import cache_obstacle
-from workbench.tasks import TASKS, Encoded, Task, saved_config
-from workbench.tasks.sentence_settings import require_applied
+from workbench.tasks import TASKS, Task
 from workbench.workspace import Run, Session
 
 
@@ -97,14 +99,13 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
     target = TARGETS[recipe.target]
     cured = list[tuple[Finding, Repair]]()
-    from_pytorch = recipe.kv_cache or recipe.rounding == "compensated"
+    from_pytorch = cache.is_wanted(recipe) or recipe.rounding == "compensated"
     if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     reason = target.unavailable()
     if reason:
         raise WorkbenchError(reason)
-    if recipe.kv_cache and (reason := cache_obstacle(saved_config(job.model.folder), job.task)):
-        raise WorkbenchError(f"{reason} Leave kv_cache out.")
+    cache_notes = cache.review(recipe, job.model, TASKS[job.task])
     session.guard = partial(_require_unchanged, job.model)
     original = _describe(session, job)
     if original.scales and "float-weights" not in recipe.repairs:
@@ -127,7 +128,7 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
 
     def encoded(rows: Rows) -> Encoded:
         task = TASKS[job.task]
-        return encode(session, job.model, task, session.file_of(rows)) if task.reads_data else original
+        return encode(session, job.model, task, session.file_of(rows)) if task.reader.reads_data else original
 
     data = encoded(job.data)
     calibration = encoded(job.calibration)
@@ -138,7 +139,7 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
         recipe = recipe.replace(lengths=TASKS[job.task].inputs.load(data.folder).compile_lengths(job.length)).resolved()
     # A repair that keeps the outputs is left out of all that the export is held against.
     weights = job.model.model_copy(update={"repairs": tuple(name for name in recipe.repairs if name in CHANGE_OUTPUTS)})
-    findings = (*original.findings, *data.findings, *calibration.findings, *_without_cache(job, recipe))
+    findings = (*original.findings, *data.findings, *calibration.findings, *cache_notes)
     return Model(job, recipe, original, checked, data, calibration, weights, findings, tuple(cured))
 
 
@@ -151,7 +152,7 @@ def describe(out: Path, source: Source, task: Task) -> Description:
 
     if source.kind == "checkpoint":
         own_code.require_stock(source, task)
-    if task.auto_class:
+    if task.head.auto_class:
         require_applied(saved_config(source.folder), source.name)
     (out / "files").mkdir()
     original = Original(source, task, "eager")
@@ -181,15 +182,6 @@ def encode(out: Path, source: Source, task: Task, rows: ExamplesFile) -> Encoded
     """Turn examples into the model's inputs."""
     inputs, notes = task.encode(source, rows.load())
     return inputs.saved_in(out).model_copy(update={"findings": tuple(notes)})
-
-
-def _without_cache(job: Job, recipe: Recipe) -> list[Finding]:
-    """Return a note for a language model that cannot have a key-value cache."""
-    if recipe.kv_cache or job.model.is_graph or not TASKS[job.task].writes_text:
-        return []
-    reason = cache_obstacle(saved_config(job.model.folder), job.task)
-    message = f"{reason} So this file reads the whole text again for each token that it writes."
-    return [Finding.info("no-cache", message)] if reason else []
 
 
 def _describe(session: Session, job: Job) -> Description:

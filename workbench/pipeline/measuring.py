@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from workbench.checkpoints import ModelFiles
 from workbench.core import Change, ExamplesFile, Layer, Quality, Size, Source, StageFailed
 from workbench.core.job import SAMPLE
 from workbench.core.progress import in_lanes
 from workbench.doctor import expectations, outcomes
 from workbench.engine import Output, machine, stage
+from workbench.inputs import Encoded
 from workbench.measure import own_metric, quality, size
 from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
@@ -19,7 +21,7 @@ from workbench.pipeline.layers import Workload, analyse_layers, profile
 from workbench.pipeline.loading import Description, Model
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.targets import Target, Written
-from workbench.tasks import Encoded, ModelFiles, Task
+from workbench.tasks import Task
 from workbench.workspace import Run, Session
 from workbench.workspace.made_up_cases import made_up_case
 
@@ -68,7 +70,9 @@ def measure_quality(session: Session, model: Model, built: Written, run: Run) ->
     job = model.job
     task = model.task
     data = fitted_to_shape(session, model, model.data)
-    whole = model.data if task.reads_data else data  # a fixed length cuts the run's texts, and not the original's
+    whole = (
+        model.data if task.reader.reads_data else data
+    )  # a fixed length cuts the run's texts, and not the original's
     alike = job.batch_size if job.model.is_graph else None  # a graph may be quantized, and then depends on its batch
     rows = session.file_of(job.data)
     answers = answer(session, job.model, task, whole, alike)
@@ -104,7 +108,7 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         run = run.with_findings(outcomes.lost_to_length(run))
     elif expectations.loses_quality(run):
         layers: list[Layer] = []
-        few_pictures = model.task.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
+        few_pictures = model.task.reader.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
         too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
         with suppress(StageFailed):  # the loss is reported all the same
             layers = (
@@ -169,10 +173,10 @@ def score(
     both = quality.beside_saved(run, task, inputs, groups, lanes, reference.answers.folder)
     files = ModelFiles(reference.original.folder / "files")
     examples = reference.rows.load()
-    pairs = task.completed(both, files)
+    pairs = task.scorer.completed(both, files)
     kept = list[tuple[np.ndarray, np.ndarray]]()
     keeps = reference.keep_answers and not examples.queries
-    scored = task.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
+    scored = task.scorer.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
     if reference.keep_answers:
         (out / ANSWERS).write_bytes(pickle.dumps(quality.by_example(scored, kept, examples)))
     constant = len(set(map(examples.shown, range(len(examples.texts))))) > 1 and quality.is_constant(

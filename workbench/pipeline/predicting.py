@@ -1,13 +1,15 @@
 """Answers one question with the original and with a run. It is called in a worker, where both stay loaded."""
 
-from functools import partial
 from pathlib import Path
 
+from workbench.checkpoints import ModelFiles
 from workbench.core import Examples, Job
 from workbench.engine.worker import KEPT
+from workbench.inputs import FixedShape
+from workbench.inputs.reader import Question
 from workbench.measure.verification import CASES, load_cases
 from workbench.targets import Target
-from workbench.tasks import FixedShape, ModelFiles, Task
+from workbench.tasks import Task
 
 
 def predict(
@@ -16,20 +18,24 @@ def predict(
     """Return both answers as numbers by name, and a note for each model that read only part of the text."""
     from workbench.measure.original import Original
 
-    answer = partial(task.ask, model=job.model, asked=asked, example=load_cases(folder / CASES)[0][0])
+    example, _ = load_cases(folder / CASES)[0]
     files = ModelFiles(folder)
-    original = answer(Original(job.model, task).run, shape=FixedShape())
+    original = task.ask(Original(job.model, task).run, job.model, Question(asked, FixedShape(), example))
     if KEPT.get("run folder") != folder:
         KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
-    both = list(task.completed(zip(answer(KEPT["run"], shape=shape), original, strict=True), files))
-    ours, original = ([pair[side] for pair in both] for side in (0, 1))
-    answers = {name: task.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))}
+    ours = task.ask(KEPT["run"], job.model, Question(asked, shape, example))
+    both = list(task.scorer.completed(zip(ours, original, strict=True), files))
+    ours = [output for output, _ in both]
+    original = [output for _, output in both]
+    answers = {
+        name: task.scorer.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))
+    }
     return answers, _cuts(job, task, shape, asked) if task.inputs.unit == "tokens" else []
 
 
 def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]:
     inputs, findings = task.encode(job.model, asked)
-    notes = [f"The text was cut to {inputs.max_length} {inputs.unit} for both models."] * bool(findings)
+    notes = [f"The text was cut to {inputs.max_length} {inputs.unit} for both models."] if findings else []
     read = max(inputs.pinned(shape).lengths)
     if read < max(inputs.lengths):
         notes.append(f"The text has {max(inputs.lengths)} {inputs.unit}, and was cut to this run's length of {read}.")

@@ -1,10 +1,12 @@
 """Keeps the rows that a run is fitted on apart from those that it is scored on."""
 
+from workbench.checkpoints import saved_config
 from workbench.core import Examples, Finding, Job, Recipe, Rows, WorkbenchError
 from workbench.core.job import DERIVED, FITTING, SAMPLE, SET_ASIDE, TRAINING
 from workbench.data import ReadOptions, sources
 from workbench.data.parts import distinct, stratified, without
-from workbench.tasks import TASKS, Task, collection, saved_config
+from workbench.inputs import collection
+from workbench.tasks import TASKS, Task
 from workbench.workspace import Session
 
 SHARE = 0.25
@@ -24,7 +26,9 @@ def kept_apart(session: Session, job: Job, recipe: Recipe) -> Job:
 
     The job may be a stored run's, whose rows were chosen for another recipe. They are then chosen afresh.
     """
-    if not TASKS[job.task].reads_data or job.calibration.part == FITTING:  # a search has divided its rows already
+    if (
+        not TASKS[job.task].reader.reads_data or job.calibration.part == FITTING
+    ):  # a search has divided its rows already
         return job
     if not all(session.store.path_of(rows).exists() for rows in _needed(job)):
         return job  # the stage that needs the rows asks for them
@@ -81,7 +85,7 @@ def _from_data_alone(session: Session, job: Job, recipe: Recipe) -> Job:
     scored = session.file_of(job.data).load()
     is_sample = job.data.name == SAMPLE
     if scored.queries and not _has_made_up_queries(scored):
-        documents = without(task.for_calibration(scored), _off_limits(scored))
+        documents = without(task.reader.for_calibration(scored), _off_limits(scored))
         if documents.texts:
             job = job.model_copy(update={"calibration": sources.keep(session, job.data.name, documents, DERIVED)})
             message = "This run was fitted on the data's documents, and on no query or judgement."
@@ -125,7 +129,7 @@ def _divided(session: Session, job: Job, whole: Examples) -> Job | None:
     scored = without(whole, aside)
     if whole.queries:
         scored = collection.with_remaining_queries(scored)
-    fitted = without(task.for_calibration(aside), _off_limits(scored))
+    fitted = without(task.reader.for_calibration(aside), _off_limits(scored))
     if not fitted.texts or (whole.queries and not scored.queries):
         return None
 
@@ -146,21 +150,21 @@ def _bundled_sample(session: Session, job: Job, scored: Examples) -> Rows | None
     task = TASKS[job.task]
     if not _has_sample(task):
         return None
-    names = task.label_names(saved_config(job.model.folder))
-    options = ReadOptions(task=task, names=names, role="calibration", labelled=False, max_rows=task.most_rows)
+    names = task.scorer.label_names(saved_config(job.model.folder))
+    options = ReadOptions(task=task, names=names, role="calibration", labelled=False, max_rows=task.reader.most_rows)
     sample = without(sources.examples(session, None, options).examples, _off_limits(scored))
     return sources.keep(session, SAMPLE, sample) if sample.texts else None
 
 
 def _has_sample(task: Task) -> bool:
     """Return whether the bundled texts or pictures can become this task's inputs. A module's tensors cannot."""
-    return task.inputs.unit == "tokens" or task.folder == "pictures"
+    return task.inputs.unit == "tokens" or task.reader.folder == "pictures"
 
 
 def _fewest_to_divide(task: Task) -> int:
     if not _has_sample(task):
         return 2
-    return MIN_PICTURES_TO_DIVIDE if task.folder == "pictures" else MIN_TEXTS_TO_DIVIDE
+    return MIN_PICTURES_TO_DIVIDE if task.reader.folder == "pictures" else MIN_TEXTS_TO_DIVIDE
 
 
 def _has_made_up_queries(scored: Examples) -> bool:

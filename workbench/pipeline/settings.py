@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import data
+from workbench.checkpoints import read_config, saved_config
 from workbench.core import Examples, Job, Recipe, Rows, Source, StageFailed, WorkbenchError
 from workbench.core.job import DERIVED, EXAMPLE, FITTING, SAMPLE, SET_ASIDE, TRAINING
 from workbench.data import Data, Preview, ReadOptions, sources
@@ -18,7 +19,7 @@ from workbench.measure import own_metric
 from workbench.models import hub, live, setfit
 from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.search import rows as search_rows
-from workbench.tasks import ANY_MODEL, MODULE_WITH_DATA, TASKS, Task, find_task, read_config, saved_config, task_name
+from workbench.tasks import ANY_MODEL, HEADLESS, MODULE_WITH_DATA, TASKS, Task, find_task, task_named
 from workbench.workspace import Session
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -65,7 +66,7 @@ class Settings:
         if not isinstance(self.sheet or "", str) or not isinstance(self.encoding or "", str):
             raise WorkbenchError("sheet and encoding are names, as in sheet='Reviews' or encoding='cp1250'.")
         if self.task is not None:
-            task_name(self.task)
+            task_named(self.task)
         if not isinstance(self.columns or {}, Mapping) or not set(self.columns or ()) <= set(data.ROLES):
             raise WorkbenchError("columns names the column for text, pair or label, as in {'text': 'Review'}.")
         if not isinstance(self.labels or {}, Mapping):
@@ -118,12 +119,12 @@ class Settings:
         if self.tokenizer:
             model = model.model_copy(update={"tokenizer": self.source(session, os.fspath(self.tokenizer), False)})
         task = self._task(session, model)
-        if not task.reads_data and (self.data is not None or self.calibration is not None):
+        if not task.reader.reads_data and (self.data is not None or self.calibration is not None):
             raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
         return model, task
 
     def _embedder_alone(self) -> bool:
-        return bool(self.task) and task_name(self.task) in ("embeddings", "feature-extraction")
+        return bool(self.task) and task_named(self.task) in HEADLESS
 
     def _with_setfit_head(self, session: Session, model: Source) -> Source:
         """Return a copy of a SetFit model in the workspace, which holds its head as tensors."""
@@ -137,12 +138,12 @@ class Settings:
     def read_options(self, model: Source, task: Task, role: str = "evaluation") -> ReadOptions:
         return ReadOptions(
             task=task,
-            names=task.label_names(saved_config(model.folder)),
+            names=task.scorer.label_names(saved_config(model.folder)),
             role=role,
             labelled=role == "evaluation",
             columns={key: None if name is None else str(name) for key, name in (self.columns or {}).items()},
             labels={str(theirs): None if ours is None else str(ours) for theirs, ours in (self.labels or {}).items()},
-            max_rows=(role == "evaluation" and self.max_rows) or task.most_rows,
+            max_rows=(role == "evaluation" and self.max_rows) or task.reader.most_rows,
             encoding=self.encoding,
             example=live.bind(self.model, self.example_inputs)[0] if task is MODULE_WITH_DATA else None,
             sheet=self.sheet if role == "evaluation" else None,
@@ -157,7 +158,7 @@ class Settings:
 
     def preview(self, session: Session) -> Preview:
         model, task = self._model(session, weights=False)
-        if not task.auto_class:
+        if not task.head.auto_class:
             raise WorkbenchError(f"{model.name} is scored on tensors, so there is no data to show.")
         return sources.preview(session, self.data, self.read_options(model, task))
 
@@ -175,7 +176,7 @@ class Settings:
         options = self.read_options(model, task)
         fitting = self.read_options(model, task, "calibration")
         alone = self.alone(task)
-        if not task.reads_data:
+        if not task.reader.reads_data:
             rows = sources.keep(session, EXAMPLE, Examples(texts=[]))
             calibration = rows
             notes = []
@@ -221,7 +222,7 @@ class Settings:
 
     def _task_of_graph(self, session: Session, model: Source) -> Task:
         """Return the task that was asked for, or else the first that the graph fits, or else the one for any model."""
-        if self.task and task_name(self.task) == ANY_MODEL.name:
+        if self.task and task_named(self.task) is ANY_MODEL:
             return ANY_MODEL
         if self.task and not saved_config(model.folder):
             raise WorkbenchError(f"The task {self.task} needs the config.json and tokenizer of {model.name} beside it.")
@@ -232,7 +233,7 @@ class Settings:
             if self.task:
                 raise
             return ANY_MODEL
-        if task.heads and config.get("architectures") and not task.recognises(config):
+        if task.head.classes and config.get("architectures") and not task.head.recognises(config):
             raise WorkbenchError(f"{model.name} has no head for the task {task.name}. Leave the task out.")
 
         def choose(tasks: list[Task], asked: bool) -> str:
@@ -240,7 +241,7 @@ class Settings:
 
             for task in tasks:
                 inputs, output = signature(model, task)
-                if task.fits_graph(model, inputs, output):
+                if output == task.head.output and not task.reader.misfits(model, inputs):
                     return task.name
             if not asked:
                 return ANY_MODEL.name
@@ -249,11 +250,11 @@ class Settings:
             )
             raise WorkbenchError(
                 f"{model.name} cannot serve the task {task.name}, which needs a tokenizer beside it, that tokenizer's "
-                f"int64 inputs at any size, and the output {task.output}. It takes {takes}, and gives {output}."
+                f"int64 inputs at any size, and the output {task.head.output}. It takes {takes}, and gives {output}."
             )
 
         # A file is often exported without the head that its config names.
-        tasks = [task] if self.task else [task, TASKS["feature-extraction"], TASKS["embeddings"]]
+        tasks = [task] if self.task else [task, *HEADLESS]
         try:
             return TASKS[session.call("Reading the graph", partial(choose, tasks, bool(self.task)))]
         except StageFailed:  # a file that cannot be read is left for the run to explain
@@ -267,7 +268,7 @@ class Settings:
         metric = own_metric.identify(self.metric)  # a stored run's function is gone
         job = job.model_copy(update={"model": self.model_of(session, job.model), "metric": metric})
         task = TASKS[job.task]
-        if not task.reads_data:
+        if not task.reader.reads_data:
             return job
         both = (job.data, job.calibration)
         is_absent = not all(sources.is_at_hand(session, rows, task) for rows in (*both, job.data.undivided()))

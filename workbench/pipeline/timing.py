@@ -15,13 +15,14 @@ import numpy as np
 from workbench.core import Job, Latency, Source, StageFailed
 from workbench.doctor import outcomes
 from workbench.engine import machine
+from workbench.inputs import Runner, shape_of, shape_text
 from workbench.measure import timing
 from workbench.pipeline.exporting import export
 from workbench.pipeline.generating import measure_generation
 from workbench.pipeline.layers import Workload
 from workbench.pipeline.loading import Model, load
 from workbench.targets import Written
-from workbench.tasks import Runner, Task, shape_of, shape_text
+from workbench.tasks import Task
 from workbench.workspace import Run, Session
 
 RUN_SECONDS = 0.9
@@ -45,7 +46,8 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
         work = partial(_duel, first, second, workload, seconds * (THOROUGH if afresh else 1), pause)
         return session.call(title, work, torch=torch, timed=True)
 
-    exported = _float_export(session, model)
+    # PyTorch is loaded to time the writing anyway, and a float export is as large.
+    exported = None if built.writes_text else _float_export(session, model)
     if exported:
         rival = partial(target.load, exported.folder, threads)
         if not (earlier and earlier.export_ms):
@@ -63,7 +65,9 @@ def measure_again(session: Session, job: Job, run: Run) -> Run:
     """Time a stored run and PyTorch again, and bring the other runs of the setting onto the new scale."""
     model = load(session, job, run.recipe)
     run = run.replace(environment=run.environment | machine.hardware())
-    new = measure_latency(session, model, Written(folder=run.folder), run, afresh=True)
+    new = measure_latency(
+        session, model, Written(folder=run.folder, writes_text=run.generation is not None), run, afresh=True
+    )
     for other in same_setting(session, run, Workload.of(session, model)):
         if other.id != run.id and other.latency and new.latency:
             session.store.update(_with_latency(other, other.latency.on_scale_of(new.latency)))
@@ -89,7 +93,6 @@ def _with_latency(run: Run, latency: Latency) -> Run:
 def _float_export(session: Session, model: Model) -> Written | None:
     """Return the original's float export, if this run can take turns with it in the light worker."""
     plain = not (model.target.needs_torch or model.recipe.repairs or any(model.target.fixed_shape(model.recipe)))
-    plain &= not model.recipe.kv_cache  # PyTorch is loaded for the writing anyway, and a float export is as large
     with suppress(StageFailed):
         return export(session, replace(model, weights=model.job.model)) if plain else None
     return None

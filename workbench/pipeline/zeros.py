@@ -10,7 +10,7 @@ from workbench.core import Job, Point, Recipe, Source, WorkbenchError
 from workbench.engine import Output, stage
 from workbench.pipeline.exporting import export, quantize, request_for
 from workbench.pipeline.loading import load
-from workbench.pipeline.transforms import prune
+from workbench.pipeline.transforming import transform
 from workbench.targets import ExportRequest, Written
 from workbench.targets.onnx import Onnx
 from workbench.tasks import Task
@@ -41,7 +41,7 @@ class Patterns(Mapping[str, np.ndarray]):
 def patterns(session: Session, job: Job, recipe: Recipe) -> Patterns:
     if job.model.is_graph:
         raise WorkbenchError("The zeros are read from a PyTorch model. Give the checkpoint in place of the .onnx file.")
-    model = prune(session, load(session, job, recipe))
+    model = transform(session, load(session, job, recipe))
     found = find_zeros(session, model.weights, model.task)
     return Patterns(found.folder / "patterns.npz", found.widths)
 

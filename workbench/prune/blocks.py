@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from workbench.inputs import Inputs
 from workbench.models.loading import TaskModule
 from workbench.models.structure import assign, matrix
 from workbench.prune import ranking, strongest
 from workbench.prune.grams import InputSums, by_block
-from workbench.tasks import Inputs
 
 ROUNDS = 3
 ITERATIONS = 8

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from workbench.core import Training, report, track
+from workbench.inputs import Batch, Inputs, Runner
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import prunable
 from workbench.prune.hooks import fast_floats, flushing_denormals, mask_of
-from workbench.tasks import Batch, Inputs, Runner
 
 RATE = 0.0006
 """The most that a weight moves in one step, as a share of the typical size of the weights beside it."""
@@ -35,7 +35,7 @@ Answered = tuple[Batch, np.ndarray]
 def loss_of(student: TaskModule, batch: Batch, wanted: np.ndarray) -> Tensor:
     """Return how far the student's outputs are from those wanted, on average over all but the padding."""
     inputs = tensors(batch)
-    return student.task.distance(student(**inputs).float(), torch.from_numpy(wanted), mask_of(inputs).bool())
+    return student.task.scorer.distance(student(**inputs).float(), torch.from_numpy(wanted), mask_of(inputs).bool())
 
 
 def learning_rate(progress: float, outputs: int) -> float:

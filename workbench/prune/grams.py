@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from workbench.core import report, track
+from workbench.inputs import FixedShape, Inputs
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import find_blocks, matrix, prunable
 from workbench.prune.hooks import flushing_denormals, mask_of, output_of, skipping, sublayers_of, unpadded
 from workbench.prune.structured import BATCH_TOKENS
-from workbench.tasks import FixedShape, Inputs
 
 InputSums = tuple[torch.Tensor, torch.Tensor, int]
 """Over a layer's inputs x: sum(x x^T), sum(x), and their number."""
@@ -98,5 +98,5 @@ def output_importance(module: TaskModule, tokens: Inputs) -> dict[Any, torch.Ten
         short = tokens.pinned(FixedShape(buckets=(GRADIENT_TOKENS,))) if tokens.unit == "tokens" else tokens
         for group in track(short.by_length(GRADIENT_TOKENS), "following the gradients"):
             batch = tensors(short.batch(group))
-            module.task.pruning_signal(module(**batch), mask_of(batch)).sum().backward()
+            module.task.scorer.pruning_signal(module(**batch), mask_of(batch)).sum().backward()
     return sums

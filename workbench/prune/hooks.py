@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from workbench.inputs import MASK, Inputs
 from workbench.models.discovery import discover
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import Sublayer
-from workbench.tasks import MASK, Inputs
 
 
 @dataclass

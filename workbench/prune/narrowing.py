@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from workbench.core import track
+from workbench.inputs import Inputs
 from workbench.models.heads import Bases, attentions
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.stream import Stretch, rebase, stretches
 from workbench.prune.hooks import fast_floats, flushing_denormals, mask_of, unpadded
 from workbench.prune.statistics import importance
 from workbench.prune.structured import BATCH_TOKENS
-from workbench.tasks import Inputs
 
 Moments = tuple[list[Tensor], list[Tensor]]
 """The second moments of states and gradients: for each stretch, and for each attention's keys and values."""
@@ -141,7 +141,7 @@ def moments(module: TaskModule, inputs: Inputs) -> Moments:
             mask = mask_of(batch)
             with fast_floats():
                 output = module(**batch)
-            signal = module.task.pruning_signal(output.float(), mask)
+            signal = module.task.scorer.pruning_signal(output.float(), mask)
             for (total, x), slope in zip(seen, torch.autograd.grad(signal.sum(), [x for _, x in seen]), strict=True):
                 _add(total, unpadded(x.detach(), mask).float(), unpadded(slope, mask).float())
     return sums

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from workbench.core import Fault, Finding, report, track
+from workbench.inputs import Inputs
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import LINEAR, Sublayer, block_linears, matrix
 from workbench.prune import ranking
 from workbench.prune.budget import RankedSublayer, Ranking
 from workbench.prune.hooks import flushing_denormals, mask_of, sublayers_of, unpadded, watching
 from workbench.prune.structured import BATCH_TOKENS, save_goal
-from workbench.tasks import Inputs
 
 HELD_OUT_BATCHES = 16
 """A quarter of the text, up to about this many batches, is kept back to measure losses on."""
@@ -160,7 +160,7 @@ def _observe(
         for sublayer in sublayers:  # in a parallel block, the second sub-layer does not depend on the first
             hooks.enter_context(sublayer.out_proj.register_forward_hook(lambda _, __, output: output.requires_grad_()))
         seen = hooks.enter_context(watching(sublayers))
-        signal = module.task.pruning_signal(module(**batch), mask_of(batch))
+        signal = module.task.scorer.pruning_signal(module(**batch), mask_of(batch))
     gradients = iter(torch.autograd.grad(signal.sum(), [call.output for calls in seen.values() for call in calls]))
     by_text = {sublayer.name: sublayer.by_text for sublayer in sublayers}
     texts = len(mask_of(batch))

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from workbench.core import report
+from workbench.inputs import Inputs
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.pruned import Kept
 from workbench.models.structure import Sublayer, assign, find_blocks, matrix
 from workbench.prune import ranking
 from workbench.prune.hooks import mask_of, output_of, skipping, sublayers_of, unpadded, watching
-from workbench.tasks import Inputs
 
 BATCH_TOKENS = 384
 

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.core.progress import in_lanes
+from workbench.generation.loop import first_feed
 from workbench.graph.edit import convolutions, layer_of, sole_user, weight_products
 from workbench.graph.runtime import open_session
-from workbench.tasks import Batch, Inputs
-from workbench.workspace.generate import first_feed
+from workbench.inputs import Batch, Inputs
 
 FILE = "ranges.npz"
 PERCENTILE = 95

@@ -8,10 +8,10 @@ import onnx_ir as ir
 from workbench.core import Histogram, Recipe, track
 from workbench.graph.edit import layer_of, read
 from workbench.graph.runtime import open_session
+from workbench.inputs import Batch
 from workbench.quantize import asymmetric_grid, four_bits, int4, int8, symmetric
 from workbench.quantize.calibrate import Ranges, activations, heavy_convolutions, tap
 from workbench.quantize.recipes import candidates
-from workbench.tasks import Batch
 
 BINS = 96
 NO_GRID = np.zeros(0)

@@ -63,8 +63,6 @@ def sharing_inputs(products: list[ir.Node]) -> list[list[ir.Node]]:
 def factors_for(group: list[ir.Node], recipe: Recipe, seen: Ranges | None) -> np.ndarray | None:
     if not (recipe.smooth and seen):
         return None
-    if recipe.quantize == "int8-dynamic" and source(group[0].inputs[0], "Gelu"):
-        return None  # its outliers are in a few tokens, which have scales of their own
     weights = [read(weight) for weight in dict.fromkeys(product.inputs[1] for product in group)]
     return choose_factors(np.hstack(weights), seen, *weight_grid(recipe))
 

@@ -9,6 +9,7 @@ import torch
 from torch.ao.nn.quantized.modules.linear import LinearPackedParams
 
 from workbench.core import Recipe, track
+from workbench.inputs import Inputs
 from workbench.models.loading import TaskModule
 from workbench.models.repairs import swap
 from workbench.models.structure import LINEAR, matrix
@@ -16,7 +17,6 @@ from workbench.quantize import TINY, embeddings, int8, symmetric
 from workbench.quantize.calibrate import Ranges, summary
 from workbench.quantize.recipes import MIN_OUTPUTS, within
 from workbench.quantize.smooth import choose_factors
-from workbench.tasks import Inputs
 
 
 class Int8Linear(torch.nn.Module):

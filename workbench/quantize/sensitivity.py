@@ -13,11 +13,11 @@ from workbench.core import Recipe, track
 from workbench.graph import files
 from workbench.graph.edit import Builder, bias_of, layer_of, replace, tidy
 from workbench.graph.runtime import open_session, runner
+from workbench.inputs import Batch
 from workbench.quantize import convolutions
 from workbench.quantize.calibrate import Ranges, heavy_convolutions
 from workbench.quantize.embeddings import lookups
 from workbench.quantize.recipes import apply, candidates
-from workbench.tasks import Batch
 
 SWITCH = "quantized_layer"
 VOCABULARY = 8192

@@ -2,7 +2,7 @@
 
 from workbench.core import Recipe
 from workbench.core.recipe import RULES
-from workbench.targets.base import ExportRequest, Profile, Target, Written
+from workbench.targets.base import ExportRequest, Fitted, Profile, Target, Written
 from workbench.targets.onnx import Onnx
 from workbench.targets.pytorch import TorchExport, TorchScript
 from workbench.targets.tvm import Tvm

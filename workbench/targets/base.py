@@ -1,15 +1,22 @@
 """What every target provides. It declares what it accepts, and it writes, loads and runs a file."""
 
+import inspect
+import textwrap
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from workbench.core import Finding, Recipe, Source, Weight
 from workbench.engine import Output
-from workbench.tasks import Batch, Encoded, FixedShape, Inputs, Runner, Task
+from workbench.engine.code import added_code
+from workbench.inputs import Batch, Encoded, FixedShape, Inputs, Runner
+from workbench.tasks import Task
+
+LOADER = "load_model.py"
+LOADER_OPENING = '"""Loads the model in this folder, for run_model.py."""\n\nfrom __future__ import annotations\n\n\n'
 
 
 @dataclass(frozen=True)
@@ -20,12 +27,21 @@ class ExportRequest:
     task: Task
     example: Encoded
     lengths: tuple[int, ...]
-    kv_cache: bool = False
-    fuse: bool = False
-    """Set only with a cache. Any other export is fused afterwards, so that one serves both choices."""
+    options: dict[str, bool] = field(default_factory=dict)
+    """What the target's `export_options` has taken from the recipe."""
 
     def inputs(self) -> Inputs:
         return self.task.inputs.load(self.example.folder)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What earlier stages have worked out from the calibration data, for `quantize`."""
+
+    calibration: Output | None = None
+    """Its folder holds what the target's `calibrate` wrote."""
+    rounded: Output | None = None
+    """Its folder holds each layer's integers and scales from compensated rounding."""
 
 
 class Written(Output):
@@ -36,6 +52,8 @@ class Written(Output):
     operators: dict[str, int] = {}
     weights: tuple[Weight, ...] = ()
     oldest_runtime: str | None = None
+    writes_text: bool = False
+    """Whether it has a key-value cache, so that it is checked and timed token by token too."""
 
 
 class Profile(Output):
@@ -54,7 +72,14 @@ class Target(ABC):
     about: str
     """One line for the panel."""
     file: str
-    outline: str
+    """The main file. The names of all a model's files begin with "model."."""
+    install: str
+    """What `pip install` needs for the saved folder."""
+    code_files: tuple[str, ...] = ()
+    """Those of its files that are code."""
+    may_run_code = True
+    """Whether loading a file can run code in it, so that one from an archive must be trusted first."""
+    outline: str = ""
     """The file that Netron draws. Its name begins with "graph.", and it stays out of the saved folder."""
     listing: str | None = None
     """A file with the graph as text."""
@@ -75,8 +100,8 @@ class Target(ABC):
     """Whether the float export is already the file to ship. If not, `quantize` is called for float recipes too."""
 
     @property
-    def cache_key(self) -> str:
-        return self.name
+    def cache_key(self) -> object:
+        return self.name, added_code(self)
 
     def unavailable(self) -> str | None:
         """Return why it cannot be used on this machine, or None."""
@@ -95,23 +120,42 @@ class Target(ABC):
         """Return how much calibration data `quantize` needs for this recipe, as a total length, or 0."""
         return 1000 if recipe.smooth and recipe.quantize != "none" else 1
 
+    def export_options(self, recipe: Recipe) -> dict[str, bool]:
+        """Return those of the recipe's choices that change the float export."""
+        return {}
+
+    def blame_options(self, request: ExportRequest, code: str, evidence: str) -> Finding | None:
+        """Return a finding that offers an export without these options, for one with them that is wrong or fails."""
+        return None
+
     def export(self, out: Path, request: ExportRequest) -> Written:
         """Write the model with float32 weights. By default that is `quantize` with a recipe that changes nothing."""
-        return self.quantize(out, request, Written(), Recipe().resolved(), None)
+        return self.quantize(out, request, Written(), Recipe().resolved(), Fitted())
 
     def calibrate(self, out: Path, exported: Written, fuse: bool, inputs: Inputs, threads: int) -> None:
         """Write what `quantize` needs to know of the calibration data. By default that is the data itself."""
         inputs.save(out)
 
     @abstractmethod
-    def quantize(
-        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
-    ) -> Written:
-        """Write the model to ship. `calibration` is the folder that `calibrate` filled."""
+    def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
+        """Write the model to ship."""
 
+    @staticmethod
     @abstractmethod
+    def load_saved(folder: Path, threads: int | None = None) -> Runner:
+        """Return a function that runs a saved folder's model on inputs by name, and gives its first output.
+
+        Its source is copied into every saved folder. So it imports all that it uses, and nothing of this package.
+        """
+
+    def saved_code(self, recipe: Recipe) -> dict[str, bytes]:
+        """Return the code that a saved folder needs to load the model, by file name."""
+        source = textwrap.dedent(inspect.getsource(self.load_saved)).removeprefix("@staticmethod\n")
+        return {LOADER: (LOADER_OPENING + source).encode()}
+
     def open(self, path: Path, threads: int) -> Runner:
-        """Return a function that runs the file on inputs by name, and gives its first output."""
+        """Return the same function for one file, as the stages run it."""
+        return self.load_saved(path.parent, threads)
 
     def load(self, folder: Path, threads: int) -> Runner:
         return self.open(folder / self.file, threads)

@@ -148,7 +148,7 @@ class App(w.HBox):
             options = {
                 "objective": goal.objective.value,
                 "time_budget": 60 * goal.minutes.value,
-                "kv_cache": self.controls.kv_cache,
+                **self.controls.for_search_too(),
             }
             return self._show(self.bench.search(goal.max_drop.value, **options, progress=progress, on_run=self.refresh))
 

@@ -7,14 +7,15 @@ from typing import Any
 import ipywidgets as w
 import traitlets
 
+from workbench.checkpoints import Config
 from workbench.core import Recipe, WorkbenchError
+from workbench.generation import cache
 from workbench.pipeline.defaults import safe_sparsity
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
 from workbench.targets import TARGETS
-from workbench.targets.onnx import cache_obstacle
-from workbench.tasks import ANY_MODEL, Config, find_task
+from workbench.tasks import ANY_MODEL, find_task
 from workbench.ui.widgets import heading, hint, on_change, show, styled
 
 QUANTIZE = {
@@ -163,7 +164,7 @@ class Controls(w.VBox):
             if config is not None:
                 found = self._task = find_task(config, "", task) if config else ANY_MODEL
                 self._cannot_narrow = obstacle(config, found)
-                self._writes = not cache_obstacle(config, found.name)
+                self._writes = not cache.obstacle(config, found)
         if (whole or 16_384) != self.width.number.max:
             self.width.number.max = max(8, whole or 16_384)
             self.width.number.value = whole // 2 or self.width.number.value
@@ -207,10 +208,9 @@ class Controls(w.VBox):
         if untouched:
             self.sparsity.value = self._starting_sparsity
 
-    @property
-    def kv_cache(self) -> bool | None:
-        """False if the user has unticked it. Otherwise the model gets a cache if it can have one."""
-        return None if self.cache.control.value else False
+    def for_search_too(self) -> dict[str, Any]:
+        """Return the choices that a search follows as well. Unless it is unticked, a model gets a cache if it can."""
+        return {"kv_cache": None if self.cache.control.value else False}
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -224,6 +224,6 @@ class Controls(w.VBox):
             distill_tokens=self.distill.value or 0,
             keep_float=self.keep_float,
             rounding=self.rounding.control.value if self.quantize.value == "int4-weights" else "auto",
-            kv_cache=self.kv_cache,
+            **self.for_search_too(),
             **{name: option.control.value for name, option in self.options.items() if not option.control.disabled},
         )

@@ -112,12 +112,16 @@ class DataPanel(w.VBox):
 
     def _roles(self, found: Preview) -> list[w.Widget]:
         task = TASKS[found.task]
-        titles = {"text": task.prompts[0].partition(" with")[0], "pair": task.prompts[1], "label": "Label"}
+        titles = {
+            "text": task.reader.prompts[0].partition(" with")[0],
+            "pair": task.reader.prompts[1],
+            "label": "Label",
+        }
         options = [NONE, *((name, name) for name in found.header)]
         roles = {
             role: w.Dropdown(options=options, value=found.columns[role] or "", description=title)
             for role, title in titles.items()
-            if title and (role != "label" or task.label_column)
+            if title and (role != "label" or task.scorer.label_column)
         }
         on_change(lambda: self._choose(columns={role: x.value or None for role, x in roles.items()}), *roles.values())
         return list(roles.values())

@@ -12,7 +12,7 @@ from workbench.data import MAX_BYTES, is_path, name_of
 from workbench.doctor.memory import needed
 from workbench.engine import machine, memory
 from workbench.pipeline.settings import DEFAULT_MODEL, LIMITS
-from workbench.tasks import TASKS, task_name
+from workbench.tasks import TASKS, task_named
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import Upload, heading, hint, on_change, show
 
@@ -102,8 +102,8 @@ class Inputs(w.VBox):
         self.batch_size = number("Batch size", "batch_size", 1, settings.batch_size)
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
-        tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].auto_class)]
-        task = task_name(settings.task) if settings.task else ""
+        tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].head.auto_class)]
+        task = task_named(settings.task).name if settings.task else ""
         self.task = w.Dropdown(options=tasks, value=task, description="Task")
         self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
         self.trust = w.Checkbox(settings.trust, description="Trust this model", indent=False)

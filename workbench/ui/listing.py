@@ -32,8 +32,8 @@ def difference(run: Run, other: Run) -> str | None:
         run.quality and other.quality and run.quality.metric != other.quality.metric
     ):
         return "another metric"
-    if run.recipe.kv_cache != other.recipe.kv_cache:
-        return "timed as it writes" if run.recipe.kv_cache else "no cache, so not timed as it writes"
+    if other.ok and bool(run.generation) != bool(other.generation):
+        return "timed as it writes" if run.generation else "no cache, so not timed as it writes"
     if run.timed_alike != other.timed_alike:
         return "another machine"
     return "another timing setting" if shapes[0] != shapes[1] else None

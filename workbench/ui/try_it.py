@@ -47,19 +47,19 @@ class TryIt(w.VBox):
         task = TASKS[run.job.task] if run else ANY_MODEL
         if not earlier or earlier.job.task != task.name:
             self._filling = True
-            self.text.value, self.pair.value = task.example
+            self.text.value, self.pair.value = task.reader.example
             self._filling = False
-        self.text.placeholder, self.pair.placeholder = task.prompts
-        show(self.text, task.prompts[0])
-        show(self.pair, task.prompts[1])
-        show(self.file.upload, task.folder == "pictures")
+        self.text.placeholder, self.pair.placeholder = task.reader.prompts
+        show(self.text, task.reader.prompts[0])
+        show(self.pair, task.reader.prompts[1])
+        show(self.file.upload, task.reader.folder == "pictures")
         show(self.ask, run)
         self.title.value = self.changes.value = ""
         if run is None or run.quality is None:
             self.about.value = "Make a run, or choose one that worked under Results."
             return
         given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(
-            task.prompts[0], "what you type"
+            task.reader.prompts[0], "what you type"
         )
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
@@ -88,16 +88,16 @@ class TryIt(w.VBox):
             while asked != question():  # the first answer takes seconds, in which the question may change
                 run, text, pair = asked = question()
                 self.answers.value = ""
-                if run and run.recipe.kv_cache and text.strip():
+                if run and run.generation and text.strip():
                     self._bench.generate(run, text, on_token=self._show_texts)
-                elif run and (text.strip() or not TASKS[run.job.task].prompts[0]):
+                elif run and (text.strip() or not TASKS[run.job.task].reader.prompts[0]):
                     notes: list[str] = []
                     answers = self._bench.predict(
                         run, text, pair, progress=self._activity.progress, on_note=notes.append
                     )
                     cut = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
-                    cut += _picture(text) if TASKS[run.job.task].folder == "pictures" else ""
-                    self.answers.value = cut + _side_by_side(answers, TASKS[run.job.task].shares)
+                    cut += _picture(text) if TASKS[run.job.task].reader.folder == "pictures" else ""
+                    self.answers.value = cut + _side_by_side(answers, TASKS[run.job.task].scorer.shares)
 
         if not self._filling:
             self.answers.value = ""
@@ -118,7 +118,7 @@ def written(*sides: list[str]) -> str:
 
 
 def _picture(path: str) -> str:
-    from workbench.tasks.picture_files import thumbnail
+    from workbench.inputs.picture_files import thumbnail
 
     return picture_html(thumbnail(path, Path(path.strip(' "')).expanduser().read_bytes()))
 

@@ -6,46 +6,17 @@ from typing import Any
 
 from workbench.core import RunRecord, card
 from workbench.read_input import needs_transformers
+from workbench.scoring.classes import Classes
+from workbench.targets import TARGETS
+from workbench.tasks import ANY_MODEL, TASKS, Task
 from workbench.workspace.shared_record import is_from_hub, public_name, repository_of, shared
 
-OPTIMUM = {
-    "text-classification": ("SequenceClassification", "text-classification", '"A fine film."'),
-    "regression": ("SequenceClassification", "text-classification", '{"text": "A query", "text_pair": "A passage"}'),
-    "question-answering": ("QuestionAnswering", "question-answering", 'question="Who won?", context="Ada won."'),
-    "token-classification": ("TokenClassification", "token-classification", '"Ada lives in London."'),
-    "embeddings": ("FeatureExtraction", "feature-extraction", '"A text"'),
-    "feature-extraction": ("FeatureExtraction", "feature-extraction", '"A text"'),
-    "fill-mask": ("MaskedLM", "fill-mask", 'f"The soup needs {ask.tokenizer.mask_token}."'),
-    "text-generation": ("CausalLM", "text-generation", '"Once upon a time", max_new_tokens=20'),
-    "image-classification": ("ImageClassification", "image-classification", "picture"),
-    "image-embeddings": ("FeatureExtraction", "image-feature-extraction", "picture"),
-}  # fmt: skip
-"""For each task: Optimum's class, the pipeline's name, and what to ask it."""
-SENTENCE_TRANSFORMERS = {
-    "embeddings": ("SentenceTransformer", 'encode(["A text", "Another text"])'),
-    "regression": ("CrossEncoder", 'predict([("A query", "A passage")])'),
-    "pooled-regression": ("CrossEncoder", 'predict([("A query", "A passage")])'),
-}
-JAVASCRIPT = {
-    "text-classification": '"A fine film."',
-    "question-answering": '"Who wrote it?", "Ada wrote it."',
-    "token-classification": '"Ada lives in London."',
-    "feature-extraction": '"A text"',
-    "image-classification": "picture",
-    "fill-mask": "`The soup needs ${ask.tokenizer.mask_token}.`",
-}
 WITH_TENSORS = """import {{ AutoModel, AutoTokenizer }} from "@huggingface/transformers";
 
 const tokenizer = await AutoTokenizer.from_pretrained(folder);
 const model = await AutoModel.from_pretrained(folder, {{ dtype: "fp32" }});
 const {{ {output} }} = await model(tokenizer({texts}padding: true, truncation: true }}));
 console.log({output}.tolist());"""
-TENSORS = {
-    "embeddings": {"output": "sentence_embedding", "texts": '["A text"], { '},
-    "regression": {"output": "logits", "texts": '["A query"], { text_pair: ["A passage"], '},
-}
-HUB_TASKS = {"embeddings": "sentence-similarity", "regression": "text-ranking", "pooled-regression": "text-ranking"}
-HUB_TASKS["image-embeddings"] = "image-feature-extraction"
 NOTES = ("quality-drop", "index", "bundled-sample")
 """The codes of the findings that are listed under the figures, though they are no warnings."""
 THRESHOLD = 0.5
@@ -55,7 +26,6 @@ INSTALL = {
     "Optimum": 'pip install "optimum-onnx[onnxruntime]"',
     "transformers.js": "npm install @huggingface/transformers",
 }
-RUNTIMES = {"torchscript": "torch numpy", "torch-export": "torch numpy", "tvm": '"apache-tvm>=0.27,<0.28" numpy'}
 
 
 def text(run: RunRecord, layout: str) -> str:
@@ -96,29 +66,30 @@ def _section(run: RunRecord, client: str, language: str, code: str) -> str:
 
 def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
     """Return the name, the language and the lines of each client that can load this folder."""
-    task = run.job.task
+    task = _task(run)
+    known = task.clients
     found = []
-    pooled = task not in ("embeddings", "pooled-regression") or "modules.json" in run.files  # 0.1.0 left it out
+    pooled = not task.head.follows_steps or "modules.json" in run.files  # 0.1.0 left it out
     fixed = run.recipe.lengths or run.recipe.fixed_batch
     if run.recipe.target == "onnx" and pooled and not fixed:
-        if task in SENTENCE_TRANSFORMERS:
-            name, call = SENTENCE_TRANSFORMERS[task]
+        if known.sentence_transformers:
+            name, call = known.sentence_transformers
             code = f"from sentence_transformers import {name}\n\n"
             code += f'model = {name}(folder, backend="onnx")\nprint(model.{call})'
             found.append(("sentence-transformers", "python", code))
-        if task in OPTIMUM:
-            found.append(("Optimum", "python", _optimum(run, layout)))
-        if layout == "hub" and task in TENSORS:
-            found.append(("transformers.js", "js", WITH_TENSORS.format_map(TENSORS[task])))
-        elif layout == "hub" and task in JAVASCRIPT and not (_takes_pictures(run) and _is_multi_label(run)):
+        if known.optimum:
+            found.append(("Optimum", "python", _optimum(run, layout, *known.optimum)))
+        if layout == "hub" and known.javascript_texts:
+            code = WITH_TENSORS.format(output=task.head.output, texts=known.javascript_texts)
+            found.append(("transformers.js", "js", code))
+        elif layout == "hub" and known.javascript and not (_takes_pictures(run) and _is_multi_label(run)):
             found.append(("transformers.js", "js", _javascript_pipeline(run)))
     return [*found, ("With the runtime alone", "sh", _script(run))]
 
 
-def _optimum(run: RunRecord, layout: str) -> str:
-    kind, pipeline, question = OPTIMUM[run.job.task]
+def _optimum(run: RunRecord, layout: str, kind: str, pipeline: str, question: str) -> str:
     options = ', subfolder="onnx"' if layout == "hub" else ""
-    if kind == "CausalLM" and not run.recipe.kv_cache:
+    if _task(run).head.writes_text and not run.generation:
         options += ", use_cache=False"
     reader = "image_processor" if _takes_pictures(run) else "tokenizer"
     asking = f"print(ask({question}))"
@@ -134,20 +105,22 @@ def _optimum(run: RunRecord, layout: str) -> str:
 
 def _javascript_pipeline(run: RunRecord) -> str:
     """Return the lines for transformers.js. Its pipeline has a sigmoid for a text's labels, but not for a picture's."""
-    task = run.job.task
-    answer = f"await ask({JAVASCRIPT[task]})"
+    known = _task(run).clients
+    answer = f"await ask({known.javascript})"
     if _is_multi_label(run):
-        every_label = f"await ask({JAVASCRIPT[task]}, {{ top_k: {_label_count(run)} }})"
+        every_label = f"await ask({known.javascript}, {{ top_k: {_label_count(run)} }})"
         answer = f"({every_label}).filter((label) => label.score > {THRESHOLD})"
     return (
         'import { pipeline } from "@huggingface/transformers";\n\n'
-        f'const ask = await pipeline("{task}", folder, {{ dtype: "fp32" }});\nconsole.log({answer});'
+        f'const ask = await pipeline("{known.hub_task}", folder, {{ dtype: "fp32" }});\nconsole.log({answer});'
     )
 
 
 def _script(run: RunRecord) -> str:
     """Return each way of using run_model.py, after the line that installs what it needs."""
-    runtime = RUNTIMES.get(run.recipe.target, f'"onnxruntime>={run.oldest_runtime or "1.19"}"')
+    runtime = TARGETS[run.recipe.target].install
+    if run.oldest_runtime:
+        runtime = f'"{runtime}>={run.oldest_runtime}"'
     has_tokenizer = "tokenizer_config.json" in run.files
     readers = ""
     if has_tokenizer:
@@ -158,7 +131,7 @@ def _script(run: RunRecord) -> str:
     ]
     if _takes_pictures(run):
         lines += ["", "pip install transformers pillow pillow-heif", "python run_model.py picture.jpg"]
-    elif run.recipe.kv_cache:
+    elif run.generation:
         lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]
         lines += ["pip install transformers jinja2", 'python run_model.py "A question" --chat  # by its chat template']
     elif has_tokenizer:
@@ -166,8 +139,12 @@ def _script(run: RunRecord) -> str:
     return "\n".join(lines)
 
 
+def _task(run: RunRecord) -> Task:
+    return TASKS.get(run.job.task, ANY_MODEL)  # another notebook may have added its task
+
+
 def _takes_pictures(run: RunRecord) -> bool:
-    return run.job.task.startswith("image")
+    return _task(run).reader.folder == "pictures"
 
 
 def _config(run: RunRecord) -> dict[str, Any]:
@@ -175,7 +152,7 @@ def _config(run: RunRecord) -> dict[str, Any]:
 
 
 def _is_multi_label(run: RunRecord) -> bool:
-    classifies = run.job.task in ("text-classification", "image-classification")
+    classifies = isinstance(_task(run).scorer, Classes)
     return classifies and _config(run).get("problem_type") == "multi_label_classification"
 
 
@@ -187,14 +164,14 @@ def _label_count(run: RunRecord) -> int:
 def _hub_fields(run: RunRecord, base_model: str | None) -> str:
     from huggingface_hub import ModelCardData
 
-    task = run.job.task
-    library = "sentence-transformers" if task in SENTENCE_TRANSFORMERS else "transformers"
+    known = _task(run).clients
+    library = "sentence-transformers" if known.sentence_transformers else "transformers"
     found = [name for name, _, _ in clients(run, "hub")]
     fields = ModelCardData(
         base_model=base_model,
         base_model_relation="quantized" if base_model and run.recipe.quantizes else None,
-        library_name=library if task in SENTENCE_TRANSFORMERS or task in OPTIMUM else None,
-        pipeline_tag=HUB_TASKS.get(task, task) if task in HUB_TASKS or task in OPTIMUM else None,
+        library_name=library if known.sentence_transformers or known.optimum else None,
+        pipeline_tag=known.hub_task or None,
         tags=["onnx", "transformers.js"] if "transformers.js" in found else ["onnx"],
     )
     return f"---\n{fields.to_yaml()}\n---\n\n"

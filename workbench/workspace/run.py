@@ -5,6 +5,8 @@ from os import PathLike
 from pathlib import Path
 
 from workbench.core import RunRecord, card
+from workbench.generation import cache
+from workbench.tasks import ANY_MODEL, TASKS, TEXT_CLASSIFICATION
 from workbench.workspace import saved_folder
 
 
@@ -28,13 +30,14 @@ class Run(RunRecord):
         if self.unreadable:
             return f"# {self.findings[0].message}\n"
         job = self.job
+        task = TASKS.get(job.task, ANY_MODEL)  # another notebook may have added its task
         workspace = self.folder.parent.parent
         data, calibration = (rows.file(workspace) for rows in (job.data, job.calibration))
         options = {
-            "task": job.task if job.model.kind == "checkpoint" and job.task != "text-classification" else None,
+            "task": job.task if job.model.kind == "checkpoint" and task is not TEXT_CLASSIFICATION else None,
             "data": data,
             "calibration": calibration,
-            "trust": job.task == "setfit-classification",
+            "trust": task.head.needs_trust,
             "tokenizer": job.model.tokenizer and job.model.tokenizer.name,
             **job.data.options,
             "batch_size": job.batch_size if job.batch_size != 1 else None,
@@ -46,9 +49,7 @@ class Run(RunRecord):
         arguments = ", ".join([model, *(f"{name}={value!r}" for name, value in options.items() if value)])
         if job.metric:
             arguments += f", metric={job.metric.name if job.metric.name.isidentifier() else 'metric'}"
-        recipe = self.recipe
-        if job.task != "text-generation":  # no other model would be given a cache
-            recipe = recipe.model_copy(update={"kv_cache": None})
+        recipe = cache.without_idle_choice(self.recipe, task)
         return (
             f"import workbench as wb\n\nbench = wb.Workbench({arguments})\n"
             f"run = bench.run(wb.{recipe!r})\nrun.save('out')\n"

@@ -1,6 +1,6 @@
 """Runs the model in this folder, checks it against its saved answers, and times it on this machine.
 
-pip install tokenizers, and onnxruntime for model.onnx, torch for model.pt and model.pt2, or apache-tvm for model.so
+README.md says what to install. load_model.py loads the model, and read_input.py reads a text or a picture.
 
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
@@ -10,10 +10,8 @@ python run_model.py "A message" --chat  (for this, pip install transformers jinj
 """
 
 import argparse
-import functools
 import itertools
 import json
-import os
 import runpy
 import statistics
 import sys
@@ -28,49 +26,16 @@ FOLDER = Path(__file__).parent
 RECIPE = json.loads((FOLDER / "recipe.json").read_bytes())
 ABOUT = json.loads((FOLDER / "export.json").read_bytes())
 READ = runpy.run_path(str(FOLDER / "read_input.py"))
-GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if RECIPE.get("kv_cache") else {}
+GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if ABOUT["writes_text"] else {}
 TOLERANCE = 0.05
 """Of the largest output. Integer kernels round a little differently from one processor to the next."""
 LONGEST_ANSWER = 30
 Inputs = dict[str, np.ndarray]
 
 
-@functools.cache
-def open_session() -> Any:
-    import onnxruntime
-
-    oldest = ABOUT["oldest_onnxruntime"] or "1.19"
-    if READ["release"](onnxruntime.__version__) < READ["release"](oldest):
-        sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
-    return onnxruntime.InferenceSession(
-        next(x for x in (FOLDER / "model.onnx", FOLDER / "onnx/model.onnx") if x.exists())
-    )
-
-
-def load() -> Callable[[Inputs], Any]:
-    """Every format takes its inputs by name."""
-    if RECIPE["target"] == "onnx":
-        session = open_session()
-
-        def run(inputs: Inputs) -> Any:
-            inputs = GENERATE["first_feed"](session, inputs) if GENERATE else inputs
-            outputs = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})
-            return np.stack(outputs[:2], -1) if session.get_outputs()[0].name == "start_logits" else outputs[0]
-
-        return run
-    if RECIPE["target"] == "tvm":
-        return runpy.run_path(str(FOLDER / "tvm_model.py"))["Model"](FOLDER, os.cpu_count())
-
-    import torch
-
-    torch.set_grad_enabled(False)
-    if torch.backends.quantized.engine == "none":
-        torch.backends.quantized.engine = "qnnpack"
-    if RECIPE["target"] == "torchscript":
-        model = torch.jit.load(FOLDER / "model.pt")
-    else:
-        model = torch.export.load(FOLDER / "model.pt2").module()
-    return lambda inputs: model(**{name: torch.tensor(array) for name, array in inputs.items()}).numpy()
+def load() -> Any:
+    """Return a function that gives the model's first output for inputs by name."""
+    return runpy.run_path(str(FOLDER / "load_model.py"))["load_saved"](FOLDER)
 
 
 def read_arguments() -> argparse.Namespace:
@@ -91,7 +56,7 @@ def read_texts(given: argparse.Namespace) -> list[str]:
 
 def as_batch(row: dict[str, list[int]], config: dict[str, Any]) -> Inputs:
     """Return one text as a batch, padded to the export's length and batch size if those are fixed."""
-    pads = RECIPE["lengths"] and RECIPE["target"] != "tvm"  # TVM pads by itself
+    pads = RECIPE["lengths"] and not ABOUT["pads_itself"]
     spare = max(RECIPE["lengths"]) - len(row["input_ids"]) if pads else 0
     sides = (spare, 0) if config.get("summary_type") == "last" else (0, spare)
     fills = {"input_ids": config.get("pad_token_id") or 0}
@@ -139,7 +104,7 @@ def process(path: Path, config: dict[str, Any]) -> Inputs:
     return {"pixel_values": np.stack([pixels] * (RECIPE["fixed_batch"] or 1))}
 
 
-def write(prompt: str, count: int, chat: bool) -> None:
+def write(session: Any, prompt: str, count: int, chat: bool) -> None:
     """Continue the prompt with the likeliest token each time, and say how fast that went."""
     files = (FOLDER / "generation_config.json", FOLDER / "config.json")
     configs = [json.loads(file.read_bytes()) for file in files if file.exists()]
@@ -155,7 +120,7 @@ def write(prompt: str, count: int, chat: bool) -> None:
         )
     ends = GENERATE["end_ids"](*configs)
     start = timeit.default_timer()
-    stream = itertools.islice(GENERATE["greedy"](GENERATE["Writer"](open_session()), ids), min(count, limit - len(ids)))
+    stream = itertools.islice(GENERATE["greedy"](GENERATE["Writer"](session), ids), min(count, limit - len(ids)))
     new = list(itertools.takewhile(lambda token: token not in ends, stream))
     seconds = timeit.default_timer() - start
     print("text:", reader.tokenizer.decode(new))
@@ -219,7 +184,7 @@ def main() -> None:
         print("warning:", warning)
 
     if GENERATE:
-        return write(" ".join(texts), given.new_tokens, given.chat)
+        return write(run.session, " ".join(texts), given.new_tokens, given.chat)
     inputs = answer(run, texts, cases["0"])
     seconds = timeit.repeat(lambda: run(inputs), number=1, repeat=60)[10:]
     shape = next(iter(inputs.values())).shape

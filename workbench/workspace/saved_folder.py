@@ -16,11 +16,12 @@ from pathlib import Path
 from workbench import read_input
 from workbench.core import RunRecord, Source, WorkbenchError
 from workbench.core.files import NESTED, nested_name
+from workbench.targets import TARGETS
 from workbench.workspace import readme
 from workbench.workspace.shared_files import shared_file
 from workbench.workspace.shared_record import shared
 
-SCRIPT, GENERATE = (Path(__file__).with_name(name) for name in ("run_model.py", "generate.py"))
+SCRIPT = Path(__file__).with_name("run_model.py")
 READ_INPUT = Path(read_input.__file__)
 RECIPE = "recipe.json"
 ABOUT = "export.json"
@@ -34,14 +35,13 @@ EXPORT = ".exported.json"
 PRUNED = ".pruned.json"
 """Each kind of save lists the files that it wrote, with their hashes, under a name of its own."""
 DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
-TVM_CODE = ("model.so", "tvm_model.py")
 Files = dict[str, Path | bytes]
 """Each file of a folder by its path there, as a file to copy or as its content."""
 
 
 def own_files(run: RunRecord) -> list[Path]:
     """Return the files that the run lists and that a run can have. Any other might be code that Python would import."""
-    code = TVM_CODE if run.recipe.target == "tvm" else ()
+    code = TARGETS[run.recipe.target].code_files
     return [
         run.folder / name
         for name in sorted(run.files)
@@ -92,17 +92,21 @@ def shared_contents(files: Files, scratch: Path) -> Files:
 
 def _runnable_files(run: RunRecord) -> Files:
     """Return the model and all that its script needs. The run's graph for Netron stays in the workspace."""
-    paths = [path for path in own_files(run) if path.stem != "graph" and path.name != "relax.txt"]
-    paths += [SCRIPT, READ_INPUT, GENERATE] if run.recipe.kv_cache else [SCRIPT, READ_INPUT]
+    target = TARGETS[run.recipe.target]
+    paths = [path for path in own_files(run) if path.stem != "graph" and path.name != target.listing]
+    paths += [SCRIPT, READ_INPUT]
     cautions = [x for x in shared(run).findings if x.severity == "warning" or x.code == "partly-checked"]
     about = {
         "format": 1,
         "oldest_onnxruntime": run.oldest_runtime,
         "checked_length": run.verification and run.verification.longest,
         "checked_shape": run.verification and run.verification.largest,
+        "writes_text": run.generation is not None,
+        "pads_itself": target.max_lengths > 1,
         "warnings": [f"{finding.message} {finding.fix}" for finding in cautions],
     }
     files: Files = {nested_name(path.name): path for path in paths}
+    files |= target.saved_code(run.recipe)
     return files | {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
 
 
@@ -119,7 +123,7 @@ def made_up_cases(run: RunRecord, scratch: Path) -> Path | None:
 
     The model runs in a process of its own, so that the notebook never imports PyTorch.
     """
-    if run.untrusted and run.recipe.target != "onnx":  # loading it could run code
+    if run.untrusted and TARGETS[run.recipe.target].may_run_code:
         return None
     folder = write(_runnable_files(run), Path(tempfile.mkdtemp(dir=scratch)), run.job.model)
     result = subprocess.run([sys.executable, "-P", MAKE_UP_CASES, folder], capture_output=True)

@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from workbench.workspace import torch_files
+from workbench.targets.pytorch import cleaning
 from workbench.workspace.paths import is_absolute, last_part, without_paths
 
 SETTINGS = re.compile(r".*config.*\.json")
@@ -24,7 +24,7 @@ def shared_file(path: Path, scratch: Path) -> Path:
     if SETTINGS.fullmatch(path.name):
         write_clean_copy = _clean_settings
     elif path.suffix in (".pt", ".pt2") and zipfile.is_zipfile(path):
-        write_clean_copy = torch_files.write_clean_copy
+        write_clean_copy = cleaning.write_clean_copy
     elif path.suffix == ".onnx":
         write_clean_copy = _clean_graph
     else:

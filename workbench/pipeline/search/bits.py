@@ -4,8 +4,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.core import Recipe, StageFailed
+from workbench.core import StageFailed
+from workbench.generation import cache
 from workbench.pipeline.loading import load
+from workbench.pipeline.transforming import supply
+from workbench.pipeline.transforms.base import Need
 from workbench.pipeline.transforms.rounding import Rounded, rounded_weights
 from workbench.workspace import Run
 
@@ -21,17 +24,18 @@ AIM = 0.9
 def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
     """Try 8 bits for all `layers` first, so that there is an answer however soon the time ends. Then close in on the
     least share of them that must keep 8 bits. The weights are rounded once, and that serves every trial."""
-    base = Recipe(quantize="int4-weights", rounding="nearest", kv_cache=search.goal.kv_cache)
+    base = search.goal.base.replace(quantize="int4-weights", rounding="nearest")
     safe = search.attempt(base.replace(keep_8bit=layers, embeddings="int8"))
     if not search.passes(safe):
         search.attempt(base.replace(quantize="fp16"))
         return
     assert safe
-    if not search.goal.kv_cache and search.goal.objective == "latency":  # it reads long texts fastest
-        search.attempt(Recipe(quantize="int8-dynamic", kv_cache=False))
+    if not cache.is_wanted(base) and search.goal.objective == "latency":  # it reads long texts fastest
+        search.attempt(search.goal.base.replace(quantize="int8-dynamic"))
     try:
         base = base.replace(rounding="compensated")
-        rounded = rounded_weights(search.session, load(search.session, search.job, base.resolved()))
+        model = load(search.session, search.job, base.resolved())
+        rounded = rounded_weights(search.session, supply(search.session, model, Need.CALIBRATION))
     except StageFailed:
         search.attempt(base)  # fails in the same way, as a run with findings
         return

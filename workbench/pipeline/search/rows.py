@@ -8,8 +8,9 @@ from workbench.core import Examples, Finding, Job, Recipe, Rows, WorkbenchError
 from workbench.core.job import CHOOSING, FITTING, REPORTING, TRAINING
 from workbench.data import sources
 from workbench.data.parts import distinct, stratified, without
+from workbench.inputs import collection
 from workbench.pipeline.rows import IN_BOTH, kept_apart
-from workbench.tasks import TASKS, collection
+from workbench.tasks import TASKS
 from workbench.workspace import Session
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     task = TASKS[job.task]
-    if not task.reads_data:
+    if not task.reader.reads_data:
         message = "The model has only example inputs, so the search fits, chooses and reports on the same rows."
         note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
         return job, job.model_copy(update={"notes": (*job.notes, note)})
@@ -52,24 +53,26 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
             f"A search needs at least {MIN_ROWS}, and does well with a few thousand."
         )
     characters = sum(map(len, (*pool.texts, *(pool.pairs or ())))) / len(pool.texts)
-    affordable = seconds * PREDICTED_PER_SECOND if task.name == "text-generation" else MAX_CHARACTERS
-    if task.name == "text-generation":
+    affordable = seconds * PREDICTED_PER_SECOND if task.head.writes_text else MAX_CHARACTERS
+    if task.head.writes_text:
         whole_report = session.file_of(reported).load()
         count = max(MIN_ROWS, int(affordable * reported.count / sum(map(len, whole_report.texts))))
         if count < reported.count:
             reported = sources.keep(session, reported.name, whole_report.shuffled(count), REPORTING)
-    most = min(task.trial_rows, settings.max_rows or task.trial_rows, max(MIN_ROWS, int(affordable / characters)))
+    most = min(
+        task.reader.trial_rows, settings.max_rows or task.reader.trial_rows, max(MIN_ROWS, int(affordable / characters))
+    )
     choose, fit = stratified(pool, [min(most, len(pool.texts) // 2)])
     fitted = sources.keep(session, name, fit, FITTING)
     chosen = sources.keep(session, name, choose, CHOOSING)
 
     counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
-    if not (chosen.labelled or task.answers_per_row > 1):
+    if not (chosen.labelled or task.scorer.answers_per_row > 1):
         counts += " With no labels to choose by, every changed answer counts against the budget."
     notes.append(Finding.info("search", counts))
     # About two answers change for each one lost, and the standard error should be within half the budget.
-    needed = round(800 / max(max_drop, 0.1) / task.answers_per_row)
-    if chosen.count < min(needed, task.trial_rows) or needed > 2 * task.trial_rows:
+    needed = round(800 / max(max_drop, 0.1) / task.scorer.answers_per_row)
+    if chosen.count < min(needed, task.reader.trial_rows) or needed > 2 * task.reader.trial_rows:
         message = f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
         fix = "Give more calibration rows or a wider budget, and heed the interval."
         notes.append(Finding.warning("too-few-rows", message, fix))
@@ -95,7 +98,7 @@ def _pool(session: Session, settings: "Settings", job: Job) -> Pool:
     options = settings.read_options(job.model, task)
     only = settings.calibration if settings.data is None else settings.alone(task)
     if only is not None and job.calibration.part != TRAINING:
-        limit = 100_000 if task.trial_rows > 1000 else options.max_rows + task.most_rows
+        limit = 100_000 if task.reader.trial_rows > 1000 else options.max_rows + task.reader.most_rows
         whole = sources.examples(session, settings.replayed(only), options.model_copy(update={"max_rows": limit}))
         pool = distinct(whole.examples)
         report, pool = stratified(pool, [min(options.max_rows, len(pool.texts) * 3 // 10)])
@@ -122,7 +125,7 @@ def _pool(session: Session, settings: "Settings", job: Job) -> Pool:
         message = f"{shared:,} of the {len(pool.texts):,} calibration rows are also reported on, so they were removed."
         notes.append(Finding.info(IN_BOTH, message))
     pool = distinct(apart)
-    if task.needs_pair and not pool.pairs:
+    if task.reader.needs_pair and not pool.pairs:
         raise WorkbenchError(f"A search scores its trials on {name}, so that needs the same columns as the data.")
     return Pool(name, pool, job.data, notes)
 

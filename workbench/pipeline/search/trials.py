@@ -10,8 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workbench.checkpoints import saved_config
 from workbench.core import Cancelled, Finding, Job, Recipe, StageFailed, Trial, WorkbenchError
 from workbench.engine import Output, stage
+from workbench.generation import cache
 from workbench.measure import timing
 from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.defaults import with_defaults
@@ -21,8 +23,9 @@ from workbench.pipeline.measuring import answer_with_original
 from workbench.pipeline.search import bits, judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
+from workbench.scoring import retrieval
 from workbench.targets import TARGETS, Target
-from workbench.tasks import TASKS, retrieval, saved_config
+from workbench.tasks import TASKS
 from workbench.workspace import Run, Session
 
 DEFAULT_SECONDS = 720.0
@@ -44,7 +47,8 @@ class Goal:
     max_drop: float
     objective: str
     seconds: float
-    kv_cache: bool | None = None
+    base: Recipe
+    """What the user has chosen for a language model's every trial."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_drop, int | float) or not math.isfinite(self.max_drop):
@@ -63,9 +67,11 @@ class Search:
         self.on_run = on_run
         self.deadline = time.monotonic() + 0.95 * goal.seconds  # the rest is for reporting on the winner
         self.job, self.report = rows.split(session, settings, goal.max_drop, goal.seconds)
-        usual = with_defaults(Recipe(kv_cache=goal.kv_cache), self.job.model, TASKS[self.job.task])
-        self.goal = replace(goal, kv_cache=usual.kv_cache)
-        self.deadline -= 0.05 * goal.seconds * (self.job.task == "text-generation")
+        usual = with_defaults(goal.base, self.job.model, TASKS[self.job.task])
+        self.goal = replace(goal, base=usual)
+        self.writes_text = TASKS[self.job.task].head.writes_text
+        if self.writes_text:  # the report on its winner takes longer
+            self.deadline -= 0.05 * goal.seconds
         self.trials: list[Any] = []
         self.failures: list[Run] = []
         self.settled: dict[str, float] = {}
@@ -127,7 +133,7 @@ class Search:
         return self.session.store.update(result)
 
     def drops(self) -> dict[str, float]:
-        answers = retrieval.TOP if self.job.data.queries else TASKS[self.job.task].answers_per_row
+        answers = retrieval.TOP if self.job.data.queries else TASKS[self.job.task].scorer.answers_per_row
         estimates = zip(self.trials, judge.estimates([run.quality for run in self.trials], answers), strict=True)
         margin = judge.QUERY_MARGIN if self.job.data.queries and self.job.data.labelled else 1
         return {run.id: judge.rounded(drop * margin, run.quality) for run, drop in estimates} | self.settled
@@ -155,7 +161,7 @@ class Search:
 
     def _explore(self) -> None:
         try:
-            model = load(self.session, self.report, Recipe(kv_cache=self.goal.kv_cache).resolved())
+            model = load(self.session, self.report, self.goal.base.resolved())
         except StageFailed:
             self.attempt(Recipe())  # fails in the same way, as a run with findings
             return
@@ -164,7 +170,7 @@ class Search:
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
         with suppress(StageFailed):  # done now, so that little is left to do when the time has run out
             answer_with_original(self.session, model)
-        if self.job.task == "text-generation" and not self.job.model.is_graph:
+        if self.writes_text and not self.job.model.is_graph:
             return bits.fewest_bits(self, tuple(name for name in model.original.modules if name and "." not in name))
         base = self._quantization()
         if base is None:
@@ -180,7 +186,7 @@ class Search:
         """Return the most aggressive quantization that leaves half the budget for pruning, or else any that passes."""
         int8 = Recipe(quantize="int8-static" if self.convolutional else "int8-dynamic")
         task = TASKS[self.job.task]
-        no_table = task.has_tied_head(self.config) or task.folder == "pictures" or self.convolutional
+        no_table = task.head.is_tied(self.config) or task.reader.folder == "pictures" or self.convolutional
         candidates = [int8] if no_table else [int8.replace(embeddings="int4"), int8]
         if self.convolutional:
             candidates.append(int8.replace(calibration_method="percentile"))
@@ -211,7 +217,9 @@ class Search:
         earlier = [run.recipe for run in self.session.store.runs() if run.job == self.job and run.recipe.neurons]
         tokens = earlier[-1].calibration_tokens if earlier else tokens  # resuming with another budget redoes nothing
         tried: dict[float, Run] = {}
-        sparsity: float | None = FIRST_FOR_PICTURES if TASKS[self.job.task].folder == "pictures" else FIRST_SPARSITY
+        sparsity: float | None = (
+            FIRST_FOR_PICTURES if TASKS[self.job.task].reader.folder == "pictures" else FIRST_SPARSITY
+        )
         while sparsity and len(tried) < PRUNING_TRIALS:
             run = self.attempt(base.replace(prune="structured", sparsity=sparsity, calibration_tokens=tokens))
             if run is None:
@@ -229,7 +237,9 @@ class Search:
         return (parts.get("attention", 0) + parts.get("feed-forward", 0)) // 4
 
     def _winner(self, passing: list[Any]) -> Run:
-        if self.goal.objective == "size" or self.goal.kv_cache:  # writing is as fast as the weights can be read
+        if self.goal.objective == "size" or cache.is_wanted(
+            self.goal.base
+        ):  # writing is as fast as the weights can be read
             return min(passing, key=lambda run: run.size_bytes)
         # Timings taken minutes apart cannot tell 3%, so the likely winners race each other.
         finalists = sorted(passing, key=lambda run: -run.latency.speedup)[:4]

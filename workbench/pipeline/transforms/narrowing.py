@@ -1,13 +1,12 @@
 """Narrowing the hidden width, as a transform."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from workbench.core import Recipe, WorkbenchError
+from workbench.checkpoints import Config, saved_config
+from workbench.core import Job, Recipe, WorkbenchError
 from workbench.engine import Output, stage
-from workbench.pipeline.loading import Model
-from workbench.pipeline.transforms.base import Fitting, Transform, with_weights
-from workbench.tasks import Config, Task, saved_config
+from workbench.pipeline.transforms.base import Fitting, Given, Need, Transform, Transformed
+from workbench.tasks import Task
 from workbench.workspace import Session
 
 ENCODERS = (
@@ -30,7 +29,7 @@ def obstacle(config: Config, task: Task) -> str | None:
     kind = config.get("model_type")
     if kind not in ENCODERS:
         return f"Narrowing works on encoders like BERT, and not on a {kind} model."
-    if task.has_tied_head(config):
+    if task.head.is_tied(config):
         return "This model cannot be narrowed, because its last layer shares its word table."
     if config.get("embedding_size") not in (None, hidden_width(config)):
         return "This model cannot be narrowed, because its word table has a width of its own."
@@ -39,25 +38,24 @@ def obstacle(config: Config, task: Task) -> str | None:
 
 class Narrowing(Transform):
     about = "Carries each token in fewer numbers."
+    needs = (Need.CALIBRATION,)
 
     def wanted(self, recipe: Recipe) -> bool:
         return recipe.width is not None
 
-    def check(self, model: Model) -> None:
-        config = saved_config(model.job.model.folder)
-        width = model.recipe.width or 0
-        reason = obstacle(config, model.task)
+    def check(self, job: Job, task: Task, recipe: Recipe) -> None:
+        config = saved_config(job.model.folder)
+        width = recipe.width or 0
+        reason = obstacle(config, task)
         if reason:
             raise WorkbenchError(f"{reason} Leave the width out.")
         if width > hidden_width(config):
             raise WorkbenchError(f"width={width} is more than the model has. Give at most {hidden_width(config)}.")
 
-    def apply(self, session: Session, model: Model) -> Model:
-        fitting = Fitting.of(model)
-        fitting = replace(fitting, amount=min(fitting.amount, MOST_TOKENS))
-        narrowed = narrow(session, fitting, watch_stream(session, fitting), model.recipe.width or 0)
-        unpruned = (model.unpruned or {}) | {"widths": narrowed.before}
-        return replace(with_weights(model, narrowed), widths=narrowed.after, unpruned=unpruned)
+    def apply(self, session: Session, given: Given) -> Transformed:
+        fitting = given.fitting(min(given.recipe.calibration_tokens, MOST_TOKENS))
+        narrowed = narrow(session, fitting, watch_stream(session, fitting), given.recipe.width or 0)
+        return Transformed(weights=narrowed, widths=narrowed.after, unpruned={"widths": narrowed.before})
 
 
 @stage("Ranking the hidden directions", torch=True)
@@ -96,11 +94,13 @@ def narrow(out: Path, fitting: Fitting, watched: Output, width: int) -> Narrowed
 class Rotation(Transform):
     """Readies a narrowed model for quantization. It comes last, since training goes faster in the ranked directions."""
 
+    needs = (Need.CALIBRATION,)
+
     def wanted(self, recipe: Recipe) -> bool:
         return recipe.width is not None and recipe.prune in ("none", "structured")  # a rotation would fill zeros in
 
-    def apply(self, session: Session, model: Model) -> Model:
-        return with_weights(model, rotate(session, Fitting.of(model)))
+    def apply(self, session: Session, given: Given) -> Transformed:
+        return Transformed(weights=rotate(session, given.fitting()))
 
 
 @stage("Spreading the outliers", torch=True)

@@ -1,13 +1,11 @@
 """The three kinds of pruning, as transforms."""
 
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from workbench.core import Source, track
 from workbench.engine import Output, stage
-from workbench.pipeline.loading import Model
-from workbench.pipeline.transforms.base import Fitting, Transform, with_weights
+from workbench.pipeline.transforms.base import Fitting, Given, Need, Transform, Transformed
 from workbench.prune import budget, zero_smallest
 from workbench.prune.budget import Ranking
 from workbench.tasks import Task
@@ -19,8 +17,8 @@ class Magnitude(Transform):
     about = "Zeroes single weights. Only TVM skips them."
     leaves_zeros = True
 
-    def apply(self, session: Session, model: Model) -> Model:
-        return with_weights(model, prune_smallest(session, model.weights, model.task, model.recipe.share_removed))
+    def apply(self, session: Session, given: Given) -> Transformed:
+        return Transformed(weights=prune_smallest(session, given.weights, given.task, given.recipe.share_removed))
 
 
 @stage("Pruning", torch=True)
@@ -40,11 +38,11 @@ class Blocks(Transform):
     name = "block"
     about = "Zeroes small tiles, then refits. For TVM."
     leaves_zeros = True
+    needs = (Need.CALIBRATION,)
 
-    def apply(self, session: Session, model: Model) -> Model:
-        return with_weights(
-            model, prune_blocks(session, Fitting.of(model), model.recipe.block, model.recipe.share_removed)
-        )
+    def apply(self, session: Session, given: Given) -> Transformed:
+        recipe = given.recipe
+        return Transformed(weights=prune_blocks(session, given.fitting(), recipe.block, recipe.share_removed))
 
 
 @stage("Pruning", torch=True)
@@ -62,12 +60,13 @@ def prune_blocks(out: Path, fitting: Fitting, block: tuple[int, int], sparsity: 
 class Structured(Transform):
     name = "structured"
     about = "Removes heads and neurons, then refits."
+    needs = (Need.CALIBRATION,)
 
-    def apply(self, session: Session, model: Model) -> Model:
-        recipe = model.recipe
-        ranking = rank_units(session, Fitting.of(model))
+    def apply(self, session: Session, given: Given) -> Transformed:
+        recipe = given.recipe
+        ranking = rank_units(session, given.fitting())
         if recipe.heads is None or recipe.neurons is None:
-            costs = time_units(session, ranking, model.timed_length, model.job.threads)
+            costs = time_units(session, ranking, given.timed_length, given.threads)
             units = budget.allocate(ranking.sublayers, costs.times, recipe.share_removed * ranking.weights)
         else:
             units = budget.from_recipe(ranking.sublayers, {"heads": recipe.heads, "neurons": recipe.neurons})
@@ -75,9 +74,9 @@ class Structured(Transform):
         share = budget.removed(ranking.sublayers, units) / ranking.weights
         if abs(share - recipe.share_removed) > 0.02:  # given counts, coarse units, or a part that could not be pruned
             recipe = recipe.model_copy(update={"sparsity": min(round(share, 2), 0.99)})
-        model = with_weights(model, prune_units(session, Fitting.of(model), ranking, units))
-        findings = (*model.findings, *ranking.findings)
-        return replace(model, recipe=recipe, unpruned=budget.whole(ranking.sublayers), findings=findings)
+        pruned = prune_units(session, given.fitting(), ranking, units)
+        unpruned = budget.whole(ranking.sublayers)
+        return Transformed(weights=pruned, recipe=recipe, unpruned=unpruned, findings=ranking.findings)
 
 
 @stage("Ranking heads and neurons", torch=True)

@@ -1,14 +1,12 @@
 """Compensated rounding. It leaves the float model as it is, and prepares the integers that quantization will store."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from workbench.core import Recipe
 from workbench.engine import Output, stage
-from workbench.pipeline.loading import Model
-from workbench.pipeline.transforms.base import Fitting, Transform
+from workbench.pipeline.transforms.base import Fitting, Given, Need, Transform, Transformed
 from workbench.workspace import Session
 
 MORE_TEXT = 3
@@ -37,20 +35,21 @@ class Rounded(Output):
 
 class Compensation(Transform):
     about = "Makes up for each rounding error."
+    needs = (Need.CALIBRATION,)
 
     def wanted(self, recipe: Recipe) -> bool:
         return recipe.rounding == "compensated"
 
-    def apply(self, session: Session, model: Model) -> Model:
-        rounded = rounded_weights(session, model)
-        kept = model.recipe.keep_8bit
-        recipe = model.recipe.replace(keep_8bit=rounded.in_8_bits(MOST_FRAGILE, FRAGILE) if kept is None else kept)
-        return replace(model, recipe=recipe, rounded=rounded)
+    def apply(self, session: Session, given: Given) -> Transformed:
+        rounded = rounded_weights(session, given)
+        recipe = given.recipe
+        if recipe.keep_8bit is None:
+            recipe = recipe.replace(keep_8bit=rounded.in_8_bits(MOST_FRAGILE, FRAGILE))
+        return Transformed(rounded=rounded, recipe=recipe)
 
 
-def rounded_weights(session: Session, model: Model) -> Rounded:
-    amount = min(MORE_TEXT * model.recipe.calibration_tokens, model.calibration.total_length)
-    return round_weights(session, replace(Fitting.of(model), amount=amount))
+def rounded_weights(session: Session, given: Given) -> Rounded:
+    return round_weights(session, given.fitting(MORE_TEXT * given.recipe.calibration_tokens))
 
 
 @stage("Rounding with compensation", torch=True)

@@ -1,29 +1,18 @@
 """ONNX, for ONNX Runtime. The graph is exported in float, tuned, verified, and then quantized."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from workbench.core import Finding, Recipe
-from workbench.targets.base import ExportRequest, Profile, Target, Written
-from workbench.tasks import Batch, Config, Inputs, Runner
+from workbench.core import Finding, Recipe, Repair
+from workbench.generation import loop
+from workbench.inputs import Batch, Inputs, Runner
+from workbench.targets.base import ExportRequest, Fitted, Profile, Target, Written
 
 CALIBRATION_LENGTH = {"int8-dynamic": 1000, "int8-static": 4000}
 """How much calibration data each mode needs. Outliers show in every example, but a fixed range needs more."""
-DECODERS = ("gpt2", "llama", "mistral", "qwen2", "qwen3", "gemma3_text")
-
-
-def cache_obstacle(config: Config, task: str) -> str | None:
-    """Return why a model with this config cannot be exported with a key-value cache, or None if it can."""
-    if task != "text-generation":
-        return "Only a language model that writes text has a key-value cache."
-    if config.get("model_type") not in DECODERS:
-        return f"The cache is built for {', '.join(DECODERS)}, and this is a {config.get('model_type')} model."
-    if re.search("'(dynamic|longrope)'", str((config.get("rope_parameters"), config.get("rope_scaling")))):
-        return "This model's rotary positions change with the length of the text, so cached keys would go stale."
-    return None
 
 
 class Onnx(Target):
@@ -37,9 +26,25 @@ class Onnx(Target):
     needs_torch = False
     runs_in_parallel = True
     ships_export = False
+    may_run_code = False
+    install = "onnxruntime"
 
     def calibration_length(self, recipe: Recipe) -> int:
         return CALIBRATION_LENGTH.get(recipe.quantize, 0) if recipe.smooth or recipe.quantize == "int8-static" else 0
+
+    def export_options(self, recipe: Recipe) -> dict[str, bool]:
+        """A graph without a cache is fused after its export, so that one export serves both choices."""
+        cached = bool(recipe.kv_cache)
+        # The fused attention needs a recent runtime. Only 4-bit files have it, since their 8-bit layers need one too.
+        return {"kv_cache": cached, "fuse_attention": cached and recipe.fuse and recipe.quantize == "int4-weights"}
+
+    def blame_options(self, request: ExportRequest, code: str, evidence: str) -> Finding | None:
+        if not request.options["kv_cache"]:
+            return None
+        message = f"The graph with a key-value cache does not follow this checkpoint. {evidence} "
+        message += "A file without the cache reads the whole text again for each token that it writes."
+        repair = Repair(label="Export it without the cache", changes={"kv_cache": False}, automatic=True)
+        return Finding.error(code, message, "Set kv_cache=False.", repairs=(repair,))
 
     def export(self, out: Path, request: ExportRequest) -> Written:
         from workbench.graph.files import save_apart
@@ -47,11 +52,13 @@ class Onnx(Target):
 
         if request.weights.is_graph:
             save_apart(adopt(request.weights, request.task), out)
-        elif request.kv_cache:
+        elif request.options["kv_cache"]:
             from workbench.models.loading import shared
             from workbench.targets.onnx.decoder import Decoder
 
-            save_apart(Decoder(shared(request.weights, request.task).model, request.fuse).model, out)
+            source = shared(request.weights, request.task).model
+            save_apart(Decoder(source, request.options["fuse_attention"]).model, out)
+            return Written(writes_text=True)
         else:
             from workbench.models.loading import shared
             from workbench.targets.onnx.export import to_graph
@@ -73,12 +80,46 @@ class Onnx(Target):
 
         record(float_graph(exported, fuse)[0], exported.folder, inputs, threads, out)
 
-    def quantize(
-        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
-    ) -> Written:
+    def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
         from workbench.targets.onnx.writing import write
 
-        return write(out, exported, recipe, calibration)
+        return write(out, exported, recipe, fitted)
+
+    @staticmethod
+    def load_saved(folder: Path, threads: int | None = None) -> Runner:
+        import json
+        import runpy
+        import sys
+
+        import numpy as np
+        import onnxruntime
+
+        def release(version: str) -> list[int]:
+            return [int(part) for part in version.split(".")[:2]]
+
+        about = json.loads((folder / "export.json").read_bytes())
+        oldest = about["oldest_onnxruntime"] or "1.19"
+        if release(onnxruntime.__version__) < release(oldest):
+            sys.exit(f'This file needs ONNX Runtime {oldest} or newer: pip install "onnxruntime>={oldest}"')
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads or 0
+        path = next(x for x in (folder / "model.onnx", folder / "onnx/model.onnx") if x.exists())
+        session = onnxruntime.InferenceSession(path, options)
+        writing = runpy.run_path(str(folder / "generate.py")) if about["writes_text"] else {}
+
+        def run(inputs: dict[str, Any]) -> Any:
+            inputs = writing["first_feed"](session, inputs) if writing else inputs
+            outputs = session.run(None, {x.name: inputs[x.name] for x in session.get_inputs()})
+            return np.stack(outputs[:2], -1) if session.get_outputs()[0].name == "start_logits" else outputs[0]
+
+        vars(run)["session"] = session  # for writing token by token
+        return run
+
+    def saved_code(self, recipe: Recipe) -> dict[str, bytes]:
+        code = super().saved_code(recipe)
+        if recipe.kv_cache:
+            code["generate.py"] = Path(loop.__file__).read_bytes()
+        return code
 
     def open(self, path: Path, threads: int) -> Runner:
         from workbench.graph.runtime import open_session, runner

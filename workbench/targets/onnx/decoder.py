@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from workbench.generation.loop import PAST, PRESENT
 from workbench.graph import LAYER
 from workbench.graph.clean import clean
 from workbench.graph.edit import CONTRIB, Builder
 from workbench.models.structure import Conv1D
-from workbench.workspace.generate import PAST, PRESENT
 
 FLOAT = ir.DataType.FLOAT
 INT64 = ir.DataType.INT64

@@ -16,10 +16,10 @@ from onnxscript.optimizer import fold_constants
 
 from workbench.graph import LAYER
 from workbench.graph.clean import clean
+from workbench.inputs import MASK, Axes, Batch
 from workbench.models.families import FAMILIES
 from workbench.models.loading import TaskModule, tensors
 from workbench.targets.onnx.rewrites import OPSET, exportable
-from workbench.tasks import MASK, Axes, Batch
 
 
 def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
@@ -72,7 +72,7 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
 
 def _open_axes(module: TaskModule, output: str, free: dict[int, str], rank: int) -> dict[int, str]:
     """Return the axes of an output that vary. Axes of one name are taken to be equal, so an unknown one has its own."""
-    axes = module.task.output_axes(free, rank)
+    axes = module.task.head.output_axes(free, rank)
     return {axis: name if name in free.values() else f"{output}_{axis}" for axis, name in axes.items()}
 
 
@@ -82,7 +82,7 @@ def _giving_all(module: TaskModule) -> Iterator[None]:
     further: list[torch.Tensor] = []
 
     def keep(_: Any, __: Any, result: Any) -> None:
-        further[:] = module.task.further_outputs(result).values()
+        further[:] = module.task.head.further_outputs(result).values()
 
     with module.model.register_forward_hook(keep), module.register_forward_hook(lambda _, __, x: (x, *further)):
         yield

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from workbench.core import Fault, Finding, Recipe, Source
+from workbench.generation.loop import PAST
 from workbench.graph import files, foreign, subgraphs
 from workbench.graph.adapt import ADAPTED
 from workbench.graph.clean import clean
@@ -17,9 +18,8 @@ from workbench.quantize.calibrate import load_ranges
 from workbench.quantize.merging import merge_products
 from workbench.quantize.recipes import quantize
 from workbench.quantize.recognition import already_quantized, how_quantized, scored_against_itself
-from workbench.targets.base import Written
+from workbench.targets.base import Fitted, Written
 from workbench.tasks import Task
-from workbench.workspace.generate import PAST
 
 CAME_QUANTIZED = "workbench.came_quantized"
 MISFIT = "workbench.misfit"
@@ -42,7 +42,7 @@ ITS_OPERATORS = {
 
 def adopt(model: Source, task: Task) -> ir.Model:
     """Return a file from another tool in the form that our own exports have."""
-    misfit = "" if task.reads_data else why_no_task(model)
+    misfit = "" if task.reader.reads_data else why_no_task(model)
     graph = foreign.read_model(model, task)
     opset = graph.opset_imports.get("", 0)
     if opset < OLDEST_OPSET:
@@ -58,7 +58,7 @@ def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]
     """Return the float graph, tuned if `fuse`, with findings. Tuning is quick, so it is repeated and not stored."""
     model = ir.load(exported.folder / files.MODEL)
     subgraphs.link(model)
-    written_out = any(value.name.startswith(PAST) for value in model.graph.inputs)  # and so tuned already
+    written_out = any(value.name.startswith(PAST) for value in model.graph.inputs)  # by hand, and so tuned already
     return model, tune(model) if fuse and not written_out else []
 
 
@@ -78,18 +78,25 @@ def oldest_runtime(model: ir.Model) -> str:
     return ".".join(version("onnxruntime").split(".")[:2]) if unknown or newer else OLDEST_RUNTIME
 
 
-def write(out: Path, exported: Written, recipe: Recipe, calibration: Path | None) -> Written:
+def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
     """Quantize the float graph as the recipe says, and write the file to ship."""
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
-    rounded = calibration if recipe.rounding == "compensated" else None
-    ranges = load_ranges(calibration) if calibration and not rounded else {}
+    rounded = fitted.rounded.folder if fitted.rounded else None
+    ranges = load_ranges(fitted.calibration.folder) if fitted.calibration else {}
     findings = (*_as_it_came(model), *quantize(model, recipe, ranges, rounded))
     layers = files.bytes_by_layer(model.graph)
-    if recipe.kv_cache and recipe.fuse:
+    if exported.writes_text and recipe.fuse:
         merge_products(model.graph)
         tidy(model)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
     names = tuple(files.save(model, out))
     oldest = oldest_runtime(model)
-    return Written(operators=operators, layers=layers, files=names, findings=findings, oldest_runtime=oldest)
+    return Written(
+        operators=operators,
+        layers=layers,
+        files=names,
+        findings=findings,
+        oldest_runtime=oldest,
+        writes_text=exported.writes_text,
+    )

@@ -8,11 +8,12 @@ from types import ModuleType
 import numpy as np
 
 from workbench.core import Recipe
-from workbench.targets.base import ExportRequest, Profile, Target, Written
-from workbench.tasks import Batch, Runner
+from workbench.inputs import Batch, Runner
+from workbench.targets.base import ExportRequest, Fitted, Profile, Target, Written
 
 
 class PyTorch(Target):
+    install = "torch numpy"
     format_module: str
     """The name of the module in this folder that writes and reads the format."""
 
@@ -20,12 +21,10 @@ class PyTorch(Target):
     def format(self) -> ModuleType:
         return import_module(f"{__name__}.{self.format_module}")  # on first use, because it imports PyTorch
 
-    def quantize(
-        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
-    ) -> Written:
+    def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
         from workbench.targets.pytorch.writing import write
 
-        return write(self, out, request, recipe, calibration)
+        return write(self, out, request, recipe, fitted.calibration.folder if fitted.calibration else None)
 
     def open(self, path: Path, threads: int) -> Runner:
         from workbench.targets.pytorch.running import runner
@@ -55,6 +54,16 @@ class TorchScript(PyTorch):
     attempt = "torch.jit.save(torch.jit.trace(module, inputs, check_trace=False), io.BytesIO())"
     format_module = "traced"
 
+    @staticmethod
+    def load_saved(folder: Path, threads: int | None = None) -> Runner:
+        import torch
+
+        torch.set_grad_enabled(False)
+        if torch.backends.quantized.engine == "none":  # as on Apple Silicon
+            torch.backends.quantized.engine = "qnnpack"
+        model = torch.jit.load(folder / "model.pt")
+        return lambda inputs: model(**{name: torch.tensor(array) for name, array in inputs.items()}).numpy()
+
 
 class TorchExport(PyTorch):
     name = "torch-export"
@@ -64,3 +73,11 @@ class TorchExport(PyTorch):
     about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"
     format_module = "exported"
+
+    @staticmethod
+    def load_saved(folder: Path, threads: int | None = None) -> Runner:
+        import torch
+
+        torch.set_grad_enabled(False)
+        model = torch.export.load(folder / "model.pt2").module()
+        return lambda inputs: model(**{name: torch.tensor(array) for name, array in inputs.items()}).numpy()

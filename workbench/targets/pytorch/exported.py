@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from workbench.inputs import Axes
 from workbench.quantize.modules import Int8Linear
 from workbench.targets.fx_graph import write_outline
-from workbench.tasks import Axes
-from workbench.workspace.torch_files import clean_in_place
+from workbench.targets.pytorch.cleaning import clean_in_place
 
 LINEAR = Int8Linear
 

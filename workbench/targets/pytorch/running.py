@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from workbench.tasks import Batch, Runner
-from workbench.tasks.outputs import first_tensor
+from workbench.inputs import Batch, Runner
+from workbench.tasks.modules import first_tensor
 
 CALLS = 5
 

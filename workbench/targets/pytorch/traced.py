@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from workbench.inputs import Axes
 from workbench.quantize.modules import PackedLinear, choose_engine
-from workbench.tasks import Axes
-from workbench.workspace.torch_files import clean_in_place
+from workbench.targets.pytorch.cleaning import clean_in_place
 
 MAX_KEPT_BYTES = 4096
 LINEAR = PackedLinear

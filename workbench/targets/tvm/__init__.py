@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from workbench.core import Recipe
-from workbench.targets.base import ExportRequest, Profile, Target, Written
-from workbench.tasks import Batch
+from workbench.inputs import Batch
+from workbench.targets.base import ExportRequest, Fitted, Profile, Target, Written
 
 LINKERS = ("g++", "gcc", "clang++", "clang", "c++", "cc")
 CALLS = 5
@@ -25,6 +25,8 @@ class Tvm(Target):
     file = "model.so"
     outline = "graph.onnx"
     listing = "relax.txt"
+    install = '"apache-tvm>=0.27,<0.28" numpy'
+    code_files = ("model.so", "tvm_model.py")
     about = "Compiled; skips zeros."
     attempt = "torch.export.export(module, inputs)"
     max_lengths = 8
@@ -40,12 +42,17 @@ class Tvm(Target):
             return "TVM needs a C++ compiler to link with. Install g++ or clang."
         return None
 
-    def quantize(
-        self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, calibration: Path | None
-    ) -> Written:
+    def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
         from workbench.targets.tvm.build import build
 
-        return build(out, request, recipe, calibration)
+        return build(out, request, recipe, fitted.calibration.folder if fitted.calibration else None)
+
+    @staticmethod
+    def load_saved(folder: Path, threads: int | None = None) -> Any:
+        import os
+        import runpy
+
+        return runpy.run_path(str(folder / "tvm_model.py"))["Model"](folder, threads or os.cpu_count())
 
     def open(self, path: Path, threads: int) -> Any:
         from workbench.targets.tvm.tvm_model import Model

@@ -11,6 +11,7 @@ import numpy as np
 from tvm import relax
 
 from workbench.core import Recipe, report
+from workbench.inputs import MASK, FixedShape, Inputs, shape_of
 from workbench.models.loading import TaskModule, load
 from workbench.quantize import modules
 from workbench.quantize.embeddings import MIN_ROWS
@@ -23,7 +24,6 @@ from workbench.targets.tvm.lowering import SUPPORTED, Lowering
 from workbench.targets.tvm.program import Program
 from workbench.targets.tvm.schedule import compile_for
 from workbench.targets.tvm.weights import Packer, Weights
-from workbench.tasks import MASK, FixedShape, Inputs, shape_of
 
 OUTLINE = "graph.onnx"
 LISTING = "relax.txt"

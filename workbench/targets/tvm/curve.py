@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.core import Point, Recipe, report
+from workbench.inputs import Runner
 from workbench.measure.timing import race, speedup
 from workbench.models.loading import load
 from workbench.models.structure import prunable
@@ -16,7 +17,6 @@ from workbench.targets.tvm import layouts
 from workbench.targets.tvm.build import compile_programs, trace
 from workbench.targets.tvm.kernels.cpu import Cpu
 from workbench.targets.tvm.tvm_model import Model
-from workbench.tasks import Runner
 
 
 def curve(

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from workbench.inputs import Batch
 from workbench.models.loading import TaskModule, tensors
 from workbench.targets.fx_graph import operator
-from workbench.tasks import Batch
 
 TRANSPOSES = ("t.default", "transpose.int", "permute.default", "numpy_T.default", "mT.default", "swapaxes.default")
 

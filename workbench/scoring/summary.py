@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.core import Change, Quality
-from workbench.tasks.base import MAX_CHANGES, Scored
+from workbench.scoring.scorer import MAX_CHANGES, Scored
 
 TEMPERATURE = 2.0
 Z = 1.96

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from workbench.checkpoints.config import ADDED_HERE, POOLING, Config, encoder_step
 from workbench.core import WorkbenchError
-from workbench.tasks.config import ADDED_HERE, POOLING, Config, encoder_step
 
 APPLIED = {
     "max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name",

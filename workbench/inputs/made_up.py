@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.tasks.inputs import MASK, Batch
+from workbench.inputs.batches import MASK, Batch
 
 LONG_SHARE = 0.12
 LONGEST = 512

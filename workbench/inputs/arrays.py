@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from workbench.checkpoints.config import Config
 from workbench.core import WorkbenchError
-from workbench.tasks.config import Config
-from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs, shape_of
-from workbench.tasks.probing import probe_lengths, turning_points
-from workbench.tasks.tokens import second_half
+from workbench.inputs.batches import Axes, Batch, FixedShape, Inputs, shape_of
+from workbench.inputs.probing import probe_lengths, turning_points
+from workbench.inputs.tokens import second_half
 
 FILE = "arrays.npz"
 ABOUT = "*"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.tasks.config import Config
+from workbench.checkpoints.config import Config
 
 TURNING_POINT = re.compile(r"window|block_size|chunk|local_attention|bucket|max_distance|max_relative|original_max_pos")
 ALWAYS = 260

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.core import Change, Examples, Finding, Quality, Query
-from workbench.tasks.base import OutputPairs, Scored
-from workbench.tasks.scoring import RowScore, summarise
+from workbench.scoring import OutputPairs, Scored
+from workbench.scoring.summary import RowScore, summarise
 
 TOP = 10
 DEPTH = 100

@@ -11,11 +11,11 @@ import numpy as np
 import transformers
 from tokenizers import normalizers
 
+from workbench.checkpoints.config import encoder_step, has_tokenizer, padding_id, read_config, sparse_from
 from workbench.core import Examples, Fault, Source, WorkbenchError
+from workbench.inputs.probing import probe_lengths
+from workbench.inputs.tokens import KEY, Passages, Tokens
 from workbench.read_input import chat_ids, uses_chat_template
-from workbench.tasks.config import encoder_step, has_tokenizer, padding_id, read_config, sparse_from
-from workbench.tasks.probing import probe_lengths
-from workbench.tasks.tokens import KEY, Passages, Tokens
 
 MAX_LENGTH = 4096
 CHUNK_ROWS = 128
@@ -29,10 +29,8 @@ COUNTS_FROM_PADDING = (
 
 
 class Tokenizes(Protocol):
-    """What tokenizing needs to know of a text task."""
+    """What tokenizing needs to know of a reader of text."""
 
-    name: str
-    auto_class: str
     longest: int
     reads_meaning: bool
 
@@ -93,7 +91,7 @@ def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
     file.write_text(json.dumps(settings, indent=2))
 
 
-def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens, int]:
+def tokenize(model: Source, auto_class: str, reader: Tokenizes, examples: Examples) -> tuple[Tokens, int]:
     """Return the tokens, and how many texts were cut to the model's longest input."""
     kind = read_config(model.folder).get("model_type")
     if kind not in transformers.CONFIG_MAPPING:
@@ -103,23 +101,23 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         )
     config = transformers.AutoConfig.from_pretrained(model.folder, trust_remote_code=False)
     folder = model.tokenizer_folder
-    classes = getattr(transformers, task.auto_class)._model_mapping
+    classes = getattr(transformers, auto_class)._model_mapping
     if type(config) not in classes:
-        raise WorkbenchError(f"transformers has no {config.model_type} model for {task.name}. Choose another task.")
+        raise WorkbenchError(f"transformers has no {auto_class} for a {config.model_type} model. Choose another task.")
     vocabulary = config.get_text_config().vocab_size
     tokenizer = None
-    if task.reads_meaning or has_tokenizer(folder):
+    if reader.reads_meaning or has_tokenizer(folder):
         tokenizer = load_tokenizer(model)
         if len(tokenizer) > vocabulary + MAX_SPARE_TOKENS:
             message = f"The tokenizer has {len(tokenizer):,} tokens, but vocab_size is {vocabulary:,}."
             raise Fault("config-mismatch", message, OWN_TOKENIZER, str(folder))
     accepted = _accepted_length(config, tokenizer)
-    limit = min(accepted or MAX_LENGTH, task.longest)
+    limit = min(accepted or MAX_LENGTH, reader.longest)
     takes = {KEY, *inspect.signature(_model_class(classes, config).forward).parameters}
     step = encoder_step(read_config(model.folder))
     rows = []
     cut = 0
-    for passages in task.as_read(examples, read_config(model.folder)):
+    for passages in reader.as_read(examples, read_config(model.folder)):
         own_length = None if "max_length" in _text_options(step) else passages.length
         length = min(own_length, positions_of(config) or MAX_LENGTH) if own_length else limit
         for start in range(0, len(passages.examples.texts), CHUNK_ROWS):
@@ -132,7 +130,9 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
             else:
                 prompted = chunk.model_copy(update={"texts": [passages.prompt + text for text in chunk.texts]})
                 special = _text_options(step).get("add_special_tokens", True)
-                encoded = task.tokenize(tokenizer if special else _without_special_tokens(tokenizer), prompted, length)
+                encoded = reader.tokenize(
+                    tokenizer if special else _without_special_tokens(tokenizer), prompted, length
+                )
                 cut += sum(bool(encoding.overflowing) for encoding in getattr(encoded, "encodings", None) or ())
             names = [name for name in encoded if name in takes]
             for index in range(len(encoded["input_ids"])):
@@ -142,13 +142,13 @@ def tokenize(model: Source, task: Tokenizes, examples: Examples) -> tuple[Tokens
         message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
         message += f"the embedding table of {vocabulary:,} rows."
         raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
-    classifies = task.auto_class.endswith("SequenceClassification")
+    classifies = auto_class.endswith("SequenceClassification")
     left = tokenizer and tokenizer.padding_side == "left"
-    writes = task.auto_class.endswith("CausalLM")
+    writes = auto_class.endswith("CausalLM")
     shapes: dict[str, Any] = {
         "max_length": limit,
         "accepted_length": accepted,
-        "probe_lengths": probe_lengths(config.to_dict(), limit, vocabulary if task.auto_class.endswith("LM") else 1),
+        "probe_lengths": probe_lengths(config.to_dict(), limit, vocabulary if auto_class.endswith("LM") else 1),
         "second_type": getattr(config, "type_vocab_size", 0) > 1,
         "vocabulary": vocabulary,
         "special_ids": tuple(tokenizer.all_special_ids) if tokenizer else (),

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from workbench.checkpoints.config import ADDED_HERE, Config
+from workbench.checkpoints.files import Original
 from workbench.core import Source
 from workbench.core.files import flat_name
-from workbench.tasks.base import Original
-from workbench.tasks.config import ADDED_HERE, Config
 
 WEIGHTS = "model.safetensors"
 

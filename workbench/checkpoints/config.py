@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from workbench.checkpoints import timm
 from workbench.core import WorkbenchError
 from workbench.core.files import flat_name
-from workbench.tasks import timm
 
 Config = dict[str, Any]
 POOLING = "pooling_steps"

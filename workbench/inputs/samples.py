@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from workbench.core import WorkbenchError
-from workbench.tasks.inputs import Axes, Batch, FixedShape, Inputs
+from workbench.inputs.batches import Axes, Batch, FixedShape, Inputs
 
 FILE = "samples.json"
 PATCH = 16

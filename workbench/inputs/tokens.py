@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.core import Examples
-from workbench.tasks.inputs import MASK, Axes, Batch, FixedShape, Inputs
+from workbench.inputs.batches import MASK, Axes, Batch, FixedShape, Inputs
 
 Row = dict[str, Any]
 FILE = "tokens.json"
@@ -150,7 +150,7 @@ class Tokens(Inputs):
         return replace(self, rows=self.rows[: -len(last.rows)]), last.for_fitting(amount)
 
     def made_up(self, amount: int, vectors: Any) -> Iterator[Batch]:
-        from workbench.tasks.made_up import batches
+        from workbench.inputs.made_up import batches
 
         return batches(self.rows, tuple(self.special_ids), self.max_length, amount, vectors)
 

@@ -1,0 +1,118 @@
+"""What every kind of input provides."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workbench.checkpoints import Config, Original, read_config
+from workbench.core import Examples, Finding, Source, WorkbenchError
+from workbench.inputs.batches import Batch, FixedShape, Inputs, Runner
+
+MAX_DERIVED = 5000
+Encoding = tuple[Inputs, list[Finding]]
+"""A model's inputs, with notes on what was changed to make them."""
+Signature = Mapping[str, tuple[str, bool]]
+"""For each input of an ONNX file, its type and whether all its axes are open."""
+
+
+class Question(NamedTuple):
+    """What the user has asked a model under Try it."""
+
+    asked: Examples
+    shape: FixedShape
+    example: Batch
+    """The inputs that the model was exported with."""
+
+
+class Answer(NamedTuple):
+    """A model's output for one row, with the row's length and its key."""
+
+    output: np.ndarray
+    length: int = 0
+    key: Any = None
+
+
+class Reader(ABC):
+    """Turns examples into inputs. `auto_class` is always the transformers class that loads the model."""
+
+    inputs: type[Inputs]
+    """The kind of inputs that `encode` and `template` return."""
+    prompts = ("Text", "")
+    """What an example's first and second part are called, where it has them."""
+    example = ("The plot is thin, but the cast makes it sing.", "")
+    folder = ""
+    """The kind of data that a folder holds, if it may be one. `data.reading.FOLDERS` has a function for each."""
+    reads_data = True
+    """False where the model's own example is all that it is scored on."""
+    most_rows = 20_000
+    trial_rows = 2400
+    """The most rows that a search scores each trial on. It is enough to resolve half a point."""
+    text_column = ""
+    """A pattern for the header of the column of texts, in lower case and letters only."""
+    needs_pair = False
+    long_pair = False
+    """Whether the second text is the longer one, which helps to tell the columns apart."""
+    by_word = False
+    """Whether a file may hold one word on each line, as CoNLL's do."""
+
+    def __init__(self, prompts: tuple[str, str] | None = None, example: tuple[str, str] | None = None) -> None:
+        self.prompts = prompts or self.prompts
+        self.example = example or self.example
+
+    def takes(self, config: Config) -> bool:
+        """Return whether a model with this config takes this kind of input."""
+        return True
+
+    def misfits(self, model: Source, signature: Signature) -> list[str]:
+        """Return each reason why an ONNX file with these inputs cannot be fed."""
+        return ["this kind of input is not given to ONNX files"]
+
+    def read_text(self, cell: str) -> str:
+        """Return the text that a table's cell stands for."""
+        return cell
+
+    def for_scoring(self, examples: Examples, limit: int) -> tuple[Examples, list[str]]:
+        """Return the data as it is scored, in at most `limit` rows, with notes on what was added or left out."""
+        return examples, []
+
+    def for_calibration(self, examples: Examples) -> Examples:
+        """Return what may be fitted on, of data that is also scored: no label, and no query."""
+        bare = examples.model_copy(update={"labels": None, "ids": None, "queries": []})
+        return bare.shuffled(min(MAX_DERIVED, self.most_rows))
+
+    @abstractmethod
+    def encode(self, model: Source, auto_class: str, examples: Examples) -> Encoding:
+        """Return the examples as the model's inputs."""
+
+    def template(self, model: Source, auto_class: str, original: Original, files: Path) -> Encoding:
+        """Return inputs to build batches of any shape from, and write to `files` what goes with every export."""
+        write_config(model, files)
+        return self.encode(model, auto_class, self.question(*self.example))
+
+    def checks(self) -> list[tuple[str, str | None]]:
+        """Return the raw examples on which the saved folder is compared with the checkpoint: a text and any second.
+
+        With none, the checkpoint's own class is given the inputs from `template`.
+        """
+        return []
+
+    def question(self, text: str, pair: str | None) -> Examples:
+        """Return what the user typed as one example, or say what is missing."""
+        needed = self.prompts if self.needs_pair else self.prompts[:1]
+        if not text.strip() or (self.needs_pair and not (pair or "").strip()):
+            raise WorkbenchError(f"Give the {' and the '.join(needed).lower()}.")
+        return Examples(texts=[text], pairs=[pair] if pair and self.prompts[1] else None)
+
+    def ask(self, run: Runner, model: Source, auto_class: str, question: Question) -> list[Answer]:
+        """Return a model's output for each row that a question becomes."""
+        inputs, _ = self.encode(model, auto_class, question.asked)
+        inputs = inputs.pinned(question.shape)
+        return [Answer(run(inputs.batch([row]))[0], x, inputs.key(row)) for row, x in enumerate(inputs.lengths)]
+
+
+def write_config(model: Source, files: Path) -> None:
+    (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))

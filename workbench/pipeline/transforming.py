@@ -1,0 +1,57 @@
+"""Applies the transforms that a recipe asks for, and supplies each with what it needs."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from workbench.core import Recipe, StageFailed
+from workbench.pipeline.exporting import export, quantize, verify
+from workbench.pipeline.loading import Model
+from workbench.pipeline.transforms import TRANSFORMS
+from workbench.pipeline.transforms.base import Given, Need, Teacher, Transformed
+from workbench.workspace import Session
+
+
+def transform(session: Session, model: Model) -> Model:
+    """Return the model after every transform that its recipe asks for."""
+    wanted = [each for each in TRANSFORMS if each.wanted(model.recipe)]
+    for each in wanted:
+        each.check(model.job, model.task, model.recipe)
+    for each in wanted:
+        model = _after(model, each.apply(session, supply(session, model, *each.needs)))
+    return model
+
+
+def supply(session: Session, model: Model, *needs: Need) -> Given:
+    calibration = model.calibration if Need.CALIBRATION in needs else None
+    teacher = _teacher(session, model) if Need.TEACHER in needs else None
+    return Given(model.weights, model.task, model.recipe, model.timed_length, model.job.threads, calibration, teacher)
+
+
+def _teacher(session: Session, model: Model) -> Teacher:
+    original = model.job.model.model_copy(update={"repairs": model.weights.repairs})
+    recipe = Recipe(quantize="int8-dynamic", repairs=model.recipe.repairs).resolved()
+    as_int8 = replace(model, weights=original, recipe=recipe)
+    with suppress(StageFailed):  # PyTorch then gives the answers
+        exported = export(session, as_int8)
+        verify(session, as_int8, exported)
+        return Teacher(original, quantize(session, as_int8, exported))
+    return Teacher(original, None)
+
+
+def _after(model: Model, change: Transformed) -> Model:
+    weights = model.weights
+    findings = change.findings
+    if change.weights:
+        weights = weights.model_copy(update={"folder": change.weights.folder, "fingerprint": change.weights.cache_key})
+        findings += change.weights.findings
+    unpruned = (model.unpruned or {}) | change.unpruned
+    return replace(
+        model,
+        weights=weights,
+        rounded=change.rounded or model.rounded,
+        recipe=change.recipe or model.recipe,
+        findings=model.findings + findings,
+        unpruned=unpruned or None,
+        widths=change.widths or model.widths,
+        training=change.training or model.training,
+    )
