@@ -28,6 +28,7 @@ def _quick():
             "search.trials.RACE_SECONDS",
         ):
             patch.setattr(f"workbench.pipeline.{name}", 0.01)
+        patch.setattr("workbench.measure.timing.PAUSE", 0)
         if "PYTEST_XDIST_WORKER" in os.environ:
             patch.setenv("LOKY_MAX_CPU_COUNT", "1")
             tiny.torch.set_num_threads(1)

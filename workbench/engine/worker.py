@@ -52,11 +52,13 @@ class Worker:
         self._unanswered = 0
         self.make_room: Callable[[], None] = lambda: None
         """It is called again and again while the worker works."""
+        self.imports: Callable[[], object] = int
+        """The slow imports that each new process begins with."""
 
-    def prepare(self, imports: Callable[[], object]) -> None:
-        """Start the worker on its slow imports without waiting for them, unless it is running already."""
+    def prepare(self) -> None:
+        """Start the worker on its imports without waiting for them, unless it is running already."""
         if not self.running:
-            self._send(partial(_import_for_good, imports))
+            self._send(int)
 
     def settle(self, cancel: threading.Event) -> None:
         """Wait until the worker has nothing left to do."""
@@ -78,7 +80,7 @@ class Worker:
         """Return what `work` returns in the worker. Its errors are raised here, as StageFailed or WorkbenchError."""
         try:
             self._send(work)
-            while self._unanswered:  # an import that failed in `prepare` fails again in the call that needs it
+            while self._unanswered:  # an import that failed at the start fails again in the call that needs it
                 self._user_code, kind, *body = self._wait(cancel or threading.Event(), on_progress, on_partial)
                 self._unanswered -= 1
         except BaseException:
@@ -147,9 +149,14 @@ class Worker:
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}
         if settings != self._settings or not self.running or _modified(self._user_code) != self._user_code:
             self.close()
-        self._process = self._process or self._start(environment)
         self._settings = settings
-        assert self._process.stdin
+        if self._process is None:
+            self._process = self._start(environment)
+            self._write(partial(_import_for_good, self.imports), environment)
+        self._write(work, environment)
+
+    def _write(self, work: Callable[[], object], environment: dict[str, str]) -> None:
+        assert self._process and self._process.stdin
         self._unanswered += 1
         with contextlib.suppress(OSError):  # a dead worker is noticed, and explained, by the reading side
             self._process.stdin.write(pickle.dumps((cloudpickle.dumps(work), Path.cwd(), sys.path, environment)))

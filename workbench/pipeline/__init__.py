@@ -113,9 +113,9 @@ def _with_present_names(session: Session, stored: Run, asked: Job) -> Run:
 
 def warm_up(torch: bool) -> None:
     """Start the workers on their slow imports. The caller holds them."""
-    WORKERS.light.prepare(partial(import_module, "workbench.targets.onnx.writing"))
+    WORKERS.light.prepare()
     if torch:
-        WORKERS.torch.prepare(_import_torch)
+        WORKERS.torch.prepare()
 
 
 def _import_torch() -> None:
@@ -125,3 +125,7 @@ def _import_torch() -> None:
         "transformers.models.auto.modeling_auto",
     ):
         import_module(name)
+
+
+WORKERS.light.imports = partial(import_module, "workbench.targets.onnx.writing")
+WORKERS.torch.imports = _import_torch
