@@ -15,16 +15,18 @@ from workbench.scoring.summary import RowScore, hellinger, paired_interval, shar
 
 def macro_f1(answers: np.ndarray, labels: np.ndarray) -> float:
     classes = np.union1d(answers, labels)
-    found = answers == classes[:, None]
+    found = answers == classes[:, None]  # (classes, rows)
     true = labels == classes[:, None]
-    return 100 * float(np.mean(2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))))
+    f1_by_class = 2 * (found & true).sum(1) / (found.sum(1) + true.sum(1))
+    return 100 * float(np.mean(f1_by_class))
 
 
 def chance(answers: np.ndarray, labels: np.ndarray, classes: int) -> float:
     """Return the percentage of these answers that would be right if they were dealt out to the rows at random."""
     if len(set(labels)) == 1:  # any order is then as good as the true one, so take an even guess
         return 100 / classes
-    answer_shares, label_shares = (np.bincount(x, minlength=classes) / len(x) for x in (answers, labels))
+    answer_shares = np.bincount(answers, minlength=classes) / len(answers)
+    label_shares = np.bincount(labels, minlength=classes) / len(labels)
     return 100 * float(answer_shares @ label_shares)
 
 
@@ -35,12 +37,15 @@ def swapped(answers: np.ndarray, labels: np.ndarray, names: list[str]) -> list[F
     confusion = np.zeros((len(names), len(names)))
     np.add.at(confusion, (labels, answers), 1)
     rows, best = linear_sum_assignment(confusion, maximize=True)
-    now = confusion.trace() / len(labels)
-    then = confusion[rows, best].sum() / len(labels)
-    if then - now < max(0.2, 2 / len(labels) ** 0.5):
+    accuracy = confusion.trace() / len(labels)
+    best_accuracy = confusion[rows, best].sum() / len(labels)
+    if best_accuracy - accuracy < max(0.2, 2 / len(labels) ** 0.5):
         return []
     moves = ", ".join(f"{names[old]} as {names[new]}" for old, new in enumerate(best) if old != new and old in labels)
-    message = f"The labels look swapped: the original gets {now:.0%} right, and would get {then:.0%} with {moves}."
+    message = (
+        f"The labels look swapped: the original gets {accuracy:.0%} right, "
+        f"and would get {best_accuracy:.0%} with {moves}."
+    )
     fix = "Map your labels to the model's under Data, with labels= or with --labels."
     return [Finding.warning("labels-swapped", message, fix)]
 
@@ -69,34 +74,40 @@ class Classes(Scorer):
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         names = label_names(files.config)
         if _is_multi_label(files.config):
-            return summarise((_score_label_set(*pair, names, examples.shown(i)) for i, pair in enumerate(outputs)), {})
-        compared = np.array([(ours.argmax(), theirs.argmax(), hellinger(ours, theirs)) for ours, theirs in outputs])
-        answers, originals = compared[:, :2].astype(int).T
+            marks = (
+                _score_label_set(ours, theirs, names, examples.shown(row)) for row, (ours, theirs) in enumerate(outputs)
+            )
+            return summarise(marks, {})
+
+        answers, originals, divergences = _best_labels(outputs)
         changed = np.flatnonzero(answers != originals)
         rows = len(answers)
         labels = examples.labels
-        figures: dict[str, Any] = {"agreement": 100 - 100 * len(changed) / rows, "divergence": compared[:, 2].mean()}
         if labels is None:
-            figures |= {"metric": "agreement", "value": None, "baseline": None, "drop": 100 * len(changed) / rows}
-            figures["interval"] = share_interval(len(changed), rows)
+            truth = originals
+            figures = _agreement_figures(len(changed), rows)
         else:
-            right = answers == labels
-            was_right = originals == labels
-            lost = int((was_right & ~right).sum())
-            gained = int((right & ~was_right).sum())
-            figures |= {"metric": "accuracy", "value": 100 * right.mean(), "baseline": 100 * was_right.mean()}
-            figures |= {"drop": 100 * (lost - gained) / rows, "interval": paired_interval(lost, gained, rows)}
-            figures["others"] = {"macro F1": [macro_f1(each, np.array(labels)) for each in (answers, originals)]}
-        truth = originals if labels is None else np.array(labels)
-        figures["chance"] = [chance(each, truth, len(names)) for each in (answers, originals)]
+            truth = np.array(labels)
+            figures = _accuracy_figures(answers, originals, truth)
+        quality = Quality(
+            rows=rows,
+            changed=len(changed),
+            agreement=100 - 100 * len(changed) / rows,
+            divergence=divergences.mean(),
+            chance=(chance(answers, truth, len(names)), chance(originals, truth, len(names))),
+            **figures,
+        )
+
         changes = []
-        for i in changed[:MAX_CHANGES]:
-            label = names[labels[i]] if labels else None
-            original = names[originals[i]]
-            answer = names[answers[i]]
-            changes.append(Change(text=examples.shown(i), label=label, original=original, answer=answer))
-        findings = swapped(originals, np.array(labels), names) if labels and rows >= 3 * len(set(labels)) else []
-        return Scored(Quality(rows=rows, changed=len(changed), **figures), changes, findings)
+        for row in changed[:MAX_CHANGES]:
+            label = names[labels[row]] if labels else None
+            original = names[originals[row]]
+            answer = names[answers[row]]
+            changes.append(Change(text=examples.shown(row), label=label, original=original, answer=answer))
+        findings = []
+        if labels and rows >= 3 * len(set(labels)):
+            findings = swapped(originals, truth, names)
+        return Scored(quality, changes, findings)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         shares = softmax(_binary_logits(rows[0]))[:, 0] if _is_multi_label(files.config) else softmax(rows[0])
@@ -108,7 +119,48 @@ class Classes(Scorer):
         return best - second
 
 
+def _best_labels(outputs: OutputPairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return, for each row, the run's answer, the original's answer, and how far apart their probabilities are."""
+    answers = []
+    originals = []
+    divergences = []
+    for ours, theirs in outputs:
+        answers.append(ours.argmax())
+        originals.append(theirs.argmax())
+        divergences.append(hellinger(ours, theirs))
+    return np.array(answers), np.array(originals), np.array(divergences)
+
+
+def _agreement_figures(changed: int, rows: int) -> dict[str, Any]:
+    """Return the figures for data with no labels, where every changed answer counts as a loss."""
+    return {
+        "metric": "agreement",
+        "value": None,
+        "baseline": None,
+        "drop": 100 * changed / rows,
+        "interval": share_interval(changed, rows),
+    }
+
+
+def _accuracy_figures(answers: np.ndarray, originals: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    right = answers == labels
+    was_right = originals == labels
+    lost = int((was_right & ~right).sum())
+    gained = int((right & ~was_right).sum())
+    return {
+        "metric": "accuracy",
+        "value": 100 * right.mean(),
+        "baseline": 100 * was_right.mean(),
+        "drop": 100 * (lost - gained) / len(answers),
+        "interval": paired_interval(lost, gained, len(answers)),
+        "others": {"macro F1": (macro_f1(answers, labels), macro_f1(originals, labels))},
+    }
+
+
 def _score_label_set(ours: np.ndarray, theirs: np.ndarray, names: list[str], text: str) -> RowScore:
-    answer, original = (", ".join(np.array(names)[logits > 0]) for logits in (ours, theirs))
-    change = Change(text=text, label=None, original=original, answer=answer) if answer != original else None
-    return RowScore((), (), change is None, 1, hellinger(_binary_logits(ours), _binary_logits(theirs)), change)
+    answer = ", ".join(np.array(names)[ours > 0])
+    original = ", ".join(np.array(names)[theirs > 0])
+    same = answer == original
+    change = None if same else Change(text=text, label=None, original=original, answer=answer)
+    divergence = hellinger(_binary_logits(ours), _binary_logits(theirs))
+    return RowScore(ours=(), theirs=(), same=same, out_of=1, divergence=divergence, change=change)

@@ -17,15 +17,28 @@ class OutputMatch(Scorer):
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """Score the outputs as 100 minus the squared error, taken as a percentage of the original's sum of squares."""
-        pairs = ((ours.astype(float), theirs.astype(float)) for ours, theirs in outputs)
-        squares = [(np.square(ours - theirs).sum(), np.square(theirs).sum()) for ours, theirs in pairs]
-        errors, sizes = np.array(squares).T
-        drop, low, high = np.clip(ratio_interval(errors, sizes), 0, 100)
-        figures: dict[str, Any] = {"agreement": 100 - drop, "drop": drop, "interval": (low, high), "divergence": drop}
-        return Scored(Quality(metric="output match", value=None, baseline=None, rows=len(errors), **figures))
+        errors = []
+        sizes = []
+        for ours, theirs in outputs:
+            expected = theirs.astype(float)
+            errors.append(np.square(ours.astype(float) - expected).sum())
+            sizes.append(np.square(expected).sum())
+        drop, low, high = np.clip(ratio_interval(np.array(errors), np.array(sizes)), 0, 100)
+        quality = Quality(
+            metric="output match",
+            value=None,
+            baseline=None,
+            rows=len(errors),
+            agreement=100 - drop,
+            drop=drop,
+            interval=(low, high),
+            divergence=drop,
+        )
+        return Scored(quality)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        return {"output match": self.score(zip(rows, original, strict=True), asked, files).quality.agreement / 100}
+        scored = self.score(zip(rows, original, strict=True), asked, files)
+        return {"output match": scored.quality.agreement / 100}
 
 
 class TokenMatch(OutputMatch):
@@ -47,13 +60,13 @@ class ClassesOrMatch(OutputMatch):
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         """Give the accuracy where each example has a class and a row of logits, and otherwise the output match."""
         rest = iter(outputs)
-        first = next(rest)
-        classes = len(first[1]) if first[1].ndim == 1 else 0
-        outputs = chain([first], rest)
-        if classes > 1 and examples.labels and all(type(x) is int and 0 <= x < classes for x in examples.labels):
+        ours, theirs = next(rest)
+        classes = len(theirs) if theirs.ndim == 1 else 0
+        outputs = chain([(ours, theirs)], rest)
+        labels = examples.labels
+        if classes > 1 and labels and all(type(label) is int and 0 <= label < classes for label in labels):
             files.config = {"id2label": {index: str(index) for index in range(classes)}}
             return Classes().score(outputs, examples, files)
-        note = Finding.info(
-            "data", "The labels are not classes of the output, so only a metric of your own reads them."
-        )
-        return super().score(outputs, examples, files)._replace(findings=[note] if examples.labelled else [])
+        message = "The labels are not classes of the output, so only a metric of your own reads them."
+        findings = [Finding.info("data", message)] if examples.labelled else []
+        return super().score(outputs, examples, files)._replace(findings=findings)

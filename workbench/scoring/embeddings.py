@@ -22,21 +22,35 @@ class Embeddings(Ranking):
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         if examples.queries:
             by_cosine = _ranks_by_cosine(files.config)
-            return retrieval.score(retrieval.search(outputs, examples.queries, examples.ids or (), by_cosine), examples)
+            found = retrieval.search(outputs, examples.queries, examples.ids or (), by_cosine)
+            return retrieval.score(found, examples)
         first_pairs: list[Any] = []
 
-        def score_row(index: int, *rows: tuple[np.ndarray, np.ndarray]) -> RowScore:
-            first_pairs.extend([rows] * (len(rows) == 2 and index < MAX_SEARCHED_PAIRS))
-            alike = np.mean([cosine(*row) for row in rows])
+        def score_row(index: int, texts: tuple[tuple[np.ndarray, np.ndarray], ...]) -> RowScore:
+            """Score one text or a pair. Each text has the run's vector and the original's."""
+            if len(texts) == 2 and index < MAX_SEARCHED_PAIRS:
+                first_pairs.append(texts)
+            alike = np.mean([cosine(ours, theirs) for ours, theirs in texts])
             label = examples.labels[index] if examples.labels else 0
-            ours, theirs = ((cosine(rows[0][side], rows[-1][side]), label) for side in (0, 1))
-            return RowScore(ours, theirs, float(alike), 1, float(100 - 100 * alike))
+            our_first, their_first = texts[0]
+            our_last, their_last = texts[-1]
+            return RowScore(
+                ours=(cosine(our_first, our_last), label),
+                theirs=(cosine(their_first, their_last), label),
+                same=float(alike),
+                out_of=1,
+                divergence=float(100 - 100 * alike),
+            )
 
-        grouped = zip(*[iter(outputs)] * (2 if examples.pairs else 1), strict=True)
+        stream = iter(outputs)
+        # The two texts of a pair are two rows, one after the other.
+        by_example = zip(stream, stream, strict=True) if examples.pairs else zip(stream, strict=True)
+        marks = (score_row(index, texts) for index, texts in enumerate(by_example))
         metrics: Any = {"Spearman": spearman} if examples.labels and examples.pairs else {}
-        scored = summarise((score_row(i, *rows) for i, rows in enumerate(grouped)), metrics, "cosine to the original")
+        scored = summarise(marks, metrics, "cosine to the original")
         others, findings = as_a_search(first_pairs)
-        return Scored(scored.quality.model_copy(update={"changed": None, "others": others}), (), findings)
+        quality = scored.quality.model_copy(update={"changed": None, "others": others})
+        return Scored(quality, findings=findings)
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
         pair = {"similarity of the two texts": cosine(*rows)} if len(rows) == 2 else {}
@@ -56,10 +70,14 @@ def as_a_search(pairs: list[Any]) -> tuple[dict[str, tuple[float, float]], list[
     """Let the first texts search the second ones. Pairs can keep their order in a model that finds other documents."""
     if len(pairs) < collection.MIN_DOCUMENTS:
         return {}, []
-    outputs = [pair[side] for side in (0, 1) for pair in pairs]
-    ids = list(map(str, range(len(pairs))))
-    found = retrieval.search(outputs, [Query(text="")] * len(pairs), ids, True)
-    kept = 100 * float(np.mean([retrieval.overlap(x.ours, x.theirs) for x in found]))
-    message = f"In a search, this run keeps only {kept:.0f}% of the original's first ten results."
-    finding = Finding.info("quality-drop", message, "If it is to serve a search, score it on your own documents.")
-    return {retrieval.OVERLAP: (kept, 100)}, [finding] * (100 - kept > retrieval.TOLERATED_OVERLAP)
+    queries = [first for first, _ in pairs]
+    documents = [second for _, second in pairs]
+    ids = [str(number) for number in range(len(pairs))]
+    found = retrieval.search(queries + documents, [Query(text="")] * len(pairs), ids, normalise=True)
+    kept = 100 * float(np.mean([retrieval.overlap(results.ours, results.theirs) for results in found]))
+    findings = []
+    if 100 - kept > retrieval.TOLERATED_OVERLAP:
+        message = f"In a search, this run keeps only {kept:.0f}% of the original's first ten results."
+        fix = "If it is to serve a search, score it on your own documents."
+        findings.append(Finding.info("quality-drop", message, fix))
+    return {retrieval.OVERLAP: (kept, 100)}, findings

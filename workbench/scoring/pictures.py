@@ -27,20 +27,30 @@ def with_thumbnails(scored: Scored, examples: Examples) -> Scored:
     first = scored.changes[:MAX_THUMBNAILS]
     rows = {name: row for row, name in enumerate(examples.texts)}
     files = examples.take([rows[change.text] for change in first]).files() if first else ()
-    shown = [change.model_copy(update={"picture": thumbnail(*x)}) for change, x in zip(first, files, strict=True)]
+    shown = []
+    for change, file in zip(first, files, strict=True):
+        shown.append(change.model_copy(update={"picture": thumbnail(*file)}))
     return scored._replace(changes=[*shown, *scored.changes[MAX_THUMBNAILS:]])
+
+
+def _spaced(name: str) -> str:
+    """Return a name in lower case, with one space for each run of spaces and underscores."""
+    return re.sub(r"[\s_]+", " ", name.casefold())
 
 
 class PictureClasses(Classes):
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
         """A label may also be one of a class's names, as "tabby" is of "tabby, tabby cat", with _ for a space."""
         given = sorted(set(cells))
-        meanings = defaultdict(set)
+        ids_by_name = defaultdict(set)
         for index, name in enumerate(names):
-            for word in (name, *name.split(",")):
-                meanings[re.sub(r"[\s_]+", " ", word.strip().casefold())].add(str(index))
-        found = {cell: meanings.get(re.sub(r"[\s_]+", " ", cell.casefold()), set()) for cell in given}
-        known = {cell: min(ids) for cell, ids in found.items() if len(ids) == 1 and not cell.isdigit()}
+            for synonym in (name, *name.split(",")):
+                ids_by_name[_spaced(synonym.strip())].add(str(index))
+        known = {}
+        for cell in given:
+            ids = ids_by_name[_spaced(cell)]
+            if len(ids) == 1 and not cell.isdigit():
+                known[cell] = min(ids)
         all_of_imagenet = len(given) == len(names) and all(re.fullmatch(r"n\d{8}", cell) for cell in given)
         if all_of_imagenet and not known:  # its classes are numbered in the order of their WordNet ids
             known = {cell: str(index) for index, cell in enumerate(given)}
@@ -63,19 +73,24 @@ class PictureEmbeddings(Scorer):
         """With classes, each picture searches for the others of its class. Without, the cosines are compared."""
         rest = iter(outputs)
         first = list(islice(rest, MAX_QUERIES))
-        members = defaultdict(list)
-        for name, label in zip(examples.texts, examples.labels or (), strict=False):
-            members[label].append(name)
-        asking = [row for row, label in enumerate((examples.labels or [])[:MAX_QUERIES]) if members[label][1:]]
-        if len(members) < 2 or 2 * len(asking) < len(first) or not examples.labels:
-            scored = Embeddings().score(chain(first, rest), Examples(texts=examples.texts), files)
-            others, findings = as_a_search(list(zip(first[::2], first[1::2], strict=False)))
-            return Scored(scored.quality.model_copy(update={"others": others}), (), findings)
         names = examples.texts
-        classes = examples.labels
-        relevant = ({x: 1 for x in members[classes[row]] if x != names[row]} for row in asking)
-        queries = [Query(text=names[x], source=names[x], judged=y) for x, y in zip(asking, relevant, strict=True)]
-        found = retrieval.search(chain((first[row] for row in asking), first, rest), queries, names, True)
+        labels = examples.labels or []
+        members = defaultdict(list)
+        for name, label in zip(names, labels, strict=False):
+            members[label].append(name)
+        query_rows = [row for row, label in enumerate(labels[:MAX_QUERIES]) if len(members[label]) > 1]
+        if len(members) < 2 or 2 * len(query_rows) < len(first):
+            scored = Embeddings().score(chain(first, rest), Examples(texts=names), files)
+            pairs = list(zip(first[::2], first[1::2], strict=False))
+            others, findings = as_a_search(pairs)
+            return Scored(scored.quality.model_copy(update={"others": others}), findings=findings)
+
+        queries = []
+        for row in query_rows:
+            relevant = {name: 1 for name in members[labels[row]] if name != names[row]}
+            queries.append(Query(text=names[row], source=names[row], judged=relevant))
+        query_outputs = [first[row] for row in query_rows]
+        found = retrieval.search(chain(query_outputs, first, rest), queries, names, normalise=True)
         scored = retrieval.score(found, Examples(texts=names, ids=names, queries=queries))
         return with_thumbnails(scored._replace(answers=None), examples)
 

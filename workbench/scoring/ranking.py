@@ -17,14 +17,16 @@ def spearman(rows: np.ndarray) -> float:
     """Return the Spearman correlation of two columns, times 100. It is 0 if a column is constant."""
     from scipy.stats import rankdata
 
-    first, second = rankdata(rows, axis=0).T - (len(rows) + 1) / 2
+    mean_rank = (len(rows) + 1) / 2
+    first, second = rankdata(rows, axis=0).T - mean_rank
     return 100 * cosine(first, second)
 
 
 def cosine(a: np.ndarray, b: np.ndarray) -> float:
     a = a.astype(float)
     b = b.astype(float)
-    return float(np.clip(a @ b / max(np.linalg.norm(a) * np.linalg.norm(b), np.float64(1e-30)), -1, 1))
+    norms = max(np.linalg.norm(a) * np.linalg.norm(b), np.float64(1e-30))
+    return float(np.clip(a @ b / norms, -1, 1))
 
 
 class Ranking(Scorer):
@@ -49,10 +51,15 @@ class Scores(Ranking):
         if examples.queries:
             return retrieval.score(retrieval.rerank(outputs, examples.queries), examples)
         scores = np.array([(ours[0], theirs[0]) for ours, theirs in outputs], float)
-        distances = 50 * np.square(scores[:, 0] - scores[:, 1]) / max(scores[:, 1].var(), 1e-12)
+        our_scores, their_scores = scores.T
+        distances = 50 * np.square(our_scores - their_scores) / max(their_scores.var(), 1e-12)
         given = examples.labels or [0] * len(scores)
-        marks = (RowScore((a, y), (b, y), 1, 1, far) for (a, b), y, far in zip(scores, given, distances, strict=True))
-        quality = summarise(marks, {"Spearman": spearman} if examples.labels else {}, "Spearman to the original")[0]
+        marks = (
+            RowScore(ours=(ours, label), theirs=(theirs, label), same=1, out_of=1, divergence=distance)
+            for ours, theirs, label, distance in zip(our_scores, their_scores, given, distances, strict=True)
+        )
+        metrics: Any = {"Spearman": spearman} if examples.labels else {}
+        quality = summarise(marks, metrics, "Spearman to the original").quality
         update: dict[str, Any] = {"agreement": max(0, spearman(scores)) if len(scores) > 1 else 100}
         if not examples.labels and len(scores) > 1:
             update["drop"] = 100 - update["agreement"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.core import Change, Examples, Finding, Quality, Query
 from workbench.scoring import OutputPairs, Scored
-from workbench.scoring.summary import RowScore, summarise
+from workbench.scoring.summary import Metric, RowScore, summarise
 
 TOP = 10
 DEPTH = 100
@@ -18,6 +18,12 @@ OVERLAP = "top-10 overlap"
 TOLERATED_OVERLAP = 15.0
 """Results near the tenth place are almost tied, so mere rounding costs some points of overlap."""
 OLD_INDEX = "on the original's index"
+
+# A search keeps these four planes for each query's best documents. The first three are scores, named as in `Results`.
+_OURS = 0
+_THEIRS = 1
+_MIXED = 2
+_ROW = 3
 
 
 class Results(NamedTuple):
@@ -39,7 +45,9 @@ def ndcg(ranked: Sequence[str], judged: Mapping[str, int]) -> float:
     def gain(grades: Iterable[int]) -> float:
         return sum(grade / np.log2(place + 2) for place, grade in enumerate(islice(grades, TOP)))
 
-    return 100 * gain(judged.get(x, 0) for x in ranked) / (gain(sorted(judged.values(), reverse=True)) or 1)
+    achieved = gain(judged.get(name, 0) for name in ranked)
+    ideal = gain(sorted(judged.values(), reverse=True))
+    return 100 * achieved / (ideal or 1)
 
 
 def recall(ranked: Sequence[str], judged: Mapping[str, int]) -> float:
@@ -48,7 +56,10 @@ def recall(ranked: Sequence[str], judged: Mapping[str, int]) -> float:
 
 def overlap(ours: Sequence[Any], theirs: Sequence[Any]) -> float:
     """Return the share of the original's top ten that are in the run's top ten too, from 0 to 1."""
-    return len({*ours[:TOP]} & {*theirs[:TOP]}) / len(theirs[:TOP]) if len(theirs) else 1
+    if not len(theirs):
+        return 1
+    in_both = set(ours[:TOP]) & set(theirs[:TOP])
+    return len(in_both) / len(theirs[:TOP])
 
 
 def divergence(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -56,7 +67,10 @@ def divergence(ours: np.ndarray, theirs: np.ndarray) -> float:
     ours = ours - ours.mean()
     theirs = theirs - theirs.mean()
     size = np.linalg.norm(ours) * np.linalg.norm(theirs)
-    return max(0, 100 - 100 * float(ours @ theirs / size)) if size else 100.0 * bool(theirs.any())
+    if not size:  # one set of scores is constant
+        return 100.0 if theirs.any() else 0.0
+    correlation = float(ours @ theirs / size)
+    return max(0, 100 - 100 * correlation)
 
 
 def search(outputs: OutputPairs, queries: Sequence[Query], ids: Sequence[str], normalise: bool) -> list[Results]:
@@ -67,25 +81,35 @@ def search(outputs: OutputPairs, queries: Sequence[Query], ids: Sequence[str], n
     stream = iter(outputs)
 
     def vectors(count: int) -> np.ndarray:
-        both = np.array(list(islice(stream, count)), np.float32).swapaxes(0, 1)
+        both = np.array(list(islice(stream, count)), np.float32).swapaxes(0, 1)  # (2, count, width)
         return both / np.linalg.norm(both, axis=-1, keepdims=True).clip(1e-12) if normalise else both
 
     our_queries, their_queries = vectors(len(queries))
-    # For each of the three searches: all three scores and the row number, of each query's best documents.
-    best = [np.empty((4, len(queries), 0), np.float32)] * 3
+    # For each of the three searches, an array of shape (planes, queries, documents kept).
+    best = {side: np.empty((4, len(queries), 0), np.float32) for side in (_OURS, _THEIRS, _MIXED)}
     for start in range(0, len(ids), CHUNK):
         ours, theirs = vectors(CHUNK)
         rows = np.arange(start, start + len(ours), dtype=np.float32)[None].repeat(len(queries), 0)
         chunk = np.stack([our_queries @ ours.T, their_queries @ theirs.T, our_queries @ theirs.T, rows])
-        for side, kept in enumerate(best):
+        for side, kept in best.items():
             merged = np.concatenate([kept, chunk], -1)
-            order = (-merged[side]).argsort(kind="stable")[:, : DEPTH + 1]
+            order = (-merged[side]).argsort(kind="stable")[:, : DEPTH + 1]  # one may be the query's own source
             best[side] = np.take_along_axis(merged, order[None], -1)
+
+    def ranking(side: int, index: int) -> tuple[list[str], np.ndarray]:
+        """Return the ids and the planes of one query's results, without the document that it was cut from."""
+        planes = best[side][:, index]
+        is_other = [ids[int(row)] != queries[index].source for row in planes[_ROW]]
+        planes = planes[:, is_other][:, :DEPTH]
+        return [ids[int(row)] for row in planes[_ROW]], planes
+
     found = []
-    for index, query in enumerate(queries):
-        others = [x[:, index, [ids[int(row)] != query.source for row in x[3, index]]][:, :DEPTH] for x in best]
-        ranked = [[ids[int(row)] for row in x[3]] for x in others]
-        found.append(Results(ranked[0], ranked[1], divergence(others[1][0], others[1][1]), ranked[2]))
+    for index in range(len(queries)):
+        our_ids, _ = ranking(_OURS, index)
+        their_ids, their_planes = ranking(_THEIRS, index)
+        mixed_ids, _ = ranking(_MIXED, index)
+        distance = divergence(their_planes[_OURS], their_planes[_THEIRS])
+        found.append(Results(our_ids, their_ids, distance, mixed_ids))
     return found
 
 
@@ -94,10 +118,20 @@ def rerank(outputs: OutputPairs, queries: Sequence[Query]) -> list[Results]:
     stream = iter(outputs)
     found = []
     for query in queries:
-        scores = np.array([(a[0], b[0]) for a, b in islice(stream, len(query.candidates))], float).T
-        ours, theirs = ([query.candidates[x] for x in (-side).argsort(kind="stable")] for side in scores)
-        found.append(Results(ours, theirs, divergence(*scores)))
+        pairs = islice(stream, len(query.candidates))
+        our_scores, their_scores = np.array([(ours[0], theirs[0]) for ours, theirs in pairs], float).T
+        our_ids = _best_first(query.candidates, our_scores)
+        their_ids = _best_first(query.candidates, their_scores)
+        found.append(Results(our_ids, their_ids, divergence(our_scores, their_scores)))
     return found
+
+
+def _best_first(candidates: Sequence[str], scores: np.ndarray) -> list[str]:
+    return [candidates[place] for place in (-scores).argsort(kind="stable")]
+
+
+def _mean_of_column(column: int) -> Metric:
+    return lambda rows: rows[:, column].mean()
 
 
 def score(found: list[Results], examples: Examples) -> Scored:
@@ -109,25 +143,38 @@ def score(found: list[Results], examples: Examples) -> Scored:
         judged = query.judged
         return [ndcg(ranked, judged), recall(ranked[:TOP], judged), recall(ranked, judged), ndcg(mixed, judged)]
 
-    def score_query(query: Query, x: Results) -> RowScore:
-        before, after = (texts[ranked[0]][:150] for ranked in (x.theirs, x.ours))
+    def score_query(query: Query, results: Results) -> RowScore:
+        before = texts[results.theirs[0]][:150]
+        after = texts[results.ours[0]][:150]
         change = Change(text=query.text, label=None, original=before, answer=after) if before != after else None
-        both = figures(query, x.ours, x.mixed), figures(query, x.theirs, x.theirs)
-        return RowScore(*both, overlap(x.ours, x.theirs), 1, x.divergence, change)
+        return RowScore(
+            ours=figures(query, results.ours, results.mixed),
+            theirs=figures(query, results.theirs, results.theirs),
+            same=overlap(results.ours, results.theirs),
+            out_of=1,
+            divergence=results.divergence,
+            change=change,
+        )
 
-    names = [NDCG, f"recall@{TOP}", f"recall@{DEPTH}", f"{NDCG} {OLD_INDEX}"][: 4 if has_index else 2]
-    means: Any = {name: lambda rows, at=at: rows[:, at].mean() for at, name in enumerate(names) if examples.labelled}
-    quality, changes, *_ = summarise(map(score_query, examples.queries, found), means, OVERLAP)
+    names = [NDCG, f"recall@{TOP}"]  # in the order of `figures`
+    if has_index:
+        names += [f"recall@{DEPTH}", f"{NDCG} {OLD_INDEX}"]
+    metrics = {name: _mean_of_column(column) for column, name in enumerate(names)} if examples.labelled else {}
+    scored = summarise(map(score_query, examples.queries, found), metrics, OVERLAP)
+    quality = scored.quality
     if has_index and not examples.labelled:
-        kept = 100 * float(np.mean([overlap(x.mixed, x.theirs) for x in found]))
+        kept = 100 * float(np.mean([overlap(results.mixed, results.theirs) for results in found]))
         quality = quality.model_copy(update={"others": {f"{OVERLAP} {OLD_INDEX}": (kept, 100)}})
-    answers = [x.ours for x in found], [x.theirs for x in found], [query.judged for query in examples.queries]
-    return Scored(quality, changes, [_index_advice(quality)] if has_index else [], answers)
+    findings = [_index_advice(quality)] if has_index else []
+    our_answers = [results.ours for results in found]
+    their_answers = [results.theirs for results in found]
+    judgements = [query.judged for query in examples.queries]
+    return Scored(quality, scored.changes, findings, (our_answers, their_answers, judgements))
 
 
 def _index_advice(quality: Quality) -> Finding:
     """Say whether the documents must be embedded again, before this model answers the queries."""
-    (mixed, before) = quality.others[f"{quality.metric} {OLD_INDEX}"]
+    mixed, before = quality.others[f"{quality.metric} {OLD_INDEX}"]
     noise = 1 if quality.metric == NDCG else 10
     if before - mixed <= noise:
         verdict = "You can keep the index that the original built."

@@ -73,7 +73,10 @@ class Scorer(ABC):
         """Make each of the run's outputs as long as the original's, which read the whole text."""
         for ours, theirs in outputs:
             was_cut = ours.ndim > 1 and len(ours) < len(theirs)
-            yield np.concatenate([ours, self.unread(theirs[len(ours) :], files)]) if was_cut else ours, theirs
+            if was_cut:
+                missing = self.unread(theirs[len(ours) :], files)
+                ours = np.concatenate([ours, missing])
+            yield ours, theirs
 
     @abstractmethod
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
@@ -87,7 +90,8 @@ class Scorer(ABC):
         """Return what pruning should disturb least: by default each vector along a random direction, so all count."""
         import torch
 
-        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(output.numel())) * 2 - 1
+        generator = torch.Generator().manual_seed(output.numel())
+        signs = torch.randint(2, output.shape, generator=generator) * 2 - 1
         by_token = output.ndim == 3 and output.shape[:-1] == mask.shape
         return output * signs * mask[..., None] if by_token else output * signs
 

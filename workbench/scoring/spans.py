@@ -4,7 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,23 @@ from workbench.scoring.summary import RowScore, hellinger, share, softmax, summa
 LONGEST_ANSWER = 30
 CANDIDATES = 20
 
+# A trimmed output has a row for each token: its logits as a start and as an end, and its span of characters.
+_LOGITS = slice(0, 2)
+_SPAN = slice(2, 4)
+
+
+class _Figures(NamedTuple):
+    """One example's figures for the metrics. `share` reads the first two."""
+
+    f1: float
+    questions: float
+    exact: float
+
 
 def words(answer: str) -> list[str]:
     """Return an answer's words as SQuAD compares them: without case, punctuation and articles."""
-    return re.sub(r"\b(a|an|the)\b", " ", answer.lower().translate(str.maketrans("", "", string.punctuation))).split()
+    unpunctuated = answer.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", unpunctuated).split()
 
 
 def overlap(answer: str, right: str) -> float:
@@ -30,18 +43,40 @@ def overlap(answer: str, right: str) -> float:
     return 2 * (ours & theirs).total() / (ours + theirs).total() if ours or theirs else 1.0
 
 
+def _figures(answer: str, right_answers: list[str]) -> _Figures:
+    f1 = max(overlap(answer, right) for right in right_answers)
+    exact = any(words(answer) == words(right) for right in right_answers)
+    return _Figures(f1=f1, questions=1, exact=exact)
+
+
+def _exact_match(rows: np.ndarray) -> float:
+    _, questions, exact = rows.T
+    return share(np.column_stack([exact, questions]))
+
+
+def _likeliest_tokens(shares: np.ndarray) -> np.ndarray:
+    """Return the positions with the largest shares, apart from the first, which means no answer."""
+    return np.argsort(-shares[1:])[:CANDIDATES] + 1
+
+
 def spans(tokens: np.ndarray, context: str, may_abstain: bool = False) -> dict[str, float]:
     """Return answers with their probabilities, best first. A row of `tokens` is two logits and a character span."""
-    starts, ends = softmax(tokens[:, :2].T)
-    likeliest = [np.argsort(-shares[1:])[:CANDIDATES] + 1 for shares in (starts, ends)]
-    found = {"": starts[0] * ends[0]} if may_abstain or len(tokens) == 1 else {}
-    for first in likeliest[0]:
-        for last in likeliest[1][(likeliest[1] >= first) & (likeliest[1] < first + LONGEST_ANSWER)]:
-            if tokens[last, 3] < tokens[first, 3]:  # it would run from the end of one window into the next
+    start_shares, end_shares = softmax(tokens[:, _LOGITS].T)
+    span_starts, span_ends = tokens[:, _SPAN].T
+    found = {}
+    if may_abstain or len(tokens) == 1:
+        found[""] = start_shares[0] * end_shares[0]
+    last_tokens = _likeliest_tokens(end_shares)
+    for first in _likeliest_tokens(start_shares):
+        in_reach = (last_tokens >= first) & (last_tokens < first + LONGEST_ANSWER)
+        for last in last_tokens[in_reach]:
+            if span_ends[last] < span_ends[first]:  # it would run from the end of one window into the next
                 continue
-            answer = context[int(tokens[first, 2]) : int(tokens[last, 3])].strip()
-            found[answer] = max(found.get(answer, 0), starts[first] * ends[last])
-    return dict(sorted(found.items(), key=lambda item: -item[1])) or {"": 0.0}
+            answer = context[int(span_starts[first]) : int(span_ends[last])].strip()
+            found[answer] = max(found.get(answer, 0), start_shares[first] * end_shares[last])
+    if not found:
+        return {"": 0.0}
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
 def joined(windows: list[np.ndarray]) -> np.ndarray:
@@ -49,8 +84,10 @@ def joined(windows: list[np.ndarray]) -> np.ndarray:
 
     Most windows hold no answer, and rightly say so. So the first token is that of the window least sure of it.
     """
-    no_answer = min((window[0] for window in windows), key=lambda token: token[0] + token[1])
-    return np.vstack([[*no_answer[:2], *OUTSIDE], *(window[1:] for window in windows)], dtype=np.float32)
+    no_answer_logits = min((window[0, _LOGITS] for window in windows), key=np.sum)
+    first_token = [*no_answer_logits, *OUTSIDE]
+    context_tokens = [window[1:] for window in windows]
+    return np.vstack([first_token, *context_tokens], dtype=np.float32)
 
 
 def by_context(outputs: OutputPairs) -> OutputPairs:
@@ -60,7 +97,7 @@ def by_context(outputs: OutputPairs) -> OutputPairs:
     for ours, theirs in outputs:
         our_windows.append(ours)
         their_windows.append(theirs)
-        if tuple(theirs[0, 2:]) != CONTINUED:
+        if tuple(theirs[0, _SPAN]) != CONTINUED:
             yield joined(our_windows), joined(their_windows)
             our_windows = []
             their_windows = []
@@ -71,14 +108,23 @@ class Spans(Scorer):
     long_labels = True
 
     def read_labels(self, cells: list[str], texts: list[str], names: list[str], mapping: Mapping[str, str]) -> Any:
-        return [[cell] if (listed := items(cell)) is None else listed for cell in cells]
+        answers = []
+        for cell in cells:
+            listed = items(cell)
+            answers.append([cell] if listed is None else listed)
+        return answers
 
     def trim(self, output: np.ndarray, length: int, key: Any) -> np.ndarray:
         """Return the logits and character spans of the first token, which means no answer, and the context's tokens."""
-        return np.hstack([output[:length], key], dtype=np.float32)[(key[:, 0] >= 0) | (np.arange(length) == 0)]
+        tokens = np.hstack([output[:length], key], dtype=np.float32)
+        in_context = key[:, 0] >= 0
+        is_first = np.arange(length) == 0
+        return tokens[in_context | is_first]
 
     def unread(self, theirs: np.ndarray, files: ModelFiles) -> np.ndarray:
-        return np.hstack([np.full_like(theirs[:, :2], -1e4), theirs[:, 2:]])
+        tokens = theirs.copy()
+        tokens[:, _LOGITS] = -1e4
+        return tokens
 
     def completed(self, outputs: OutputPairs, files: ModelFiles) -> OutputPairs:
         return by_context(super().completed(outputs, files))
@@ -88,29 +134,41 @@ class Spans(Scorer):
 
         def score_row(index: int, ours: np.ndarray, theirs: np.ndarray) -> RowScore:
             context = (examples.pairs or examples.texts)[index]
-            right = examples.labels and examples.labels[index]
-            answer, original = (next(iter(spans(tokens, context, may_abstain))) for tokens in (ours, theirs))
-            gold = right or [""]
-            f1 = [max(overlap(x, y) for y in gold) for x in (answer, original)]
-            exact = [any(words(x) == words(y) for y in gold) for x in (answer, original)]
+            right_answers = examples.labels[index] if examples.labels else []
+            answer = next(iter(spans(ours, context, may_abstain)))
+            original = next(iter(spans(theirs, context, may_abstain)))
             same = words(answer) == words(original)
-            label = right[0] if right else None
-            change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
-            divergence = hellinger(ours[:, :2].T, theirs[:, :2].T)
-            return RowScore((f1[0], 1, exact[0]), (f1[1], 1, exact[1]), same, 1, divergence, None if same else change)
+            change = None
+            if not same:
+                label = right_answers[0] if right_answers else None
+                change = Change(text=examples.texts[index][:1000], label=label, original=original, answer=answer)
+            return RowScore(
+                ours=_figures(answer, right_answers or [""]),
+                theirs=_figures(original, right_answers or [""]),
+                same=same,
+                out_of=1,
+                divergence=hellinger(ours[:, _LOGITS].T, theirs[:, _LOGITS].T),
+                change=change,
+            )
 
-        metrics: Any = {"F1": share, "exact match": lambda rows: share(rows[:, [2, 1]])}
+        metrics: Any = {"F1": share, "exact match": _exact_match}
         marks = (score_row(index, *pair) for index, pair in enumerate(outputs))
         return summarise(marks, metrics if examples.labels else {})
 
     def describe(self, rows: list[np.ndarray], original: list[np.ndarray], asked: Examples, files: ModelFiles) -> Any:
-        return {answer: float(chance) for answer, chance in spans(rows[0], (asked.pairs or [""])[0]).items()}
+        context = asked.pairs[0] if asked.pairs else ""
+        return {answer: float(chance) for answer, chance in spans(rows[0], context).items()}
 
     def pruning_signal(self, output: Tensor, mask: Tensor) -> Tensor:
         """Return the margins of the best start and the best end over the next best."""
-        best, second = output.masked_fill(mask[..., None] == 0, -1e9).topk(2, dim=1).values.unbind(1)
+        logits = output.masked_fill(mask[..., None] == 0, -1e9)
+        best, second = logits.topk(2, dim=1).values.unbind(1)
         return super().pruning_signal(best - second, mask)
 
     def distance(self, ours: Tensor, theirs: Tensor, mask: Tensor) -> Tensor:
         """Compare where each model would start and end its answer, softened so that the runners-up count too."""
-        return kl_divergence(*(x.mT.masked_fill(~mask[:, None], -1e4) / 2 for x in (ours, theirs))).mean()
+
+        def softened(logits: Tensor) -> Tensor:
+            return logits.mT.masked_fill(~mask[:, None], -1e4) / 2  # (batch, start or end, length)
+
+        return kl_divergence(softened(ours), softened(theirs)).mean()

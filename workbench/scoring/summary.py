@@ -11,6 +11,7 @@ from workbench.scoring.scorer import MAX_CHANGES, Scored
 
 TEMPERATURE = 2.0
 Z = 1.96
+"""The standard deviations on each side that make a 95% interval."""
 RESAMPLES = 400
 Metric = Callable[[np.ndarray], float]
 """A function from a row of figures for each example to a score from 0 to 100, or a perplexity."""
@@ -47,33 +48,46 @@ def share(rows: np.ndarray) -> float:
 def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled: str = "agreement") -> Scored:
     """Combine the rows' scores into a quality. The first metric is the main one; with none, agreement is used."""
     kept = []
-    changes = list[Change]()
+    changes: list[Change] = []
     changed = 0
     for mark in marks:
-        kept.append(mark[:5])
-        changed += mark.change is not None
-        changes += [mark.change] if mark.change and len(changes) < MAX_CHANGES else []
-    ours, theirs, same, out_of, divergence = (np.array(column, float) for column in zip(*kept, strict=True))
+        kept.append((mark.ours, mark.theirs, mark.same, mark.out_of, mark.divergence))
+        if mark.change is not None:
+            changed += 1
+            if len(changes) < MAX_CHANGES:
+                changes.append(mark.change)
+    columns = (np.array(column, float) for column in zip(*kept, strict=True))
+    ours, theirs, same, out_of, divergences = columns
+
     drop, low, high = np.clip(ratio_interval(out_of - same, out_of), 0, 100)
+    agreement = 100 - drop
     figures = {name: (metric(ours), metric(theirs)) for name, metric in metrics.items()}
-    name = unlabelled
+    main_metric = next(iter(metrics), unlabelled)
     value = None
     baseline = None
-    agreement = 100 - drop
     if metrics:
-        name = next(iter(metrics))
 
         def lost(rows: np.ndarray) -> float:
-            after = metrics[name](ours[rows])
-            before = metrics[name](theirs[rows])
-            return 100 * (after / before - 1) if name == "perplexity" else before - after
+            after = metrics[main_metric](ours[rows])
+            before = metrics[main_metric](theirs[rows])
+            return 100 * (after / before - 1) if main_metric == "perplexity" else before - after
 
-        value, baseline = figures.pop(name)
+        value, baseline = figures.pop(main_metric)
         drop = lost(np.arange(len(kept)))
-        (low, high) = bootstrap_interval(lost, len(kept))
-    measured = {"value": value, "baseline": baseline, "agreement": agreement, "drop": drop, "interval": (low, high)}
-    counts = {"rows": len(kept), "changed": changed, "divergence": divergence.mean()}
-    return Scored(Quality.model_validate({"metric": name, "others": figures} | measured | counts), changes)
+        low, high = bootstrap_interval(lost, len(kept))
+    quality = Quality(
+        metric=main_metric,
+        value=value,
+        baseline=baseline,
+        agreement=agreement,
+        drop=drop,
+        interval=(low, high),
+        rows=len(kept),
+        changed=changed,
+        divergence=divergences.mean(),
+        others=figures,
+    )
+    return Scored(quality, changes)
 
 
 def paired_interval(lost: int, gained: int, rows: int) -> tuple[float, float]:
@@ -102,5 +116,6 @@ def ratio_interval(parts: np.ndarray, wholes: np.ndarray) -> tuple[float, float,
 def bootstrap_interval(statistic: Callable[[np.ndarray], float], rows: int) -> tuple[float, float]:
     """Return the 95% bootstrap interval of a statistic, which is called with the row indices of seeded resamples."""
     rng = np.random.default_rng(0)
-    low, high = np.percentile([statistic(rng.integers(rows, size=rows)) for _ in range(RESAMPLES)], [2.5, 97.5])
+    resampled = [statistic(rng.integers(rows, size=rows)) for _ in range(RESAMPLES)]
+    low, high = np.percentile(resampled, [2.5, 97.5])
     return float(low), float(high)
