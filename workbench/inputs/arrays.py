@@ -14,9 +14,10 @@ from workbench.inputs.probing import probe_lengths, turning_points
 from workbench.inputs.tokens import second_half
 
 FILE = "arrays.npz"
+# What is saved beside the arrays goes under names that no input can have.
 ABOUT = "*"
 PROBES = "**"
-"""No input can have these names."""
+
 USUAL_LENGTH = 520
 """How far a model is probed that states no limit: a little past the commonest one."""
 
@@ -40,7 +41,8 @@ class Arrays(Inputs):
     def explored(cls, given: Batch, run: Callable[[Batch], np.ndarray], config: Config) -> "Arrays":
         """Return the inputs, after testing whether the model takes another batch size and another length."""
         rows, length = shape_of(given)
-        arrays = cls(given, len(np.atleast_1d(run(given))), True, True)
+        count = len(np.atleast_1d(run(given)))
+        arrays = cls(given, count, free_batch=True, free_length=True)
 
         def takes(*shape: int) -> bool:
             try:
@@ -54,21 +56,24 @@ class Arrays(Inputs):
         if not arrays.free_length:
             return arrays
         stated = max(config.get("max_position_embeddings") or config.get("n_positions") or 0, 0)
-        limit = min(stated or max(USUAL_LENGTH, *(size + 1 for size in turning_points(config)), 0), cls.max_length)
+        past_turning_points = [size + 1 for size in turning_points(config)]
+        limit = min(stated or max([USUAL_LENGTH, *past_turning_points]), cls.max_length)
         lengths = probe_lengths(config, limit, config.get("outputs_per_position", 1))
-        spare = (stated - 2,) * (stated in lengths)  # RoBERTa's first two positions are never used
-        return replace(arrays, probe_lengths=(*spare, *lengths), accepted_length=stated or None)
+        if stated in lengths:
+            lengths = (stated - 2, *lengths)  # RoBERTa's first two positions are never used
+        return replace(arrays, probe_lengths=lengths, accepted_length=stated or None)
 
     @classmethod
     def load(cls, folder: Path) -> "Arrays":
         with np.load(folder / FILE) as file:
-            count, batch, length, *buckets = file[ABOUT].tolist()
+            count, free_batch, free_length, *buckets = file[ABOUT].tolist()
             accepted, *probes = file[PROBES].tolist()
             given = {name: file[name] for name in file if name not in (ABOUT, PROBES)}
-            return cls(given, count, batch, length, tuple(buckets), tuple(probes), accepted or None)
+            return cls(given, count, free_batch, free_length, tuple(buckets), tuple(probes), accepted or None)
 
     def save(self, folder: Path) -> None:
-        arrays: dict[str, Any] = self.given | {ABOUT: [self.count, self.free_batch, self.free_length, *self.buckets]}
+        arrays: dict[str, Any] = dict(self.given)
+        arrays[ABOUT] = [self.count, self.free_batch, self.free_length, *self.buckets]
         arrays[PROBES] = [self.accepted_length or 0, *self.probe_lengths]
         np.savez(folder / FILE, **arrays)
 
@@ -83,34 +88,39 @@ class Arrays(Inputs):
         return shape_of(self.given)[0], length or self.lengths[0]
 
     def pinned(self, fixed: FixedShape, /) -> "Arrays":
-        (batch_size, length, buckets) = fixed
-        shape = shape_of(self.given)
+        batch_size, length, buckets = fixed
+        given_rows, given_length = shape_of(self.given)
         if buckets and not self.free_length:
-            return self.pinned(FixedShape(batch_size, next((n for n in buckets if n != shape[1]), None)))
+            other_length = next((bucket for bucket in buckets if bucket != given_length), None)
+            return self.pinned(FixedShape(batch_size, other_length))
         if buckets:
             padded = replace(self.pinned(FixedShape(batch_size)), buckets=buckets, accepted_length=None)
-            return replace(padded, given=padded._resized(shape_of(padded.given)[0], padded._nearest_length(shape[1])))
-        for wanted, size, free in zip((batch_size, length), shape, (self.free_batch, self.free_length), strict=True):
+            rows, _ = shape_of(padded.given)
+            return replace(padded, given=padded._resized(rows, padded._nearest_length(given_length)))
+        for wanted, size, free in ((batch_size, given_rows, self.free_batch), (length, given_length, self.free_length)):
             if wanted not in (None, size) and not free:
                 raise WorkbenchError(f"The model takes only its example's size of {size} there, and not {wanted}.")
-        count = batch_size if batch_size and self.count == shape[0] else self.count
-        given = self._resized(batch_size or shape[0], length or shape[1])
+        count = batch_size if batch_size and self.count == given_rows else self.count
+        given = self._resized(batch_size or given_rows, length or given_length)
         arrays = Arrays(given, count, self.free_batch and not batch_size, self.free_length and not length)
-        return (
-            arrays
-            if length
-            else replace(arrays, probe_lengths=self.probe_lengths, accepted_length=self.accepted_length)
-        )
+        if length:
+            return arrays
+        return replace(arrays, probe_lengths=self.probe_lengths, accepted_length=self.accepted_length)
 
     @property
     def axes(self) -> Axes:
         free = {"batch": self.free_batch, "length": self.free_length}
-        return {name: {axis: kind for axis, kind in self._axes(name).items() if free[kind]} for name in self.given}
+        axes = {}
+        for name in self.given:
+            axes[name] = {axis: kind for axis, kind in self._axes(name).items() if free[kind]}
+        return axes
 
     def example(self) -> Batch:
         """Return the batch to export with. Free axes are at least 2 long, as exporters treat 1 as a constant."""
         rows, length = shape_of(self.given)
-        return self._resized(max(rows, 1 + self.free_batch), self._nearest_length(max(length, 1 + self.free_length)))
+        rows = max(rows, 2 if self.free_batch else 1)
+        length = max(length, 2 if self.free_length else 1)
+        return self._resized(rows, self._nearest_length(length))
 
     @property
     def lengths(self) -> list[int]:
@@ -135,7 +145,8 @@ class Arrays(Inputs):
         length = self._nearest_length(max(lengths)) if self.free_length else length
         batch = self._resized(rows, length)
         rng = np.random.default_rng(list(lengths))
-        real = np.arange(length) < np.resize([*lengths[: rows - 1], length], rows)[:, None]
+        row_lengths = np.resize([*lengths[: rows - 1], length], rows)
+        real = np.arange(length) < row_lengths[:, None]  # False at the padding
         for name, array in batch.items():
             if name == "attention_mask" and array.shape == real.shape:
                 batch[name] = real.astype(array.dtype)
@@ -159,7 +170,7 @@ class Arrays(Inputs):
     def _axes(self, name: str) -> dict[int, str]:
         """Return an input's batch and length axes: those that are as long as the first input's."""
         array = self.given[name]
-        (rows, length) = shape_of(self.given)
+        rows, length = shape_of(self.given)
         last = array.ndim if "mask" in name else min(2, array.ndim)
         axes = {axis: "length" for axis in range(1, last) if array.shape[axis] == length}
         return ({0: "batch"} if array.shape[:1] == (rows,) else {}) | axes
@@ -168,5 +179,6 @@ class Arrays(Inputs):
         batch = dict(self.given)
         for name in batch:
             for axis, kind in self._axes(name).items():
-                batch[name] = batch[name].take(range(rows if kind == "batch" else length), axis, mode="wrap")
+                size = rows if kind == "batch" else length
+                batch[name] = batch[name].take(range(size), axis, mode="wrap")
         return batch

@@ -54,7 +54,7 @@ class Inputs(ABC):
     """False where only trying tells which shapes the model takes."""
     batch_size: int | None = None
     length: int | None = None
-    """The batch size and length are set for an export of fixed shape. Every batch is then padded to them."""
+    """Like `batch_size`, it is set for an export of fixed shape. Every batch is then padded to them."""
     buckets: tuple[int, ...] = ()
     """The lengths that an export pads to by itself."""
 
@@ -108,7 +108,11 @@ class Inputs(ABC):
             *(self.shaped([length]) for length in (*self.buckets, *self.probe_lengths)),
             *self.odd_batches(),
         ]
-        return list({tuple(x.tobytes() for x in batch.values()): batch for batch in batches}.values())
+        by_content = {}  # two shapes may give the same batch, where the model does not take them
+        for batch in batches:
+            content = tuple(array.tobytes() for array in batch.values())
+            by_content[content] = batch
+        return list(by_content.values())
 
     def odd_batches(self) -> list[Batch]:
         """Return further batches to verify on, whose contents are unlike the examples'."""
@@ -195,7 +199,9 @@ class Inputs(ABC):
 
 def shape_of(batch: Batch) -> tuple[int, int]:
     """Return the batch size and the length, going by the first input."""
-    rows, length, *_ = (*next(iter(batch.values())).shape, 1, 1)
+    shape = next(iter(batch.values())).shape
+    rows = shape[0] if len(shape) > 0 else 1
+    length = shape[1] if len(shape) > 1 else 1
     return rows, length
 
 

@@ -41,9 +41,12 @@ def with_candidates(examples: Examples) -> Examples:
     index = bm25s.BM25()
     index.index(words(examples.texts), show_progress=False)
     queries = []
-    for query, asked in zip(examples.queries, words([x.text for x in examples.queries]), strict=True):
-        best = (ids[row] for row in (-index.get_scores(asked)).argsort(kind="stable")[: CANDIDATES + 1])
-        queries.append(query.model_copy(update={"candidates": [x for x in best if x != query.source][:CANDIDATES]}))
+    query_words = words([query.text for query in examples.queries])
+    for query, asked in zip(examples.queries, query_words, strict=True):
+        scores = index.get_scores(asked)
+        best_rows = (-scores).argsort(kind="stable")[: CANDIDATES + 1]  # one may be the query's own source
+        candidates = [ids[row] for row in best_rows if ids[row] != query.source]
+        queries.append(query.model_copy(update={"candidates": candidates[:CANDIDATES]}))
     return examples.model_copy(update={"queries": queries})
 
 
@@ -64,8 +67,8 @@ def sampled(examples: Examples, queries: Sequence[Query], limit: int) -> Example
         return examples.model_copy(update={"queries": list(queries)})
     rng = random.Random(0)
     ids = examples.ids or []
-    needed = set[str]()
-    kept = list[Query]()
+    needed: set[str] = set()
+    kept: list[Query] = []
     for query in rng.sample(queries, len(queries)):
         needs = {*query.judged, *query.candidates}
         if not kept or len(needed) + len(needs - needed) <= limit / 2:

@@ -29,12 +29,19 @@ class TextsApart(Text):
         found = super().for_calibration(examples)
         if examples.ids is None:
             return found
-        both = (dict.fromkeys((text, collection.opening(text))) for text in found.texts)
-        return Examples(texts=[text for pair in both for text in pair])
+        texts = []
+        for text in found.texts:
+            texts.append(text)
+            opening = collection.opening(text)
+            if opening != text:
+                texts.append(opening)
+        return Examples(texts=texts)
 
     def as_read(self, examples: Examples, config: Config) -> list[Passages]:
         """Return a row for each query and then for each text. The two texts of a pair are two rows."""
-        texts = [text for pair in zip(*filter(None, (examples.texts, examples.pairs)), strict=True) for text in pair]
+        texts = list(examples.texts)
+        if examples.pairs:
+            texts = [text for pair in zip(examples.texts, examples.pairs, strict=True) for text in pair]
         if not examples.queries:
             return super().as_read(Examples(texts=texts), config)
         queries = [query.text for query in examples.queries]
@@ -86,7 +93,8 @@ def _in_role(role: str, texts: list[str], config: Config) -> Passages:
     """Return the texts as `encode_query` or `encode_document` reads them."""
     step = encoder_step(config)
     prompts = step.get("stated", {}).get("prompts") or {}
-    prompt = next((prompts[name] for name in PROMPT_NAMES[role] if name in prompts), step.get("prompt")) or ""
+    stated = [prompts[name] for name in PROMPT_NAMES[role] if name in prompts]
+    prompt = (stated[0] if stated else step.get("prompt")) or ""
     if prompt and not all(each.get("include_prompt", True) for each in config[POOLING]):
         raise WorkbenchError(f"The pooling leaves out the {role} prompt, which is not applied here. {AS_MODULE}")
     return Passages(Examples(texts=texts), prompt, step.get(f"{role}_length"))

@@ -38,7 +38,10 @@ def items(cell: str) -> list[str] | None:
 def _key(label: str) -> str:
     """Return a label in normal form, so that 1, 1.0 and 1E+00 are the same label."""
     label = unicodedata.normalize("NFC", label).strip().casefold()
-    return f"{round(float(label.replace(',', '.')), 6) + 0.0:.15g}" if NUMBER.fullmatch(label) else label
+    if not NUMBER.fullmatch(label):
+        return label
+    number = round(float(label.replace(",", ".")), 6) + 0.0  # adding zero turns -0.0 into 0.0
+    return f"{number:.15g}"
 
 
 def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, int | None]:
@@ -47,7 +50,9 @@ def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, st
     by_id = {str(i): i for i in range(len(names))}
     given = {_key(value): target and _key(target) for value, target in mapping.items()}
     keys = {value: _key(value) for value in dict.fromkeys(values)}
-    numbers = {x for x in (*keys.values(), *given) if NUMBER.fullmatch(x) and (x != "-1" or given.get(x, x))}
+    numbers = {key for key in (*keys.values(), *given) if NUMBER.fullmatch(key)}
+    if "-1" in given and not given["-1"]:  # it marks rows that are left out, and is no part of a scale
+        numbers.discard("-1")
     counted = {key.split()[0]: index for key, index in by_name.items() if re.match(r"\d+\b", key)}  # as in "4 stars"
     padded = any(re.fullmatch(r"0\d+", value) for value in keys)
     if numbers <= counted.keys() and len(counted) == len(names):
@@ -58,8 +63,16 @@ def lookup(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, st
         known = by_name | by_id
     else:  # on a scale such as 1 to 5 or -1 to 1, the label 1 is no id
         known = {key: index for key, index in by_name.items() if key not in numbers}
-    targets = by_id | by_name if {x for x in given.values() if x and x.isdigit()} <= by_name.keys() else by_name | by_id
-    return {value: targets.get(given[key] or "") if key in given else known.get(key) for value, key in keys.items()}
+
+    numeric_targets = {target for target in given.values() if target and target.isdigit()}
+    targets = by_id | by_name if numeric_targets <= by_name.keys() else by_name | by_id
+    found = {}
+    for value, key in keys.items():
+        if key in given:
+            found[value] = targets.get(given[key] or "")
+        else:
+            found[value] = known.get(key)
+    return found
 
 
 def with_hidden(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> dict[str, Any]:
@@ -92,11 +105,16 @@ def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str
     order = sorted(distinct, key=lambda key: (float(key) if NUMBER.fullmatch(key) else 0, key))
     if len(order) > MAX_OFFERED:
         return {}
-    offered = {key: None if (index := found[distinct[key]]) is None else names[index] for key in order}
+    offered: dict[str, str | None] = {}
+    for key in order:
+        index = found[distinct[key]]
+        offered[key] = None if index is None else names[index]
     chosen = set(map(_key, mapping))
     if any(name is None and key not in chosen for key, name in offered.items()):
-        suggested = zip(order, _suggestions(order, names, found), strict=True)
-        offered |= {key: name for key, name in suggested if key not in chosen and not (chosen and offered[key])}
+        for key, suggestion in zip(order, _suggestions(order, names, found), strict=True):
+            is_settled = key in chosen or (chosen and offered[key])
+            if not is_settled:
+                offered[key] = suggestion
     open_keys = [key for key, name in offered.items() if name is None and key not in chosen]
     unused = [name for name in names if name not in offered.values()]
     if len(order) == len(names) and len(open_keys) == len(unused) == 1:  # one label is left, and so is one class
@@ -104,16 +122,36 @@ def offer(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str
     return {distinct[key]: name for key, name in offered.items()}
 
 
+def _mood(key: str) -> int | None:
+    return next((mood for mood, words in MOODS.items() if key in words), None)
+
+
 def _suggestions(keys: list[str], names: Sequence[str], found: Mapping[str, int | None]) -> list[str | None]:
     """Return a name for each of the file's sorted labels, where their meaning or their order gives a reason for one."""
-    by_mood = {mood: name for name in names for mood, words in MOODS.items() if _key(name) in words}
+    by_mood = {}
+    for name in names:
+        mood = _mood(_key(name))
+        if mood is not None:
+            by_mood[mood] = name
     if all(map(NUMBER.fullmatch, keys)) and len(keys) > 1 and {-1, 1} <= by_mood.keys():  # ratings, low to high
         middle = (float(keys[0]) + float(keys[-1])) / 2
-        return [by_mood.get((float(key) > middle) - (float(key) < middle)) for key in keys]
+        return [by_mood.get(_side_of(middle, float(key))) for key in keys]
     if len(keys) == len(names) and all(re.fullmatch(r"label_\d+", _key(name)) for name in names):
         return list(names)  # most training code numbers the labels in sorted order
     exact = {_key(value): names[index] for value, index in found.items() if index is not None and not value.isdigit()}
-    return [exact.get(key) or next((by_mood.get(x) for x in MOODS if key in MOODS[x]), None) for key in keys]
+    suggestions = []
+    for key in keys:
+        mood = _mood(key)
+        same_mood = None if mood is None else by_mood.get(mood)
+        suggestions.append(exact.get(key) or same_mood)
+    return suggestions
+
+
+def _side_of(middle: float, rating: float) -> int:
+    """Return the mood of a rating: 1 above the middle of its scale, -1 below it, and otherwise 0."""
+    if rating > middle:
+        return 1
+    return -1 if rating < middle else 0
 
 
 def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str | None]) -> list[int]:
@@ -123,7 +161,11 @@ def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str |
         unknown.sort(key=lambda value: _key(value) in map(str, range(len(names))))  # name one that is no id
         offered = offer([*values, *mapping], names, mapping)
         # The middle of a scale is rightly left out, but a word that is merely unknown is not.
-        guess = {x: name for x, name in offered.items() if name or NUMBER.fullmatch(x) or is_left_out(x, mapping)}
+        guess = {
+            value: name
+            for value, name in offered.items()
+            if name or NUMBER.fullmatch(value) or is_left_out(value, mapping)
+        }
         choices = ", ".join(f"{index} or {name}" for index, name in enumerate(names[:12]))
         fix = f"Use {choices}, or map your labels to those under Data, with labels= or with --labels."
         fix += " A label that is mapped to None has its rows left out."
@@ -135,7 +177,8 @@ def ids(values: Sequence[str], names: Sequence[str], mapping: Mapping[str, str |
 
 def scores(cells: Sequence[str]) -> list[float]:
     commas = [index for index, cell in enumerate(cells) if "," in cell]
-    if len(commas) < len(cells) and commas and all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cells[i]) for i in commas):
+    like_thousands = all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", cells[index]) for index in commas)
+    if 0 < len(commas) < len(cells) and like_thousands:
         raise BadLabel(commas[0], f"the score {cells[commas[0]]}, whose comma may mark thousands. Write it without.")
     for index, cell in enumerate(cells):
         if not NUMBER.fullmatch(cell) or abs(float(cell.replace(",", "."))) > 1e30:

@@ -32,14 +32,17 @@ class MaskedText(TextToPredict):
         special = set(tokenizer.all_special_ids)
         encoded[KEY] = []
         for text, ids in zip(texts, encoded["input_ids"], strict=True):
-            places = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
-            words = [place for place, token in enumerate(ids) if token not in special]
-            rng = np.random.default_rng(crc32(text.encode()))
+            masks = [place for place, token in enumerate(ids) if token == tokenizer.mask_token_id]
             key = np.full(len(ids), -1)
-            key[places] = -2  # asked, with no right answer known
-            for place in () if places else rng.permutation(words)[: max(1, round(MASKED * len(words)))]:
-                key[place] = ids[place]
-                ids[place] = tokenizer.mask_token_id
+            if masks:
+                key[masks] = -2  # asked, with no right answer known
+            else:
+                words = [place for place, token in enumerate(ids) if token not in special]
+                count = max(1, round(MASKED * len(words)))
+                rng = np.random.default_rng(crc32(text.encode()))
+                for place in rng.permutation(words)[:count]:
+                    key[place] = ids[place]
+                    ids[place] = tokenizer.mask_token_id
             encoded[KEY].append(key)
         return encoded
 

@@ -8,17 +8,21 @@ from workbench.checkpoints.config import Config
 
 TURNING_POINT = re.compile(r"window|block_size|chunk|local_attention|bucket|max_distance|max_relative|original_max_pos")
 ALWAYS = 260
+
+# The most that one probe may take: about two seconds, and a few hundred MB each for attention and for the output.
 MAX_OPERATIONS = 1.5e11
 MAX_SCORES = 68e6
 MAX_OUTPUTS = 27e6
-"""The most that one probe may take: about two seconds, and a few hundred MB each for attention and for the output."""
 
 
 def turning_points(config: Any) -> Iterator[int]:
     """Yield every window, block and chunk size in a config, however deep it lies."""
-    for name, value in config.items() if isinstance(config, dict) else ():
+    if not isinstance(config, dict):
+        return
+    for name, value in config.items():
         yield from turning_points(value)
-        for size in value if isinstance(value, list | tuple) else [value]:
+        sizes = value if isinstance(value, list | tuple) else [value]
+        for size in sizes:
             if TURNING_POINT.search(str(name)) and type(size) is int and size > 1:
                 yield size
 
@@ -40,7 +44,7 @@ def probe_lengths(config: Config, limit: int, outputs_per_position: int = 1) -> 
 
     around = {size + step for size in turning_points(config) for step in (-1, 0, 1)}
     longest = next(length for length in range(limit, 0, -1) if affordable(length))
-    whole_blocks = longest - longest % max(size(1, "block_size"), 1) or longest  # BigBird pads up to a whole block
-    return tuple(
-        sorted({longest, whole_blocks} | {length for length in around if 2 < length <= limit and affordable(length, 3)})
-    )
+    block_size = max(size(1, "block_size"), 1)
+    whole_blocks = (longest - longest % block_size) or longest  # BigBird pads up to a whole block
+    near_turns = {length for length in around if 2 < length <= limit and affordable(length, allowance=3)}
+    return tuple(sorted({longest, whole_blocks} | near_turns))

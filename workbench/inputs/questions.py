@@ -35,9 +35,10 @@ class QuestionAndContext(Text):
             for kept in windows:
                 for name in whole:
                     rows[name].append(np.take(whole[name][index], kept))
-                rows[KEY].append([offsets[place] if place in context else OUTSIDE for place in kept])
+                spans = [offsets[place] if place in context else OUTSIDE for place in kept]
                 if kept is not windows[-1]:
-                    rows[KEY][-1][0] = CONTINUED
+                    spans[0] = CONTINUED
+                rows[KEY].append(spans)
         return rows
 
     def checks(self) -> list[tuple[str, str | None]]:

@@ -111,7 +111,11 @@ class Reader(ABC):
         """Return a model's output for each row that a question becomes."""
         inputs, _ = self.encode(model, auto_class, question.asked)
         inputs = inputs.pinned(question.shape)
-        return [Answer(run(inputs.batch([row]))[0], x, inputs.key(row)) for row, x in enumerate(inputs.lengths)]
+        answers = []
+        for row, length in enumerate(inputs.lengths):
+            output = run(inputs.batch([row]))[0]
+            answers.append(Answer(output, length, inputs.key(row)))
+        return answers
 
 
 def write_config(model: Source, files: Path) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,8 +35,8 @@ class Samples(Inputs):
         """Return inputs that can be saved once. Only one example is in memory at a time."""
         rest = iter(examples)
         first = next(rest)
-        kinds = {name: (list(x.shape), x.dtype.name) for name, x in first.items()}
-        return cls((x for part in ([first], rest) for x in part), count, kinds)
+        kinds = {name: (list(array.shape), array.dtype.name) for name, array in first.items()}
+        return cls(chain([first], rest), count, kinds)
 
     @classmethod
     def load(cls, folder: Path) -> Any:
@@ -52,13 +52,15 @@ class Samples(Inputs):
                         sizes = f"{tuple(shape)} and {example[name].shape}"
                         raise WorkbenchError(f"The examples' {name} have the shapes {sizes}. Give them one shape.")
                     file.write(example[name].astype(kind).tobytes())
-        (folder / FILE).write_text(json.dumps({name: x for name, x in vars(self).items() if name != "examples"}))
+        fields = {name: value for name, value in vars(self).items() if name != "examples"}
+        (folder / FILE).write_text(json.dumps(fields))
 
     def _read(self, row: int) -> Batch:
         example = {}
         for index, (name, (shape, kind)) in enumerate(self.kinds.items()):
             size = math.prod(shape)
-            array = np.fromfile(self.examples / f"{index}.bin", kind, size, offset=row * size * np.dtype(kind).itemsize)
+            offset = row * size * np.dtype(kind).itemsize
+            array = np.fromfile(self.examples / f"{index}.bin", kind, size, offset=offset)
             example[name] = array.reshape(shape).astype(np.float32 if array.dtype.kind == "f" else kind)
         return example
 
@@ -68,8 +70,12 @@ class Samples(Inputs):
 
     @property
     def lengths(self) -> list[int]:
-        shape = next(iter(self.kinds.values()))[0]
-        return [max(1, math.prod(shape[1:]) // PATCH**2) if len(shape) > 2 else next(iter(shape), 1)] * self.count
+        shape, _ = next(iter(self.kinds.values()))
+        if len(shape) > 2:  # a picture, with its channels first
+            patches = math.prod(shape[1:]) // PATCH**2
+            return [max(1, patches)] * self.count
+        length = shape[0] if shape else 1
+        return [length] * self.count
 
     def batch(self, indices: Sequence[int]) -> Batch:
         rows = [self._read(row) for row in islice(cycle(indices), self.batch_size or len(indices))]
@@ -83,7 +89,9 @@ class Samples(Inputs):
         return replace(self, batch_size=shape.batch_size or self.batch_size)
 
     def head(self, amount: int) -> Self:
-        return replace(self, count=min(self.count, -(-amount // min(self.lengths[0], LENGTH_PER_EXAMPLE))))
+        wanted = math.ceil(amount / min(self.lengths[0], LENGTH_PER_EXAMPLE))
+        return replace(self, count=min(self.count, wanted))
 
     def for_fitting(self, amount: int) -> Self:
-        return replace(self, count=min(self.count, -(-amount // self.lengths[0])))
+        wanted = math.ceil(amount / self.lengths[0])
+        return replace(self, count=min(self.count, wanted))

@@ -38,7 +38,8 @@ class OwnExample(Reader):
 
     def template(self, model: Source, auto_class: str, original: Original, files: Path) -> Encoding:
         explored = arrays.Arrays.explored(original.example(), original.run, original.config())
-        return explored, [Finding.info("data", "The graph is scored on random inputs.")] if model.is_graph else []
+        findings = [Finding.info("data", "The graph is scored on random inputs.")] if model.is_graph else []
+        return explored, findings
 
     def question(self, text: str, pair: str | None) -> Examples:
         if text:
@@ -65,14 +66,18 @@ class GivenTensors(OwnExample):
         def rows() -> Iterator[Batch]:
             return (dict(np.load(io.BytesIO(content))) for _, content in examples.files())
 
-        def padded(row: Batch) -> Batch:
-            length = row[MASK].shape[:1]
-            fill = [(0, longest - length[0])]
-            return {
-                name: np.pad(x, fill + [(0, 0)] * (x.ndim - 1)) if x.shape[:1] == length else x
-                for name, x in row.items()
-            }
+        def padded(row: Batch, longest: int) -> Batch:
+            length = len(row[MASK])
+            result = dict(row)
+            for name, array in row.items():
+                if array.shape[:1] == (length,):
+                    other_axes = [(0, 0)] * (array.ndim - 1)
+                    result[name] = np.pad(array, [(0, longest - length), *other_axes])
+            return result
 
-        masked = np.ndim(next(rows()).get(MASK, 0)) == 1
-        longest = max(len(row[MASK]) for row in rows()) if masked else 0
-        return Tensors.of(map(padded, rows()) if masked else rows(), len(examples.texts)), []
+        count = len(examples.texts)
+        has_mask = np.ndim(next(rows()).get(MASK, 0)) == 1
+        if not has_mask:
+            return Tensors.of(rows(), count), []
+        longest = max(len(row[MASK]) for row in rows())
+        return Tensors.of((padded(row, longest) for row in rows()), count), []

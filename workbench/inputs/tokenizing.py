@@ -14,7 +14,7 @@ from tokenizers import normalizers
 from workbench.checkpoints.config import encoder_step, has_tokenizer, padding_id, read_config, sparse_from
 from workbench.core import Examples, Fault, Source, WorkbenchError
 from workbench.inputs.probing import probe_lengths
-from workbench.inputs.tokens import KEY, Passages, Tokens
+from workbench.inputs.tokens import KEY, Passages, Row, Tokens
 from workbench.read_input import chat_ids, uses_chat_template
 
 MAX_LENGTH = 4096
@@ -56,7 +56,8 @@ def load_tokenizer(model: Source) -> Any:
     tokenizer.model_max_length = stated or tokenizer.model_max_length
     if step.get("do_lower_case"):
         backend = tokenizer.backend_tokenizer
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        own_steps = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own_steps])
     return tokenizer
 
 
@@ -120,8 +121,9 @@ def tokenize(model: Source, auto_class: str, reader: Tokenizes, examples: Exampl
     for passages in reader.as_read(examples, read_config(model.folder)):
         own_length = None if "max_length" in _text_options(step) else passages.length
         length = min(own_length, positions_of(config) or MAX_LENGTH) if own_length else limit
-        for start in range(0, len(passages.examples.texts), CHUNK_ROWS):
-            chunk = passages.examples.take(range(start, min(start + CHUNK_ROWS, len(passages.examples.texts))))
+        count = len(passages.examples.texts)
+        for start in range(0, count, CHUNK_ROWS):
+            chunk = passages.examples.take(range(start, min(start + CHUNK_ROWS, count)))
             if tokenizer is None:
                 encoded: Any = _arbitrary_ids(chunk.texts, vocabulary, length)
             elif uses_chat_template(step):
@@ -129,21 +131,18 @@ def tokenize(model: Source, auto_class: str, reader: Tokenizes, examples: Exampl
                 cut += sum(len(ids) == length for ids in encoded["input_ids"])
             else:
                 prompted = chunk.model_copy(update={"texts": [passages.prompt + text for text in chunk.texts]})
-                special = _text_options(step).get("add_special_tokens", True)
-                encoded = reader.tokenize(
-                    tokenizer if special else _without_special_tokens(tokenizer), prompted, length
-                )
-                cut += sum(bool(encoding.overflowing) for encoding in getattr(encoded, "encodings", None) or ())
+                adds_special = _text_options(step).get("add_special_tokens", True)
+                encode = tokenizer if adds_special else _without_special_tokens(tokenizer)
+                encoded = reader.tokenize(encode, prompted, length)
+                encodings = getattr(encoded, "encodings", None) or ()
+                cut += sum(bool(encoding.overflowing) for encoding in encodings)
             names = [name for name in encoded if name in takes]
             for index in range(len(encoded["input_ids"])):
                 rows.append({name: np.array(encoded[name][index], np.int32) for name in names})
-    if tokenizer and (highest := max(int(row["input_ids"].max(initial=0)) for row in rows)) >= vocabulary:
-        token = tokenizer.convert_ids_to_tokens(highest)
-        message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
-        message += f"the embedding table of {vocabulary:,} rows."
-        raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
+    if tokenizer:
+        _check_ids(rows, tokenizer, vocabulary, folder)
     classifies = auto_class.endswith("SequenceClassification")
-    left = tokenizer and tokenizer.padding_side == "left"
+    tokenizer_pads_left = tokenizer.padding_side == "left" if tokenizer else False
     writes = auto_class.endswith("CausalLM")
     shapes: dict[str, Any] = {
         "max_length": limit,
@@ -155,12 +154,22 @@ def tokenize(model: Source, auto_class: str, reader: Tokenizes, examples: Exampl
         "pads_left": classifies and getattr(config, "summary_type", None) == "last",
         "end_id": config.eos_token_id if classifies and getattr(config, "is_encoder_decoder", False) else None,
         # A model that writes is given its positions when it is padded on the left, and its cache is checked so.
-        "also_left": bool(left) and getattr(config, "pad_token_id", None) is not None and not writes,
+        "also_left": tokenizer_pads_left and getattr(config, "pad_token_id", None) is not None and not writes,
     }
     sparse = sparse_from(config)
     if sparse and sparse <= limit:
         shapes["example_length"] = min(sparse - 1 + config.block_size, limit)
     return Tokens(rows=rows, pad_id=padding_id(config), **shapes), cut
+
+
+def _check_ids(rows: list[Row], tokenizer: Any, vocabulary: int, folder: Path) -> None:
+    """Raise a fault if a text holds a token that the model has no embedding for."""
+    highest = max(int(row["input_ids"].max(initial=0)) for row in rows)
+    if highest >= vocabulary:
+        token = tokenizer.convert_ids_to_tokens(highest)
+        message = f"A text holds the token {token!r}, whose id {highest:,} is beyond "
+        message += f"the embedding table of {vocabulary:,} rows."
+        raise Fault("config-mismatch", message, f"{OWN_TOKENIZER} Or resize the model's embeddings.", str(folder))
 
 
 def _model_class(classes: Any, config: Any) -> Any:
@@ -174,7 +183,8 @@ def _without_special_tokens(tokenizer: Any) -> Any:
 
 
 def _as_chats(tokenizer: Any, step: dict[str, Any], prompt: str, examples: Examples, limit: int) -> dict[str, Any]:
-    rows = zip(*filter(None, (examples.texts, examples.pairs)), strict=True)
+    columns = [examples.texts, examples.pairs] if examples.pairs else [examples.texts]
+    rows = zip(*columns, strict=True)
     ids = [chat_ids(tokenizer, step, prompt, texts, limit) for texts in rows]
     return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
 
@@ -195,7 +205,16 @@ def _accepted_length(config: Any, tokenizer: Any) -> int | None:
 
 def _arbitrary_ids(texts: list[str], vocabulary: int, limit: int) -> dict[str, list[list[int]]]:
     """Return an arbitrary id for each word, avoiding the special ids, for an encoder that has no tokenizer."""
-    rows = [text.split()[:limit] for text in texts]
-    ids = [[vocabulary - 1 - crc32(word.encode()) % (vocabulary // 2) for word in words] for words in rows]
-    fills = {"token_type_ids": 0, "attention_mask": 1}
-    return {"input_ids": ids} | {name: [[fill] * len(row) for row in ids] for name, fill in fills.items()}
+
+    def word_id(word: str) -> int:
+        return vocabulary - 1 - crc32(word.encode()) % (vocabulary // 2)
+
+    ids = []
+    for text in texts:
+        words = text.split()[:limit]
+        ids.append([word_id(word) for word in words])
+    return {
+        "input_ids": ids,
+        "token_type_ids": [[0] * len(row) for row in ids],
+        "attention_mask": [[1] * len(row) for row in ids],
+    }

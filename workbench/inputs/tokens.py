@@ -1,6 +1,7 @@
 """Tokenized examples, and the batches made of them."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
@@ -18,7 +19,8 @@ ARRAYS = "tokens.npz"
 TOKENIZED = ("input_ids", "attention_mask", "token_type_ids")
 KEY = "key"
 """In a row, what a task keeps for each token. It is no input of the model's."""
-JOINED_LENGTH = USUAL_FIXED_LENGTH = 128
+JOINED_LENGTH = 128
+USUAL_FIXED_LENGTH = 128
 
 
 class Passages(NamedTuple):
@@ -60,7 +62,8 @@ class Tokens(Inputs):
         ends = np.cumsum(about.pop("lengths"))[:-1]
         with np.load(folder / ARRAYS) as arrays:
             columns = {name: np.split(arrays[name], ends) for name in arrays}
-        return cls(rows=[dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)], **about)
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        return cls(rows=rows, **about)
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {name: np.concatenate([row[name] for row in self.rows]) for name in self.rows[0]}
@@ -77,9 +80,12 @@ class Tokens(Inputs):
 
     def pinned(self, shape: FixedShape) -> "Tokens":
         limit = shape.length or max(shape.buckets, default=self.max_length)
+        rows = []
+        for row in self.rows:
+            rows.append({name: _truncate(values, limit) for name, values in row.items()})
         return replace(
             self,
-            rows=[{name: _truncate(ids, limit) for name, ids in row.items()} for row in self.rows],
+            rows=rows,
             batch_size=shape.batch_size or self.batch_size,
             length=shape.length,
             buckets=shape.buckets,
@@ -91,33 +97,44 @@ class Tokens(Inputs):
     def odd_batches(self) -> list[Batch]:
         """Return a batch of random ids, one whose texts end in the id that pads, and one padded on the left."""
         rng = np.random.default_rng(0)
-        batches = [self.example(), self.example()]
-        real = batches[0].get("attention_mask", np.ones_like(batches[0]["input_ids"])).astype(bool)
+        random_ids = self.example()
+        ends_in_padding = self.example()
+        batches = [random_ids, ends_in_padding]
+        real = random_ids.get(MASK, np.ones_like(random_ids["input_ids"])).astype(bool)
         ordinary = np.setdiff1d(rng.integers(self.vocabulary or 1, size=1000), self.special_ids)
         if len(ordinary):
-            batches[0]["input_ids"][real] = rng.choice(ordinary, real.sum())
-        for row, ids in zip(real, batches[1]["input_ids"], strict=True):
-            ids[np.flatnonzero(row)[-1]] = self.pad_id
+            random_ids["input_ids"][real] = rng.choice(ordinary, real.sum())
+        for is_real, ids in zip(real, ends_in_padding["input_ids"], strict=True):
+            last_token = np.flatnonzero(is_real)[-1]
+            ids[last_token] = self.pad_id
         if self.end_id is not None:  # it also stands between the texts of a pair, and may be typed into one
             for batch in batches:
                 batch["input_ids"][range(len(real)), real.sum(1) - 1] = self.end_id
-            batches[1]["input_ids"][0, 2:4] = self.end_id
-        return batches + [replace(self, pads_left=True).example()] * self.also_left
+            ends_in_padding["input_ids"][0, 2:4] = self.end_id
+        if self.also_left:
+            batches.append(replace(self, pads_left=True).example())
+        return batches
 
     def fallback_shape(self, batch_size: int, length: int | None) -> tuple[int, int]:
         return batch_size, length or max(self.example_length, min(USUAL_FIXED_LENGTH, self.max_length))
 
     def compile_lengths(self, timed: int | None) -> tuple[int, ...]:
         """Return the length that is timed and the length of the longest text. Multiples of 8 fill vectors best."""
-        lengths = [min(-(-length // 8) * 8, self.max_length) for length in sorted(self.lengths)]
-        return timed or lengths[len(lengths) // 2], max(timed or 0, lengths[-1])
+        lengths = [min(math.ceil(length / 8) * 8, self.max_length) for length in sorted(self.lengths)]
+        median = lengths[len(lengths) // 2]
+        longest = lengths[-1]
+        return timed or median, max(timed or 0, longest)
 
     def padding(self, name: str) -> int:
         return self.pad_id if name == "input_ids" else 0
 
     @property
     def axes(self) -> Axes:
-        free = {axis: name for axis, name in enumerate(("batch", "length")) if not (self.batch_size, self.length)[axis]}
+        free = {}
+        if not self.batch_size:
+            free[0] = "batch"
+        if not self.length:
+            free[1] = "length"
         return dict.fromkeys(self.names, free)
 
     def example(self) -> Batch:
@@ -141,13 +158,16 @@ class Tokens(Inputs):
             if len(rows[-1]["input_ids"]) + len(row["input_ids"]) > limit:
                 rows.append(row)
             else:
+                # The closing token of one row and the opening token of the next are dropped.
                 rows[-1] = {name: np.concatenate([ids[:-1], row[name][1:]]) for name, ids in rows[-1].items()}
         return replace(self, rows=rows)
 
     def split(self, amount: int) -> tuple["Tokens", "Tokens"]:
         """Keep back the last rows, which pruning is the least likely to have been fitted on."""
-        last = replace(self, rows=self.rows[::-1][: max(1, len(self.rows) // 8)]).head(amount)
-        return replace(self, rows=self.rows[: -len(last.rows)]), last.for_fitting(amount)
+        most_rows = max(1, len(self.rows) // 8)
+        held_out = replace(self, rows=self.rows[::-1][:most_rows]).head(amount)
+        training = replace(self, rows=self.rows[: -len(held_out.rows)])
+        return training, held_out.for_fitting(amount)
 
     def made_up(self, amount: int, vectors: Any) -> Iterator[Batch]:
         from workbench.inputs.made_up import batches
@@ -158,10 +178,9 @@ class Tokens(Inputs):
         """Return the rows as one batch, padded to one length, with an attention mask."""
         rows = list(islice(cycle(rows), self.batch_size or len(rows)))
         length = self.length or max(len(row["input_ids"]) for row in rows)
-        fill = {name: self.padding(name) for name in self.names}
-        batch = {name: np.full((len(rows), length), value, np.int64) for name, value in fill.items()}
+        batch = {name: np.full((len(rows), length), self.padding(name), np.int64) for name in self.names}
         for index, row in enumerate(rows):
-            start = (length - len(row["input_ids"])) * self.pads_left
+            start = length - len(row["input_ids"]) if self.pads_left else 0
             for name, array in batch.items():
                 array[index, start : start + len(row[name])] = row[name]
         return batch
@@ -171,12 +190,14 @@ class Tokens(Inputs):
 
     def shaped(self, lengths: Sequence[int]) -> Batch:
         """Return a batch with rows of exactly these lengths, filled with the examples' own tokens."""
-        words = cycle(token for row in self.rows for token in row["input_ids"][1:-1].tolist() or row["input_ids"])
+        words = cycle(token for row in self.rows for token in _inner_ids(row))
         first = self.rows[0]["input_ids"]
         rows = []
         for length in np.minimum(lengths, self.max_length).tolist():
-            ids = [first[0], *(next(words) for _ in range(length - 2)), first[-1]][:length]
-            rows.append({name: [int(name == "attention_mask")] * length for name in self.names} | {"input_ids": ids})
+            middle = [next(words) for _ in range(length - 2)]
+            row = {name: [1 if name == MASK else 0] * length for name in self.names}
+            row["input_ids"] = [first[0], *middle, first[-1]][:length]
+            rows.append(row)
         batch = self.pad(rows)
         if self.second_type and "token_type_ids" in batch:
             batch["token_type_ids"] = second_half(batch.get(MASK, np.ones_like(batch["input_ids"])))
@@ -192,6 +213,12 @@ def second_half(mask: np.ndarray) -> np.ndarray:
     return mask * (mask.cumsum(1) > mask.sum(1, keepdims=True) // 2)
 
 
+def _inner_ids(row: Row) -> list[int]:
+    """Return a row's ids without the first and the last, or all of them if that would leave none."""
+    ids: list[int] = row["input_ids"].tolist()
+    return ids[1:-1] or ids
+
+
 def _truncate(values: np.ndarray, length: int) -> np.ndarray:
     return values if len(values) <= length else np.concatenate([values[: length - 1], values[-1:]])
 
@@ -202,16 +229,17 @@ def hides_the_start(example: Batch) -> bool:
     types = example.get("token_type_ids")
     if mask is None or mask.ndim != 2 or mask.dtype.kind not in "iub":
         return False
-    return bool(not mask.any(1).all() or (types is not None and types[:, 0].all() and not mask[:, 0].any()))
+    hides_a_whole_row = not mask.any(1).all()
+    starts_swapped = types is not None and types[:, 0].all() and not mask[:, 0].any()
+    return bool(hides_a_whole_row or starts_swapped)
 
 
 def too_long(example: Batch, config: Any) -> str | None:
     """Return a sentence that says so, if a user's example has more tokens than the model has positions."""
-    positions = getattr(config, "max_position_embeddings", None)
-    if (
-        (positions or 0) > 0
-        and "input_ids" in example
-        and (length := example["input_ids"].shape[-1]) + 1 >= (positions or 0)
-    ):
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if positions <= 0 or "input_ids" not in example:
+        return None
+    length = example["input_ids"].shape[-1]
+    if length + 1 >= positions:
         return f"The example has {length} tokens, more than the position table of {positions} rows holds."
     return None

@@ -16,7 +16,10 @@ class Words(Text):
     def read_text(self, cell: str) -> str:
         """Join a list of words by spaces, so that each stays one word."""
         listed = items(cell)
-        return cell if listed is None else " ".join("".join(word.split()) or "_" for word in listed)
+        if listed is None:
+            return cell
+        words = ["".join(word.split()) or "_" for word in listed]
+        return " ".join(words)
 
     def tokenize(self, tokenizer: Any, examples: Examples, limit: int) -> Any:
         encoded = super().tokenize(tokenizer, examples, limit)
