@@ -154,7 +154,9 @@ class Bench:
         progress: Listener | None = None,
     ) -> list[Point]:
         """Return the whole model's latency in sparse TVM at each sparsity, beside dense ONNX Runtime."""
-        if isinstance(sparsities, str) or not isinstance(sparsities, Iterable) or not (sparsities := list(sparsities)):
+        is_collection = isinstance(sparsities, Iterable) and not isinstance(sparsities, str)
+        sparsities = list(sparsities) if is_collection else []
+        if not sparsities:
             raise WorkbenchError("Give a list of sparsities, as in bench.sparsity_curve([0.5, 0.9]).")
         with self.working(progress) as session:
             return zeros.curve(session, self.settings.job(session), block, sparsities)

@@ -85,10 +85,12 @@ class Dense(torch.nn.Module):
         self.residual: torch.nn.Module | None = None
         if step.get("use_residual"):
             self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
-        if folder and (file := folder / step["path"] / "model.safetensors").exists():
-            safetensors.torch.load_model(self, file)
-        elif folder:
-            self.load_state_dict(torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True))
+        if folder:
+            file = folder / step["path"] / "model.safetensors"
+            if file.exists():
+                safetensors.torch.load_model(self, file)
+            else:
+                self.load_state_dict(torch.load(file.with_name("pytorch_model.bin"), "cpu", weights_only=True))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.activation(self.linear(x))

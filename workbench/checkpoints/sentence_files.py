@@ -17,7 +17,7 @@ WEIGHTS = "model.safetensors"
 def write(model: Source, original: Original, steps: list[Config], folder: Path) -> None:
     """Write the steps. Their files get flat names, as a run keeps them."""
     modules = []
-    files = dict[str, object]()
+    files: dict[str, object] = {}
     for index, step in enumerate(steps):
         kind = step["kind"]
         settings = {name: value for name, value in step.items() if name not in ADDED_HERE}
@@ -28,7 +28,9 @@ def write(model: Source, original: Original, steps: list[Config], folder: Path) 
             files["config_sentence_transformers.json"] = step["stated"]
         if kind == "Dense" and not model.is_graph:
             safetensors.numpy.save_file(original.weights(f"pooling.dense{index}"), folder / flat_name(path, WEIGHTS))
-        elif kind == "Dense" and (weights := model.folder / step["path"] / WEIGHTS).exists():
-            shutil.copyfile(weights, folder / flat_name(path, WEIGHTS))
+        elif kind == "Dense":
+            weights = model.folder / step["path"] / WEIGHTS
+            if weights.exists():
+                shutil.copyfile(weights, folder / flat_name(path, WEIGHTS))
     for name, content in (files | {"modules.json": modules}).items():
         (folder / name).write_text(json.dumps(content, indent=2))

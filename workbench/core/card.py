@@ -75,22 +75,27 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
     speed = run.generation
     if speed and run.latency:
-        value = f"{speed.tokens_per_second:.0f} tokens/s{' (busy)' * run.latency.busy}"
+        busy = " (busy)" if run.latency.busy else ""
+        value = f"{speed.tokens_per_second:.0f} tokens/s{busy}"
         first = f"first token after {milliseconds(speed.first_token_ms)}"
         figures.append((value, _ratio_text(speed.speedup, "faster", "slower"), first))
-    elif latency := run.latency:
+    elif run.latency:
+        latency = run.latency
         shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
-        setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} thread"
+        threads = "threads" if latency.threads > 1 else "thread"
+        setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} {threads}"
         ratio = _ratio_text(latency.speedup, "faster", "slower")
         ratio += " ({:.1f} to {:.1f})".format(*latency.speedup_range) if latency.speedup_range else ""
-        value = f"{milliseconds(latency.median_ms)}{' (busy)' * (latency.busy or latency.baseline_busy)}"
-        figures.append((value, ratio, setting + "s" * (latency.threads > 1)))
+        busy = " (busy)" if latency.busy or latency.baseline_busy else ""
+        figures.append((milliseconds(latency.median_ms) + busy, ratio, setting))
     quality = run.quality
     if quality:
         ends = sorted(quality.interval, key=quality.after)
         change = f"{quality.change(quality.drop)} (95% interval {' to '.join(map(quality.change, ends))})"
         is_share = not (quality.own or quality.metric.startswith(("perplexity", "Spearman", "nDCG")))
-        value = quality.shown(quality.figure) + " %" * is_share
+        value = quality.shown(quality.figure)
+        if is_share:
+            value += " %"
         before = "" if quality.baseline is None else f"; the original has {quality.shown(quality.baseline)}"
         figures.append((value, change, quality.metric + before))
     return figures
@@ -121,11 +126,12 @@ def small_print(run: RunRecord) -> list[str]:
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
     check = run.verification
     if check and run.ok:
-        pruned = " against the pruned model" * run.recipe.removes_weights
+        pruned = " against the pruned model" if run.recipe.removes_weights else ""
         compared = (
             f"Checked{pruned} at {len(check.shapes)} shapes, up to {check.largest or f'length {check.longest:,}'}"
         )
-        compared += f", and over {check.steps} steps with the cache" * bool(check.steps)
+        if check.steps:
+            compared += f", and over {check.steps} steps with the cache"
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
 
@@ -170,9 +176,9 @@ def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool
     """Return a finding, with its cure first if it has one. The code for its repairs makes `run` again."""
     details = f"<details><summary>Script for a bug report</summary><pre>{escape(finding.script or '')}</pre></details>"
     script = details if finding.script else ""
+    repairs = finding.offers(run.code_for if run else None) if with_code else []
     offers = "".join(
-        f'<div>{escape(label)}: <code style="user-select:all">{escape(code)}</code></div>'
-        for label, code in finding.offers(run.code_for if run else None) * with_code
+        f'<div>{escape(label)}: <code style="user-select:all">{escape(code)}</code></div>' for label, code in repairs
     )
     severity = "info" if finding.code == "over-budget" else finding.severity  # it is an answer, and nothing broke
     where = f" <code>{escape(finding.where)}</code>" if finding.where else ""

@@ -18,7 +18,7 @@ def checksum(path: Path) -> str:
 def _checksum(path: Path, *state: int) -> str:
     crc = 0
     with path.open("rb") as file:
-        while chunk := file.read(2**20):
+        for chunk in iter(lambda: file.read(2**20), b""):
             crc = zlib.crc32(chunk, crc)
         return f"{file.tell()}-{crc:08x}"
 

@@ -15,8 +15,9 @@ from workbench.core.errors import WorkbenchError
 MAX_FOLDER_BYTES = 20 * 10**9
 MAX_FILES = 200_000
 UTF8_FLAG = 0x800
+"""The flag by which a zip's entry says that its name is UTF-8."""
 UNIX_SYSTEMS = (3, 19)
-"""What a zip's entry says of its name: that it is UTF-8, and that it was written on Linux or macOS."""
+"""The systems by which a zip's entry says that it was written on Linux or macOS."""
 
 
 def is_hidden(name: str) -> bool:

@@ -9,18 +9,19 @@ from workbench.core.errors import Finding
 from workbench.core.examples import SUFFIX
 from workbench.core.record import Record
 
+# The names of the rows that are used when the user gives no data.
 SAMPLE = "bundled sample"
 EXAMPLE = "example inputs"
-"""The names of the rows that are used when the user gives no data."""
-DERIVED = "derived"
-SET_ASIDE = "set-aside"
-TRAINING = "training"
-"""The parts for calibration rows that come from the data: the scored rows' own texts, a share that is not scored,
-and the training split."""
+
+# The parts for calibration rows that come from the data.
+DERIVED = "derived"  # the scored rows' own texts
+SET_ASIDE = "set-aside"  # a share that is not scored
+TRAINING = "training"  # the training split
+
+# The parts of a search's three sets.
 FITTING = "fitting"
 CHOOSING = "choosing"
 REPORTING = "reporting"
-"""The parts of a search's three sets."""
 GIVEN = "given"
 
 

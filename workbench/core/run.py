@@ -111,7 +111,8 @@ class RunRecord(Record):
         given = self.job.model.is_graph and not self.recipe.quantizes
         label = "as given" if given else self.recipe.label  # such a file may be quantized already
         kind = "trial: " if self.job.data.part == "choosing" else "search result: " if self.trials else ""
-        return f"#{self.number} " * bool(self.number) + ("search" if self.fits_no_budget else kind + label)
+        number = f"#{self.number} " if self.number else ""
+        return number + ("search" if self.fits_no_budget else kind + label)
 
     @property
     def timed_alike(self) -> tuple[object, ...]:

@@ -14,7 +14,9 @@ def check_example(module: TaskModule) -> list[Finding]:
     findings = []
     if hides_the_start(example):
         message = "The attention mask hides the start of the text, or all of it, as token types would."
-        fix = f"By position the order is {', '.join(module.by_position)}. " * bool(module.by_position) + BY_NAME
+        fix = BY_NAME
+        if module.by_position:
+            fix = f"By position the order is {', '.join(module.by_position)}. {BY_NAME}"
         findings.append(Finding.warning("input-mismatch", message, fix, MASK))
     try:
         module.run(example)
@@ -23,11 +25,11 @@ def check_example(module: TaskModule) -> list[Finding]:
         if excess:
             raise Fault("input-mismatch", excess, "Tokenize with truncation=True.") from error
         rows = getattr(getattr(module.model, "config", None), "vocab_size", None)
-        if rows and "input_ids" in example and (highest := example["input_ids"].max()) >= rows:
+        if rows and "input_ids" in example and example["input_ids"].max() >= rows:
+            highest = example["input_ids"].max()
             message = f"The example holds the token id {highest}, which is beyond the embedding table of {rows} rows."
-            raise Fault(
-                "config-mismatch", message, "Use the model's own tokenizer, or resize its embeddings."
-            ) from error
+            fix = "Use the model's own tokenizer, or resize its embeddings."
+            raise Fault("config-mismatch", message, fix) from error
         message = f"The module itself fails on its example: {error}"
         raise Fault("input-mismatch", message, f"Check the shapes and types. {BY_NAME}") from error
     return findings

@@ -4,8 +4,9 @@ from workbench.core import Finding, Quality, RunRecord
 from workbench.tasks import TASKS
 
 REMOVING = 3
+"""Removing weights may cost so many times what 8 bits may."""
 FOUR_BITS = 5
-"""Removing weights, and rounding them to 4 bits with compensation, may cost so many times what 8 bits may."""
+"""Rounding weights to 4 bits with compensation may cost so many times what 8 bits may."""
 NEAR = 0.1
 """A score is near chance until it has come this share of the way from chance to a perfect score."""
 NEAR_ZERO = 5.0

@@ -23,7 +23,8 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
     task = request.task
     batch = request.inputs().example()
     calls_python = re.search("Python (function call|operator)|PythonOp", error)
-    if calls_python and (functions := tracing.custom_functions(load(model, task), batch)):
+    functions = tracing.custom_functions(load(model, task), batch) if calls_python else {}
+    if functions:
         names = ", ".join(functions)
         where = next(iter(functions.values()))
         message = f"{names} is a custom autograd.Function, a call into Python that {target.title} cannot save."
@@ -31,7 +32,8 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
         repair = add_repair(recipe, "inline-functions", "Inline its forward()")
         return Finding.error("python-op", message, fix, where, repairs=(repair,))
     refused = re.search(r"don't have an op for aten::(\w+).*Argument types: [^\n]*bool", error, re.DOTALL)
-    if refused and (fills := tracing.bool_fills(load(model, task), batch)):
+    fills = tracing.bool_fills(load(model, task), batch) if refused else {}
+    if refused and fills:
         message = f"aten::{refused[1]} is given a bool to fill with, for which the tracer has no operator."
         where = fills.get(refused[1], next(iter(fills.values())))
         repair = add_repair(recipe, "cast-bools", "Pass the bool as a number")

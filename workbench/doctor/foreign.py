@@ -39,12 +39,10 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
         takes = {name: value.dtype.numpy().name for name, value in inputs.items()}
         opened = runner(foreign.session_of(graph, path, 1))
         rows = foreign.table_rows(inputs["input_ids"]) if "input_ids" in inputs else 0
-        if (
-            rows
-            and model.on_disk
-            and (found := [x for x in tokens_beyond(model.tokenizer_folder, rows) if x.severity == "error"])
-        ):
-            return found
+        if rows and model.on_disk:
+            errors = [finding for finding in tokens_beyond(model.tokenizer_folder, rows) if finding.severity == "error"]
+            if errors:
+                return errors
     else:
         takes = target.inputs(path)
         opened = target.open(path, 1)
@@ -73,7 +71,7 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
 
 def _another_head(run: Runner, cases: list[Case], model: Source, task: Task) -> Finding | None:
     """Return a finding if the file gives another kind of output than the original, which no frozen size explains."""
-    (batch, expected) = cases[0]
+    batch, expected = cases[0]
     widths = {output.shape[-1:] for _, output in cases}
     with suppress(Exception):  # a file that does not run is explained later
         shape = run(batch).shape

@@ -39,7 +39,8 @@ def identify(path: Path) -> str:
         head = file.read(HEAD)
     if not head:
         raise Fault("truncated-file", "The file is empty.", AGAIN, str(path))
-    if head.startswith(b"version https://git-lfs") and (size := re.search(rb"^size (\d+)", head, re.MULTILINE)):
+    size = re.search(rb"^size (\d+)", head, re.MULTILINE)
+    if head.startswith(b"version https://git-lfs") and size:
         message = f"This is a Git LFS pointer of {len(head)} bytes, in place of {int(size[1]) / 1e6:,.1f} MB. "
         message += "The repository was cloned without Git LFS."
         raise Fault("lfs-pointer", message, "In the clone, run: git lfs install && git lfs pull", str(path))

@@ -123,7 +123,7 @@ def _is_right_without_padding(module: TaskModule, run: Runner, batch: Batch) -> 
 def _input_mixup(module: TaskModule, run: Runner, cases: list[Case]) -> Finding | None:
     """Return a finding if swapped or ignored inputs account for every output of the export."""
     names = list(cases[0][0])
-    mistakes = dict[str, Any]()
+    mistakes: dict[str, Any] = {}
     for a, b in combinations(names, 2):
         mistakes[f"takes {a} for {b}, and {b} for {a}"] = lambda x, a=a, b=b: x | {a: x[b], b: x[a]}
     for name in names[1:]:

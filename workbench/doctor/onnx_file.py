@@ -121,7 +121,10 @@ def _stored_twice(model: ir.Model) -> list[Finding]:
     """Report copies of a shared or tied weight, transposed or not, if they take over a tenth of the file."""
     copies = defaultdict(list)
     for value in model.graph.initializers.values():
-        if is_constant(value, 2) and (array := read(value)).size and array.min() < array.max():
+        if not is_constant(value, 2):
+            continue
+        array = read(value)
+        if array.size and array.min() < array.max():
             copies[min(zlib.crc32(x.tobytes()) for x in (array, array.T)), array.nbytes].append(value)
     spare = [value for values in copies.values() for value in values[1:]]
     size, total = (sum(x.const_value.nbytes for x in values) for values in (spare, model.graph.initializers.values()))

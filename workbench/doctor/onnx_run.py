@@ -63,7 +63,8 @@ def try_out(model: ir.Model, path: Path, folder: Path) -> list[Finding]:
         if _is_non_finite(output):
             return [*findings, _first_non_finite(model, batch, f"the text {text[:60]!r}")]
     dynamic = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.all_nodes())
-    if dynamic and (change := batch_dependence(run, cases[0])):
+    change = batch_dependence(run, cases[0]) if dynamic else 0
+    if change:
         message = f"A row's output moves by up to {change:.1%} of the largest with its neighbours in the batch."
         fix = "This file has one activation scale for a whole batch. Quantize its original here, or run rows alone."
         findings.append(Finding.info("batch-dependent", message, fix))
@@ -77,7 +78,9 @@ def _is_non_finite(output: Any) -> bool:
 
 def _real_texts(graph: ir.Graph, folder: Path) -> Iterator[tuple[str, Batch]]:
     """Yield sample texts with their batches. Real text drives a few activations far higher than random tokens do."""
-    if any(value.name == "input_ids" for value in graph.inputs) and (tokenizer := read_tokenizer(folder)):
+    takes_tokens = any(value.name == "input_ids" for value in graph.inputs)
+    tokenizer = read_tokenizer(folder) if takes_tokens else None
+    if tokenizer:
         rows = (SAMPLES / "reviews-evaluation.tsv").read_text(encoding="utf-8").splitlines()[1 : TEXTS + 1]
         texts = [max(row.split("\t"), key=len) for row in rows]
         tokenizer.enable_truncation(JOINED_LENGTH)

@@ -32,7 +32,9 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
         return [Finding.info("data", message, "Give more inputs as data, to learn how it does on others.")]
     fitted = job.calibration.name == SAMPLE and recipe.is_fitted
     fitted = fitted and all(note.code != "fitted-on" for note in job.notes)  # that note says so already
-    uses = ["fitted"] * fitted + ["scored"] * (job.data.name == SAMPLE)
+    uses = ["fitted"] if fitted else []
+    if job.data.name == SAMPLE:
+        uses.append("scored")
     if uses and TASKS[job.task].reader.folder == "pictures":
         count = job.calibration.count if uses == ["fitted"] else job.data.count
         message = f"This run was {' and '.join(uses)} on the bundled sample. Its {count} pictures can show a broken "
@@ -68,7 +70,7 @@ def review_size(run: RunRecord, known: tuple[Finding, ...] = (), convolutional: 
             fix = "Only float linear layers and tables are quantized; these weights are of another kind."
             fix = "Only static INT8, in ONNX, quantizes convolutions." if convolutional else fix
             static = Repair(label="Use static INT8", changes={"quantize": "int8-static", "target": "onnx"})
-            findings.append(Finding.warning("not-smaller", message, fix, repairs=(static,) * convolutional))
+            findings.append(Finding.warning("not-smaller", message, fix, repairs=(static,) if convolutional else ()))
     return findings
 
 

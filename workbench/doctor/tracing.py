@@ -45,7 +45,7 @@ class ModuleTracker:
 def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Return each autograd.Function that is called, with the place of its first call."""
     tracker = ModuleTracker(module)
-    found = dict[str, str]()
+    found: dict[str, str] = {}
 
     def note(function: Any, *args: Any, **named: Any) -> Any:
         found.setdefault(function.__name__, tracker.place())
@@ -59,7 +59,7 @@ def custom_functions(module: TaskModule, batch: Batch) -> dict[str, str]:
 def bool_fills(module: TaskModule, batch: Batch) -> dict[str, str]:
     """Return each operator that is given a bool to fill with, with the place of its first call."""
     tracker = ModuleTracker(module)
-    found = dict[str, str]()
+    found: dict[str, str] = {}
     with CastBools(lambda name: found.setdefault(name, tracker.place())):
         module.run(batch)
     return found

@@ -81,7 +81,7 @@ def grid(answer: Answer) -> Hint:
 def quantizer(answer: Answer) -> Hint:
     """Return two things: an array of integers, and one number for the scale."""
     for bits, values in ((8, _random(99)), (4, _random(50) - 2), (3, _random(70) + 1)):
-        (integers, scale) = answer(values, bits)
+        integers, scale = answer(values, bits)
         top = 2 ** (bits - 1) - 1
         peak = np.abs(values).max()
         steps = values / (peak / top)
@@ -103,7 +103,7 @@ def quantizer(answer: Answer) -> Hint:
             (np.floor(steps), "Rounding down moves every value the same way. Round to the nearest integer."),
             (np.rint(steps) * peak / top, "Return the integers themselves, before they are multiplied by the scale."),
         )
-        if hint:  # fmt: skip
+        if hint:
             return hint
     return None
 
@@ -124,7 +124,7 @@ def settings(answer: Answer, weight: np.ndarray) -> Hint:
 def operator(answer: Answer, dynamic: Run, static: Run) -> Hint:
     """Give the operator's name in quotes."""
     name = answer().strip().casefold()
-    (ours, others) = ({*map(str.casefold, x.operators)} for x in (dynamic, static))
+    ours, others = ({*map(str.casefold, x.operators)} for x in (dynamic, static))
     if name not in ours:
         return "The dynamic graph has no operator of that name. Print dynamic.operators to see them all."
     if name in others:
@@ -255,7 +255,7 @@ def padding(answer: Answer) -> Hint:
     """Return two arrays of the new length: the ids and the mask. np.pad(a, (0, n)) puts n zeros after a."""
     for count, length in ((5, 8), (3, 12)):
         ids = np.arange(count) + 7
-        (padded, mask) = answer(ids, length)
+        padded, mask = answer(ids, length)
         spare = (0, length - count)
         hint = _hint(
             padded,
@@ -269,7 +269,7 @@ def padding(answer: Answer) -> Hint:
             (np.ones(length), "With a mask of all ones, the model would read the padding as words."),
             (np.arange(length) >= count, "The mask is the wrong way round. Real tokens get 1."),
         )
-        if hint:  # fmt: skip
+        if hint:
             return hint
     return None
 
@@ -329,7 +329,7 @@ def mystery(answer: Answer, path: Path) -> Hint:
 def promise(answer: Answer, run: Run) -> Hint:
     """Give one number, in points. The search must have found a model."""
     assert run.quality
-    (low, high) = run.quality.interval
+    low, high = run.quality.interval
     given = answer()
     if abs(given - high) < 0.051:
         return None

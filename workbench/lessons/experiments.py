@@ -40,7 +40,8 @@ def round_trip(
     values = sharing(weight, per_channel, group)
     scale, zero, levels = grid(values, bits, clip, symmetric)
     integers = (np.rint(values / scale) + zero).clip(int(levels[0]), int(levels[-1]))
-    cost = bits + (SCALE_BITS + bits * (not symmetric)) / values.shape[1]
+    zero_point_bits = 0 if symmetric else bits
+    cost = bits + (SCALE_BITS + zero_point_bits) / values.shape[1]
     return ((integers - zero) * scale).reshape(weight.shape), cost
 
 

@@ -71,8 +71,8 @@ def train_layer(step: Callable[..., np.ndarray], x: np.ndarray, weight: np.ndarr
     kept = x[:, ::2].copy()
     wanted = x @ weight.T
     student = weight[:, ::2].copy()
-    rate = len(x) / float(np.linalg.norm(kept, 2)) ** 2
-    losses = []  # twice this rate would overshoot
+    rate = len(x) / float(np.linalg.norm(kept, 2)) ** 2  # twice this rate would overshoot
+    losses = []
     try:
         for _ in range(steps):
             losses.append(np.square(kept @ student.T - wanted).mean())

@@ -86,7 +86,7 @@ class Original:
 def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[Finding]]:
     """Return what the model gives at many shapes, and how far each repair that it was given moves those outputs."""
     original = Original(model, task)
-    cases = list[Case]()
+    cases: list[Case] = []
     findings = []
     if not model.is_graph and original.module:
         torch.backends.mha.set_fastpath_enabled(False)  # it returns zeros for padding, which no exporter can do

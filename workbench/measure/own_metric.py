@@ -72,7 +72,7 @@ def score(function: Any, usual: Quality, rows: dict[str, Any]) -> tuple[Quality,
         value, baseline = both(range(count))
     except Exception as error:
         message = f"The metric {name_of(function)} failed with {type(error).__name__}: {error}."
-        lacks = " The data has no labels, so labels is None." * (rows["labels"] is None)
+        lacks = " The data has no labels, so labels is None." if rows["labels"] is None else ""
         finding = Finding.error("metric-failed", message, FORM + lacks)
         raise StageFailed(message, traceback.format_exc(), finding, STAGE) from error
     drops = []

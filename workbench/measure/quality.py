@@ -45,7 +45,7 @@ def outputs(
 
 def in_order(numbered: Iterator[tuple[int, np.ndarray]]) -> Iterator[tuple[int, np.ndarray]]:
     """Yield outputs by rising number, holding back those that come early."""
-    early = dict[int, np.ndarray]()
+    early: dict[int, np.ndarray] = {}
     due = 0
     for index, output in numbered:
         early[index] = output

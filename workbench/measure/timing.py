@@ -9,14 +9,16 @@ import numpy as np
 import psutil
 
 MIN_ROUNDS = 5
+# A turn first fills the processor's caches, and then times. Each part ends after so many calls or seconds.
 WARM_UP = (2, 0.012)
 TIMED = (6, 0.025)
-"""A turn first fills the processor's caches, and then times. Each part ends after so many calls or seconds."""
+
 PAUSE = 0.02
 """Long enough for PyTorch's or TVM's threads to stop spinning. ONNX Runtime's are told to stop at once."""
 PRECISION = 0.015
+"""A race goes on until its ratios have this standard error."""
 PATIENCE = 1.7
-"""A race goes on until its ratios have this standard error, for at most so many times its planned length."""
+"""A race takes at most so many times its planned length."""
 BUSY_CORES = 0.35
 """The share of a core that other programs may take from the work before a timing is in doubt."""
 

@@ -56,8 +56,10 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
     recipe = with_defaults(recipe, job.model, TASKS[job.task])
     job = kept_apart(session, job, recipe)
     run = new_run(job, recipe, trials)
-    while (held := session.store.get(run.id)) and held.untrusted:  # a run from an archive is never replaced
+    held = session.store.get(run.id)
+    while held and held.untrusted:  # a run from an archive is never replaced
         run = run.replace(id=digest(run.id)[:12])
+        held = session.store.get(run.id)
     for stored in session.store.runs():
         usable = stored.ok and not stored.untrusted and not stored.lacks_weights and not stored.lacks_rows
         if usable and (stored.id == run.id or (not trials and _same(stored, run))):

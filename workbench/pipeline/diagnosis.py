@@ -57,8 +57,10 @@ def diagnose(
     absent = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
     exists = bool(text) and os.path.exists(path)  # noqa: PTH110
     if not exists:
-        if isinstance(subject, str) and (" " in text or text.endswith("Error")) and (finding := recognise(text)):
-            return [finding]
+        if isinstance(subject, str) and (" " in text or text.endswith("Error")):
+            finding = recognise(text)
+            if finding:
+                return [finding]
         if not isinstance(subject, str) or not _may_be_on_the_hub(text):
             raise WorkbenchError(UNKNOWN if isinstance(subject, str) and _reads_as_an_error(text) else absent)
     with _scratch_session(cancel) as session:
@@ -107,7 +109,7 @@ def _scratch_session(cancel: threading.Event | None) -> Iterator[Session]:
 def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets: list[str]) -> list[Finding]:
     """Return the findings of exporting a module. Repairs are tried to reach further faults, but each stays an error."""
     job = Settings(module, example_inputs=example_inputs).job(session)
-    findings = list[Finding]()
+    findings: list[Finding] = []
     for target in targets:
         try:
             model = load(session, job, Recipe(target=target).resolved())
@@ -125,8 +127,10 @@ def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets
 
 
 def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
-    if original is not None and path.is_dir() and (source := hub.local_source(str(path), weights=False)):
-        path = source.folder / source.file
+    if original is not None and path.is_dir():
+        source = hub.local_source(str(path), weights=False)
+        if source:
+            path = source.folder / source.file
     findings = examine_files(session, f"Reading {path}", path)
     if any(finding.severity == "error" and finding.code != "shape-frozen" for finding in findings):
         return findings
@@ -149,8 +153,10 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
     job = settings.job(session)
     if job.model.is_graph:
         raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
-    if kind == "onnx" and (name := session.call("Reading the graph", partial(_task_of_file, path, TASKS[job.task]))):
-        job = replace(settings, task=name).job(session)
+    if kind == "onnx":
+        name = session.call("Reading the graph", partial(_task_of_file, path, TASKS[job.task]))
+        if name:
+            job = replace(settings, task=name).job(session)
     cases = cases_for(session, load(session, job, Recipe().resolved()))
     quantized = any(finding.code == "already-quantized" for finding in findings)
     target = TARGETS[kind]

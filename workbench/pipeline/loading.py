@@ -98,7 +98,7 @@ class Model:
 def load(session: Session, job: Job, recipe: Recipe) -> Model:
     """Return the model with its data encoded. A recipe that cannot work on it is refused here."""
     target = TARGETS[recipe.target]
-    cured = list[tuple[Finding, Repair]]()
+    cured: list[tuple[Finding, Repair]] = []
     from_pytorch = cache.is_wanted(recipe) or recipe.rounding == "compensated"
     if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
@@ -161,7 +161,7 @@ def describe(out: Path, source: Source, task: Task) -> Description:
     if source.kind == "checkpoint":
         own_code.require_suppliable(original.module.model, list(inputs.axes), source.name)
     layers = original.bytes_by_layer()
-    parts = Counter[str]()
+    parts: Counter[str] = Counter()
     for layer, size in layers.items():
         parts[part_of(layer)] += size
     model = None if source.is_graph else original.module.model

@@ -174,7 +174,7 @@ def score(
     files = ModelFiles(reference.original.folder / "files")
     examples = reference.rows.load()
     pairs = task.scorer.completed(both, files)
-    kept = list[tuple[np.ndarray, np.ndarray]]()
+    kept: list[tuple[np.ndarray, np.ndarray]] = []
     keeps = reference.keep_answers and not examples.queries
     scored = task.scorer.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
     if reference.keep_answers:

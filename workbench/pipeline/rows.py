@@ -15,9 +15,10 @@ MAX_SET_ASIDE = 2000
 MIN_TEXTS_TO_DIVIDE = 2 * MIN_SET_ASIDE
 MIN_PICTURES_TO_DIVIDE = 30
 """It is lower than for texts, because the bundled sample that would be used instead has only a few pictures."""
+
+# The codes of the notes that are made here.
 FITTED_ON = "fitted-on"
 IN_BOTH = "rows-in-both"
-"""The codes of the notes that are made here."""
 GIVE_CALIBRATION = "Give other rows as calibration to score on all of the data."
 
 

@@ -333,11 +333,10 @@ class Settings:
                 found = self.source(session, os.fspath(place), weights)
                 if found.fingerprint == source.fingerprint:
                     return found.model_copy(update={"name": source.name}) if place is path else found
-        if (
-            not path.exists()
-            and (found := self.source(session, source.name, weights)).fingerprint == source.fingerprint
-        ):
-            return found
+        if not path.exists():
+            found = self.source(session, source.name, weights)
+            if found.fingerprint == source.fingerprint:
+                return found
         raise WorkbenchError(f"{source.name} has changed since this run was made. Run the recipe again.")
 
 

@@ -24,7 +24,7 @@ class Activity(w.VBox):
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)
         self._workspace = bench.store.folder
-        self.on_end = list[Callable[[], object]]()
+        self.on_end: list[Callable[[], object]] = []
         self.cancelled = threading.Event()
         """This is set by Cancel, for work that does not go through the workbench."""
         self.cancel.on_click(lambda _: self.cancelled.set())

@@ -40,7 +40,8 @@ class GoalPanel(w.VBox):
 class App(w.HBox):
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
-        self.activity = activity = Activity(bench)
+        activity = Activity(bench)
+        self.activity = activity
         self.inputs = Inputs(bench, activity)
         self.controls = Controls()
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
@@ -165,4 +166,7 @@ class App(w.HBox):
                 if run.fits_no_budget
                 else "That failed. Results says why."
             )
-        return f"Done: {run.recipe.label}." + f" It was already stored as #{run.number}, so nothing was run." * stored
+        message = f"Done: {run.recipe.label}."
+        if stored:
+            message += f" It was already stored as #{run.number}, so nothing was run."
+        return message

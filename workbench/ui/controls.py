@@ -143,7 +143,8 @@ class Controls(w.VBox):
         }
         block = w.Dropdown(options=BLOCKS, description="Block")
         only_block = "The block shape applies to block pruning only."
-        self.block = self.options["block"] = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
+        self.block = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
+        self.options["block"] = self.block
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self.floats]
         super().__init__(
@@ -162,7 +163,8 @@ class Controls(w.VBox):
         self._task = ANY_MODEL
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
             if config is not None:
-                found = self._task = find_task(config, "", task) if config else ANY_MODEL
+                found = find_task(config, "", task) if config else ANY_MODEL
+                self._task = found
                 self._cannot_narrow = obstacle(config, found)
                 self._writes = not cache.obstacle(config, found)
         if (whole or 16_384) != self.width.number.max:
@@ -174,7 +176,7 @@ class Controls(w.VBox):
         target = self.target.value
         kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
         lacking = offer(self.quantize.kind, kinds, target) | offer(self.embeddings, EMBEDDINGS, target)
-        limits = " Dynamic INT8 only." * lacking
+        limits = " Dynamic INT8 only." if lacking else ""
         self.about_target.value = escape(TARGETS[target].about + limits + self._why_unavailable)
         pads = TARGETS[target].max_lengths > 1
         self.lengths.placeholder = "from the data" if pads else "any"

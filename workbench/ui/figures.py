@@ -12,8 +12,12 @@ from workbench.engine import WORKERS, machine, memory
 P = ParamSpec("P")
 INK = "#010203"
 """A placeholder that `to_svg` replaces with the theme's text colour."""
-BLUE, ORANGE, GREEN, GREY = "#3d8fd1", "#e69f00", "#1fa67f", "#999999"
-PURPLE, YELLOW = "#b061c9", "#d9cf4f"
+BLUE = "#3d8fd1"
+ORANGE = "#e69f00"
+GREEN = "#1fa67f"
+GREY = "#999999"
+PURPLE = "#b061c9"
+YELLOW = "#d9cf4f"
 STYLE: dict[Any, Any] = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
     "axes.edgecolor": GREY,

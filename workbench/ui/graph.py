@@ -50,7 +50,8 @@ class Graph(w.VBox):
     def _draw(self) -> None:
         if self.filling:
             return
-        first, second = runs = [self._runs.get(choice.value) for choice in self.choices]
+        runs = [self._runs.get(choice.value) for choice in self.choices]
+        first, second = runs
         self._offer_sections(first)
         listing = first and self.section.value == TEXT[1] and first.folder / str(TARGETS[first.recipe.target].listing)
         self.text.value = f"<pre>{escape(listing.read_text(encoding='utf-8'))}</pre>" if listing else ""

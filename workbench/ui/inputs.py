@@ -73,15 +73,17 @@ class FileField(w.HBox):
 
 def listed_models() -> dict[str, str]:
     limit = memory.limit()
-    return {
-        f"{'Too large here: ' * (needed(size * 1e6) > limit)}{use}, {size} MB: {name.partition('/')[2]}": name
-        for use, (name, size) in MODELS.items()
-    }
+    listed = {}
+    for use, (name, size) in MODELS.items():
+        warning = "Too large here: " if needed(size * 1e6) > limit else ""
+        listed[f"{warning}{use}, {size} MB: {name.partition('/')[2]}"] = name
+    return listed
 
 
 class Inputs(w.VBox):
     def __init__(self, bench: Bench, activity: Activity) -> None:
-        self._settings = settings = bench.settings
+        settings = bench.settings
+        self._settings = settings
         self._live = None if isinstance(settings.model, str) else (settings.model, settings.example_inputs)
         models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | listed_models()
         name = LIVE if self._live else settings.model

@@ -47,8 +47,10 @@ def on_one_scale(runs: list[Run]) -> list[Run]:
         return run.timed_alike, shape
 
     def scaled(run: Run) -> Run:
-        if run.latency and (latency := latencies[setting(run)]):
-            run = run.replace(latency=run.latency.on_scale_of(latency))
+        if run.latency:
+            latency = latencies[setting(run)]
+            if latency:
+                run = run.replace(latency=run.latency.on_scale_of(latency))
         speed = run.generation
         if speed:
             run = run.replace(generation=speed.on_scale_of(writing[setting(run), speed.prompt_tokens]))
@@ -67,18 +69,19 @@ def rows(runs: list[Run]) -> list[list[str]]:
         quality = run.quality
         latency = run.latency
         data = run.job.data
-        where = short_name(data.name) + ", the rows that choose a search's winner" * (data.part == "choosing")
+        where = short_name(data.name)
+        if data.part == "choosing":
+            where += ", the rows that choose a search's winner"
         heading = short_name(run.job.model.name) + (f": {quality.metric} on {where}" if quality else "")
         cells = ["nothing fits" if run.fits_no_budget else "failed", "", "", "", ""]
         if run.ok and run.size and latency and quality:
-            speedup = f"{latency.speedup:.1f}\u00d7" + " busy" * (latency.busy or latency.baseline_busy)
+            busy = " busy" if latency.busy or latency.baseline_busy else ""
+            speedup = f"{latency.speedup:.1f}\u00d7{busy}"
             cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
             speed = run.generation
             if speed:
-                cells[1:] = [
-                    f"{speed.tokens_per_second:.0f} tokens/s",
-                    f"{speed.speedup:.1f}\u00d7" + " busy" * latency.busy,
-                ]
+                busy = " busy" if latency.busy else ""
+                cells[1:] = [f"{speed.tokens_per_second:.0f} tokens/s", f"{speed.speedup:.1f}\u00d7{busy}"]
             cells += [quality.shown(quality.figure), quality.change(quality.drop)]
         groups.setdefault(heading, []).append([run.id, run.name, *cells])
     return [row for heading, members in groups.items() for row in (["", heading], *members)]

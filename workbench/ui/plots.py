@@ -128,14 +128,17 @@ def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
 
 
 def layer_view(run: Run, layer: Layer | None) -> str:
-    kept = {kind: counts for kind in ("heads", "neurons") if (counts := getattr(run.recipe, kind))}
+    per_layer = {"heads": run.recipe.heads, "neurons": run.recipe.neurons}
+    kept = {kind: counts for kind, counts in per_layer.items() if counts}
     kept |= {"widths": run.widths} if run.widths else {}
     shown = {} if layer is None or layer.weights is None else {"Weights": layer.weights, "Inputs": layer.activations}
     if not (kept or shown or run.training):
         return ""
     with figure(7, 2) as drawing:
         curve = run.training.curve if run.training and not shown else ()
-        ratios = [1] * len(kept) + [1.6] * len(shown) + [1.3] * bool(curve)
+        ratios = [1] * len(kept) + [1.6] * len(shown)
+        if curve:
+            ratios.append(1.3)
         panels = iter(drawing.subplots(1, len(ratios), width_ratios=ratios, squeeze=False)[0])
         for kind, counts in kept.items():
             _kept(next(panels), kind, counts, (run.unpruned or {})[kind])

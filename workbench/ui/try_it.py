@@ -86,7 +86,8 @@ class TryIt(w.VBox):
         def work() -> None:
             asked = None
             while asked != question():  # the first answer takes seconds, in which the question may change
-                run, text, pair = asked = question()
+                asked = question()
+                run, text, pair = asked
                 self.answers.value = ""
                 if run and run.generation and text.strip():
                     self._bench.generate(run, text, on_token=self._show_texts)

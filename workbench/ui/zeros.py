@@ -33,7 +33,8 @@ class Zeros(w.VBox):
         super().__init__([self.plot, self.about, w.HBox([self.find, self.curve]), self.table])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
-        self._run = run = current if current and current.ok else None
+        run = current if current and current.ok else None
+        self._run = run
         patterns = self._patterns.get(run.id, {}) if run else {}
         stored = {weight.name: weight for weight in run.weights} if run else {}
         rows = {x.name: [f"{x.zeros:.0%}", f"{x.layout}: {x.reason}".removesuffix(": ")] for x in stored.values()}

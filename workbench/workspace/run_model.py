@@ -162,7 +162,7 @@ def main() -> None:
     given = read_arguments()
     texts = read_texts(given)
     run = load()
-    cases = dict[str, Inputs]()
+    cases: dict[str, Inputs] = {}
     with np.load(FOLDER / "cases.npz") as arrays:
         for key, array in arrays.items():
             cases.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array

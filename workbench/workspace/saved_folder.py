@@ -31,9 +31,10 @@ GENERATION = "generation_config.json"
 MAKE_UP_CASES = Path(__file__).with_name("made_up_cases.py")
 LAYOUTS = ("flat", "hub")
 SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
+# Each kind of save lists the files that it wrote, with their hashes, under a name of its own.
 EXPORT = ".exported.json"
 PRUNED = ".pruned.json"
-"""Each kind of save lists the files that it wrote, with their hashes, under a name of its own."""
+
 DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
 Files = dict[str, Path | bytes]
 """Each file of a folder by its path there, as a file to copy or as its content."""
@@ -147,7 +148,7 @@ def write(files: Files, folder: Path, source: Source, kind: str = EXPORT) -> Pat
             warnings.warn(f"{folder / README} is your own, so it was left as it is.", stacklevel=3)
         clashes = [x for x in hashes if x in present and present[x] not in (hashes[x], earlier.get(x))]
         if clashes:
-            whose = ", of the model that this run was made from" * is_source
+            whose = ", of the model that this run was made from" if is_source else ""
             raise WorkbenchError(f"{folder} already holds {', '.join(clashes)}{whose}. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:

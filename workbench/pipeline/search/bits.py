@@ -39,9 +39,12 @@ def fewest_bits(search: "Search", layers: tuple[str, ...]) -> None:
     except StageFailed:
         search.attempt(base)  # fails in the same way, as a run with findings
         return
-    tried = dict[float, Run]()
+    tried: dict[float, Run] = {}
     share = 0.0
-    while len(tried) < TRIALS and (run := search.attempt(base.replace(keep_8bit=rounded.in_8_bits(share)))):
+    while len(tried) < TRIALS:
+        run = search.attempt(base.replace(keep_8bit=rounded.in_8_bits(share)))
+        if not run:
+            return
         tried[share] = run
         drops = search.drops()
         low = max((x for x in tried if not search.passes(tried[x])), default=-1)

@@ -45,7 +45,8 @@ def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
     else:
         known = low if low in logs else high
         guess = known + DOUBLING * (goal - logs[known])
-        if low not in logs and drops[higher := max(drops)] > drops[high]:  # some losses fall far more slowly than that
+        higher = max(drops)
+        if low not in logs and drops[higher] > drops[high]:  # some losses fall far more slowly than that
             guess = min(guess, high - (higher - high) * (drops[high] - max_drop) / (drops[higher] - drops[high]))
     guess = min(max(math.floor(guess / SPARSITY_STEP) * SPARSITY_STEP, low + SPARSITY_STEP), high - SPARSITY_STEP)
     return round(guess, 2) if round(high - low, 2) > SPARSITY_STEP else None

@@ -144,10 +144,11 @@ def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Jo
     reported = sources.keep(session, job.data.name, whole.model_copy(update={"queries": queries[count:]}), REPORTING)
     counts = f"Chosen on {chosen.queries:,} queries and reported on {reported.queries:,} others. None was fitted on."
     notes = [Finding.info("search", counts)]
+    needed = round(200 / max(max_drop, 0.1))
     if not whole.labelled:
         message = "With no judgements, the budget is in points of top-10 overlap, and INT8 alone costs several."
         notes.append(Finding.info("search", message, "A budget of 10 to 20 is usual."))
-    elif chosen.queries < (needed := round(200 / max(max_drop, 0.1))):
+    elif chosen.queries < needed:
         message = f"{chosen.queries:,} queries cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
         notes.append(Finding.warning("too-few-rows", message, "Give more queries or a wider budget."))
     trial = job.model_copy(update={"data": chosen, "notes": ()})

@@ -34,7 +34,7 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
     base = start.recipe.replace(smooth=False)  # in a narrow model, smoothing costs more time than it saves error
     whole = search.whole_width
     weights = search.block_weights()
-    untrained = dict[int, Any]()
+    untrained: dict[int, Any] = {}
 
     def width_for(left: float) -> int:
         drops = search.drops()
@@ -51,7 +51,10 @@ def narrowest(search: "Search", base: Recipe) -> Recipe | None:
         width = width_for(loss_left(1, tokens, 8 * tokens))
     safe = width_for(0.9)  # the first distillation should pass too, in case the long one does not
     width = safe if safe <= 0.75 * whole else min(untrained, key=lambda tried: abs(tried - width))
-    while (run := search.attempt(base.replace(width=width, distill_tokens=tokens))) and run.training and run.quality:
+    while True:
+        run = search.attempt(base.replace(width=width, distill_tokens=tokens))
+        if not (run and run.training and run.quality):
+            break
         pace = run.training.tokens / run.training.seconds
         overhead = run.seconds - run.training.seconds
         planned = next_tokens(tokens, pace * (search.seconds_left() - overhead), weights)

@@ -42,7 +42,7 @@ def pack(
     cpu: Cpu, name: str, weight: np.ndarray, bias: np.ndarray, recipe: Recipe, ranges: Ranges | None, force: int = 0
 ) -> Packed:
     """Return `weight` (inputs by outputs) packed for its fastest kernel, or in blocks of height `force` if given."""
-    (inputs, outputs) = weight.shape
+    inputs, outputs = weight.shape
     zeros = 1 - np.count_nonzero(weight) / weight.size
     as_int8 = recipe.quantize != "none" and outputs >= MIN_OUTPUTS and not within(name, recipe.keep_float)
     cost, height = best_blocks(weight) if zeros > 0.1 else (np.inf, 0)

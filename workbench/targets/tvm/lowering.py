@@ -65,8 +65,10 @@ class Lowering:
         ours = dict.fromkeys(PRODUCTS, self._product) | {"embedding.default": self._embedding}
         ours |= {"layer_norm.default": self._layer_norm, "softmax.int": self._softmax}
         try:
-            if name in ours and node.meta["val"].dtype == torch.float32 and (result := ours[name](node)) is not None:
-                return self.builder.emit(relax.op.reshape(result, _shape(node)))
+            if name in ours and node.meta["val"].dtype == torch.float32:
+                result = ours[name](node)
+                if result is not None:
+                    return self.builder.emit(relax.op.reshape(result, _shape(node)))
             for source in node.all_input_nodes:
                 self.value(source)
             if name not in self.importer.convert_map:
@@ -132,7 +134,7 @@ class Lowering:
         return self.builder.emit(relax.op.add(relax.op.reshape(y, _shape(node)), self.value(bias)))
 
     def _linear(self, node: fx.Node, source: fx.Node, packed: Any, stored: list[Stored]) -> Any:
-        (outputs, inputs) = packed.report.shape
+        outputs, inputs = packed.report.shape
         cpu = self.cpu
         tokens = math.prod(_shape(source)[:-1])
         x = self._reshaped(source, tokens, inputs)
@@ -155,7 +157,7 @@ class Lowering:
 
     def _batched(self, a: fx.Node, b: fx.Node, shape: tuple[int, ...]) -> Any:
         count = math.prod(shape[:-2])
-        (height, inner) = _shape(a)[-2:]
+        height, inner = _shape(a)[-2:]
         columns = shape[-1]
         if any(math.prod(_shape(side)[:-2]) != count for side in (a, b)):
             return None
@@ -188,7 +190,7 @@ class Lowering:
         return self._call(_kernel(rows.normalisation, *shape, epsilon), operands, (shape, "float32"))
 
     def _softmax(self, node: Any) -> Any:
-        (x, axis) = node.args[:2]
+        x, axis = node.args[:2]
         shape = (math.prod(_shape(node)[:-1]), _shape(node)[-1])
         if axis not in (-1, len(_shape(node)) - 1) or x.meta["val"].dtype != torch.float32:
             return None

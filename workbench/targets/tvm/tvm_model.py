@@ -48,7 +48,8 @@ class Model:
         if missing:
             raise ValueError(f"The model needs {', '.join(missing)} too.")
         arrays = {name: np.asarray(batch[name]).astype(x["dtype"], casting="same_kind") for name, x in about.items()}
-        count, length, *_ = (*next(iter(arrays.values())).shape, 1, 1)
+        first_shape = next(iter(arrays.values())).shape
+        count, length = (*first_shape, 1, 1)[:2]  # an axis that is missing counts as 1
         rows = self.layout["rows"]
         lengths = sorted(self._functions)
         padded = next((n for n in lengths if n == length or (n > length and self.layout["pads"])), None)
@@ -59,7 +60,8 @@ class Model:
             raise ValueError(f"The input has {count} rows, and the model was compiled for {rows}.")
         for name, array in arrays.items():
             if padded > length:
-                widths = [(0, (padded - length) * (axis in about[name]["length_axes"])) for axis in range(array.ndim)]
+                length_axes = about[name]["length_axes"]
+                widths = [(0, padded - length if axis in length_axes else 0) for axis in range(array.ndim)]
                 arrays[name] = np.pad(array, widths, constant_values=about[name]["padding"])
         function, weights = self._functions[padded]
         outputs = []
