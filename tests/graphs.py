@@ -6,7 +6,7 @@ import onnxruntime
 
 from workbench.core import Recipe
 from workbench.graph import files
-from workbench.models.hub import local_source
+from workbench.models.local import local_source
 from workbench.targets import Written
 from workbench.targets.onnx.writing import adopt, write
 from workbench.tasks import ANY_MODEL

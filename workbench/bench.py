@@ -16,7 +16,8 @@ from workbench.data import Data, Preview
 from workbench.engine import WORKERS, machine
 from workbench.engine.cache import RESULT
 from workbench.generation.original import Texts
-from workbench.models.hub import MODEL_FILE, RARER_FILE, local_source
+from workbench.models.fingerprints import MODEL_FILE, RARER_FILE
+from workbench.models.local import local_source
 from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load

@@ -21,7 +21,7 @@ from workbench.core import Fault
 from workbench.doctor.files import examine
 from workbench.graph import files, foreign
 from workbench.graph.runtime import open_session, runner
-from workbench.models.hub import local_source
+from workbench.models.local import local_source
 from workbench.quantize.recipes import quantize
 from workbench.targets.onnx.writing import adopt
 from workbench.tasks import ANY_MODEL, TASKS

@@ -9,7 +9,7 @@ from scipy.special import expit, log_softmax, softmax
 
 from workbench.core import WorkbenchError
 from workbench.graph import foreign
-from workbench.models.hub import local_source
+from workbench.models.local import local_source
 from workbench.tasks import TASKS
 
 WORDS = normal(50, 8)

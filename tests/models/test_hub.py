@@ -13,7 +13,8 @@ import pytest
 
 import workbench as wb
 from workbench.engine import digest
-from workbench.models import hub as models
+from workbench.models import fingerprints, hub
+from workbench.models.local import local_source
 from workbench.pipeline.diagnosis import _may_be_on_the_hub
 from workbench.pipeline.loading import _require_unchanged
 from workbench.pipeline.settings import Settings
@@ -40,12 +41,12 @@ class NoSuchModel(http.server.BaseHTTPRequestHandler):
 
 
 def test_a_wrong_name(tmp_path, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    with http.server.HTTPServer(("127.0.0.1", 0), NoSuchModel) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         with pytest.raises(wb.WorkbenchError, match="Check the spelling"):
             wb.Workbench("nobody/nothing", workspace=tmp_path).run()
-        hub.shutdown()
+        server.shutdown()
 
 
 def test_no_network(tmp_path, monkeypatch):
@@ -88,7 +89,8 @@ def repository(tmp_path, monkeypatch):
             self.send_header("ETag", hashlib.sha1((commit + name).encode()).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body.encode() * (self.command == "GET"))
+            if self.command == "GET":
+                self.wfile.write(body.encode())
 
         do_HEAD = do_GET
 
@@ -97,7 +99,8 @@ def repository(tmp_path, monkeypatch):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address := f"http://127.0.0.1:{server.server_port}")
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -107,7 +110,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def download(name="owner/model"):
-    return models.download(name, bool)
+    return hub.download(name, bool)
 
 
 @pytest.mark.parametrize("proxy", ["closed", "refusing"])
@@ -154,7 +157,7 @@ def files_of(source):
 def test_a_revision(repository):
     repository["model.safetensors"] = "weights"
     assert (download().fingerprint, download("owner/model@v1").fingerprint) == (COMMIT, TAGGED)
-    assert (models.config_at_hand("owner/model"), models.config_at_hand("owner/model@v1")) == ({}, {"tag": "v1"})
+    assert (hub.config_at_hand("owner/model"), hub.config_at_hand("owner/model@v1")) == ({}, {"tag": "v1"})
     with pytest.raises(wb.WorkbenchError, match="owner/model has no branch, tag or commit absent"):
         download("owner/model@absent")
 
@@ -163,14 +166,14 @@ def test_subfolders_are_models_of_their_own(repository, monkeypatch):
     for size in ("small", "large"):
         repository[f"sizes/{size}/config.json"] = json.dumps({"size": size})
         repository |= {f"sizes/{size}/{name}": size for name in ("model.safetensors", "vocab.txt", "other/a.json")}
-    words = models.download("owner/model/sizes/small")
+    words = hub.download("owner/model/sizes/small")
     assert files_of(words) == {"config.json", "vocab.txt"}
     small = download("owner/model/sizes/small")
     large = download("owner/model@v1/sizes/large")
     assert (small.name, files_of(small)) == ("owner/model/sizes/small", {*files_of(words), "model.safetensors"})
     assert large.folder.parts[-3:] == (TAGGED, "sizes", "large")
     assert small.fingerprint != download("owner/model/sizes/large").fingerprint
-    assert models.config_at_hand("owner/model/sizes/small") == {"size": "small"}
+    assert hub.config_at_hand("owner/model/sizes/small") == {"size": "small"}
     source = small.model_copy(update={"tokenizer": words})
     _require_unchanged(source)
     assert found_again(source) == source
@@ -197,12 +200,14 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     with pytest.raises(wb.WorkbenchError, match=r"There is no folder runs/bert/best\. Check the path"):
-        models.local_source("runs/bert/best")
+        local_source("runs/bert/best")
     with pytest.raises(wb.WorkbenchError, match="neither a folder nor a Hub name"):
         download("owner/model/../other")
+    with pytest.raises(wb.WorkbenchError, match="neither a folder nor a Hub name"):
+        download("owner/two words")
     assert not _may_be_on_the_hub("runs/bert/model.onnx")
     for name in ("owner/model@v1", "owner/model/onnx/model.onnx", "runs/bert@main/best"):
-        assert models.local_source(name) is None
+        assert local_source(name) is None
         assert _may_be_on_the_hub(name)
 
 
@@ -212,14 +217,15 @@ def test_what_lies_beside_an_encoder_is_fetched_and_counts(repository, folder, n
     assert name in files_of(download())
     (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_text("{}")
-    before = models.local_source(str(folder))
+    before = local_source(str(folder))
     (folder / name).write_text("{ }")
-    assert models.local_source(str(folder)).fingerprint != before.fingerprint
+    assert local_source(str(folder)).fingerprint != before.fingerprint
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (folder := tmp_path / "model").mkdir()
+    folder = tmp_path / "model"
+    folder.mkdir()
     for name in ("config.json", "model.safetensors", "tokenizer.json"):
         (folder / name).write_text("{}")
     return folder
@@ -230,9 +236,9 @@ def found_again(source, current="another/model"):
 
 
 def test_identity_goes_by_content(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "SETTLED_SECONDS", -1)
+    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", -1)
     words = shutil.copytree(folder, tmp_path / "words")
-    source = models.local_source(str(folder)).model_copy(update={"tokenizer": models.local_source(str(words), False)})
+    source = local_source(str(folder)).model_copy(update={"tokenizer": local_source(str(words), False)})
     (folder / "model.safetensors").chmod(0o600)
     os.utime(folder / "config.json", (1, 1))
     assert found_again(source) == source
@@ -247,15 +253,15 @@ def test_identity_goes_by_content(folder, tmp_path, monkeypatch):
 def test_a_graphs_weights_count_under_any_name(tmp_path):
     graph = onnx.helper.make_graph([], "g", [], [], [onnx.numpy_helper.from_array(np.ones(999), "w")])
     onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx", save_as_external_data=True, location="w")
-    before = models.local_source(str(tmp_path))
+    before = local_source(str(tmp_path))
     (tmp_path / "w").write_bytes(np.zeros(999).tobytes())
-    assert models.local_source(str(tmp_path)).fingerprint != before.fingerprint
+    assert local_source(str(tmp_path)).fingerprint != before.fingerprint
 
 
 def test_a_fingerprint_of_sizes_and_times_still_holds(folder):
     stats = [(path.name, path.stat()) for path in sorted(folder.iterdir())]
     stored = digest(str(folder), [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats])
-    source = models.local_source(str(folder)).model_copy(update={"fingerprint": stored})
+    source = local_source(str(folder)).model_copy(update={"fingerprint": stored})
     assert found_again(source) == source
     (folder / "model.safetensors").write_text("other")
     with pytest.raises(wb.WorkbenchError, match="has changed"):

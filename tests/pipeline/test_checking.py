@@ -83,7 +83,7 @@ def test_a_stock_class_never_stands_in_for_a_checkpoints_own_code(open_bench, fa
 def test_a_fault_in_our_own_loading_is_caught(family, tmp_path, monkeypatch):
     from workbench.core import Fault
     from workbench.engine.worker import KEPT
-    from workbench.models.hub import local_source
+    from workbench.models.local import local_source
     from workbench.pipeline.checking import check_checkpoint
     from workbench.pipeline.loading import describe
 
@@ -178,7 +178,7 @@ def test_an_embedder_gives_what_sentence_transformers_gives(open_bench, tmp_path
 
 def test_queries_and_documents_are_cut_at_their_own_lengths(tmp_path):
     from workbench.core import Examples, Query
-    from workbench.models.hub import local_source
+    from workbench.models.local import local_source
 
     model = embedder(tmp_path / "model", query_length=6, document_length=20)
     examples = Examples(texts=TEXTS[1:], ids=["1"], queries=[Query(text=TEXTS[1])])

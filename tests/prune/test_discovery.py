@@ -11,8 +11,8 @@ import workbench as wb
 from workbench.measure.verification import load_cases
 from workbench.models import pruned
 from workbench.models.discovery import discover
-from workbench.models.hub import local_source
 from workbench.models.loading import load
+from workbench.models.local import local_source
 from workbench.models.structure import matrix
 from workbench.prune.statistics import _left_out
 from workbench.tasks import TASKS

@@ -11,8 +11,8 @@ import workbench as wb
 from workbench.engine.pool import WORKERS
 from workbench.measure.verification import load_cases
 from workbench.models.families import FAMILIES
-from workbench.models.hub import local_source
 from workbench.models.loading import load, tensors
+from workbench.models.local import local_source
 from workbench.models.structure import known_sublayers, matrix
 from workbench.prune import budget, ranking
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from workbench.core import Fault, Finding
 from workbench.doctor import archives, folder, formats, onnx_file
-from workbench.models.hub import QUANTIZATION_STATE
+from workbench.models.local import QUANTIZATION_STATE
 
 
 def examine(path: Path) -> list[Finding]:

@@ -12,8 +12,8 @@ from workbench.graph import foreign
 from workbench.graph.runtime import runner
 from workbench.inputs import Batch, Runner
 from workbench.measure.verification import CASES, Case, error_of, load_cases
-from workbench.models.hub import graph_source
 from workbench.models.loading import load
+from workbench.models.local import graph_source
 from workbench.targets import Target
 from workbench.tasks import Task
 

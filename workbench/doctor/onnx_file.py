@@ -19,7 +19,7 @@ from workbench.graph import foreign
 from workbench.graph.adapt import adapt
 from workbench.graph.clean import clean
 from workbench.graph.edit import is_constant, read, source
-from workbench.models.hub import graph_source
+from workbench.models.local import graph_source
 from workbench.quantize.embeddings import lookups
 from workbench.quantize.recipes import candidates
 from workbench.quantize.recognition import INTEGER_PRODUCTS, already_quantized

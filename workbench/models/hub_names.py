@@ -24,20 +24,22 @@ class HubName(NamedTuple):
 
 def parse(name: str) -> HubName:
     from huggingface_hub import errors, parse_hf_uri
+    from huggingface_hub.utils import validate_repo_id
 
     repository, _, revision = name.partition("@")
-    if "/" not in repository:  # the oldest models, such as gpt2, have no owner
-        return HubName(repository, revision or None)
     try:
+        if "/" not in repository:  # the oldest models, such as gpt2, have no owner
+            validate_repo_id(repository)
+            return HubName(repository, revision or None)
         uri = parse_hf_uri(f"hf://models/{name}")
-    except errors.HfUriError:
-        raise malformed(name) from None
+    except (errors.HfUriError, errors.HFValidationError):
+        raise _malformed(name) from None
     if ".." in PurePosixPath(uri.path_in_repo).parts:
-        raise malformed(name)
+        raise _malformed(name)
     return HubName(uri.id, uri.revision, uri.path_in_repo)
 
 
-def malformed(name: str) -> WorkbenchError:
+def _malformed(name: str) -> WorkbenchError:
     return WorkbenchError(
         f"{name!r} is neither a folder nor a Hub name such as owner/model, owner/model@revision or owner/model/folder."
     )

@@ -18,7 +18,7 @@ from workbench.engine import digest
 from workbench.engine.worker import KEPT
 from workbench.inputs import Batch
 from workbench.models import last_token, live, pruned
-from workbench.models.hub import QUANTIZATION_STATE
+from workbench.models.local import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
 from workbench.tasks import Task
 

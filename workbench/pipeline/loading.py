@@ -29,7 +29,7 @@ from workbench.generation import cache
 from workbench.inputs import Encoded
 from workbench.measure.size import part_of
 from workbench.models import own_code
-from workbench.models.hub import local_source
+from workbench.models.local import local_source
 from workbench.pipeline.checking import check_checkpoint
 from workbench.targets import TARGETS, Target
 from workbench.tasks import TASKS, Task
