@@ -16,7 +16,8 @@ from PIL import Image
 import workbench as wb
 from workbench.data import SAMPLES, ReadOptions, tensors
 from workbench.data.reading import read
-from workbench.tasks import TASKS, picture_files
+from workbench.inputs import picture_files
+from workbench.tasks import TASKS
 
 STATIC, DYNAMIC = wb.Recipe(quantize="int8-static"), wb.Recipe(quantize="int8-dynamic")
 CAT = SAMPLES / "pictures-evaluation" / "cat.jpg"

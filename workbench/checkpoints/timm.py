@@ -9,22 +9,34 @@ DEPTHS = {
     "resnet18": [2, 2, 2, 2], "resnet34": [3, 4, 6, 3], "resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3],
     "resnet152": [3, 8, 36, 3],
 }  # fmt: skip
-RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
-"""The number by which Pillow knows each way of resizing."""
 PROCESSOR = "timm_processor"
 """The key of a converted config that holds the settings of its image processor."""
-_PARTS = {"conv": "convolution", "bn": "normalization"}
-_STAGES = {rf"^layer{stage + 1}\.(\d+)": rf"resnet.encoder.stages.{stage}.layers.\1" for stage in range(4)}
-_IN_BLOCK = {f"{old}{at + 1}": f"layer.{at}.{new}" for old, new in _PARTS.items() for at in range(3)}
-_IN_BLOCK |= {f"downsample.{at}": f"shortcut.{new}" for at, new in enumerate(_PARTS.values())}
-RENAMED = {rf"{old}\.{a}\.": f"{new}.{b}." for old, new in _STAGES.items() for a, b in _IN_BLOCK.items()}
-RENAMED |= {rf"^{old}1\.": f"resnet.embedder.embedder.{new}." for old, new in _PARTS.items()}
-RENAMED |= {r"^fc\.": "classifier.1."}
+
+
+def _weight_names() -> dict[str, str]:
+    in_block = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    for layer in range(3):
+        in_block[f"conv{layer + 1}"] = f"layer.{layer}.convolution"
+        in_block[f"bn{layer + 1}"] = f"layer.{layer}.normalization"
+    names = {
+        r"^conv1\.": "resnet.embedder.embedder.convolution.",
+        r"^bn1\.": "resnet.embedder.embedder.normalization.",
+        r"^fc\.": "classifier.1.",
+    }
+    for stage in range(4):
+        for old, new in in_block.items():
+            names[rf"^layer{stage + 1}\.(\d+)\.{old}\."] = rf"resnet.encoder.stages.{stage}.layers.\1.{new}."
+    return names
+
+
+RENAMED = _weight_names()
 """For each pattern of timm's weight names, what transformers calls them."""
 
 
 def as_transformers(config: dict[str, Any]) -> dict[str, Any]:
     """Return transformers' config for a timm checkpoint's."""
+    from PIL.Image import Resampling
+
     name = config["architecture"]
     pictures = config["pretrained_cfg"]
     plain = not config.get("model_args") and config.get("global_pool", "avg") == "avg"
@@ -37,14 +49,14 @@ def as_transformers(config: dict[str, Any]) -> dict[str, Any]:
     side = pictures["input_size"][-1]
     labels = config.get("label_names") or [f"LABEL_{index}" for index in range(config["num_classes"])]
     shortest = int(side / pictures.get("crop_pct", 0.875))
-    resample = RESAMPLING[pictures.get("interpolation", "bilinear")]
+    resample = Resampling[pictures.get("interpolation", "bilinear").upper()].value
     return {
         "model_type": "resnet",
         "architectures": ["ResNetForImageClassification" if labels else "ResNetModel"],
         "num_channels": pictures["input_size"][0],
         "depths": DEPTHS[name],
         "layer_type": "basic" if basic else "bottleneck",
-        "hidden_sizes": [width * (1 if basic else 4) for width in (64, 128, 256, 512)],
+        "hidden_sizes": [64, 128, 256, 512] if basic else [256, 512, 1024, 2048],
         "id2label": dict(enumerate(labels)),
         TIMM_CROP: {"shortest": shortest, "side": side, "resample": resample},
         PROCESSOR: {

@@ -1,7 +1,5 @@
 """A picture, read with the model's own image processor."""
 
-import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -35,16 +33,15 @@ class Pictures(Samples):
 def load_processor(model: Source) -> Any:
     import transformers
 
-    with tempfile.TemporaryDirectory() as folder:
-        settings = read_config(model.folder).get(timm.PROCESSOR)
-        if settings:
-            Path(folder, PROCESSOR).write_text(json.dumps(settings))
-        try:
-            place = folder if settings else model.tokenizer_folder
-            return transformers.AutoImageProcessor.from_pretrained(place, backend="pil", trust_remote_code=False)
-        except (OSError, ValueError, ImportError) as error:
-            fix = f"Save its {PROCESSOR} in the folder, or name the base model with tokenizer=."
-            raise Fault("config-mismatch", f"The image processor does not load: {error}", fix, model.name) from error
+    timm_settings = read_config(model.folder).get(timm.PROCESSOR)
+    if timm_settings:
+        return transformers.BitImageProcessorPil.from_dict(timm_settings)
+    try:
+        folder = model.tokenizer_folder
+        return transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        fix = f"Save its {PROCESSOR} in the folder, or name the base model with tokenizer=."
+        raise Fault("config-mismatch", f"The image processor does not load: {error}", fix, model.name) from error
 
 
 def processed(model: Source, files: Iterable[tuple[str, bytes]]) -> Iterator[Batch]:
