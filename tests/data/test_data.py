@@ -98,7 +98,8 @@ def test_too_large_a_file_is_refused(tmp_path):
 
 
 def test_the_sample_keeps_calibration_apart():
-    evaluation, calibration = tiny.sample("evaluation"), tiny.sample("calibration")
+    evaluation = tiny.sample("evaluation")
+    calibration = tiny.sample("calibration")
     assert (len(evaluation.texts), len(calibration.texts)) == (320, 640)
     assert not set(evaluation.texts) & set(calibration.texts)
 

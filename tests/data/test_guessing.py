@@ -95,7 +95,8 @@ def test_stars_are_never_ids():
 
 
 def test_a_hidden_label_is_left_out_of_the_preview_and_the_run():
-    rows, wanted = [("a film", label) for label in ("-1.0", 0, 1, 2)], options(names=["a", "b", "c"])
+    rows = [("a film", label) for label in ("-1.0", 0, 1, 2)]
+    wanted = options(names=["a", "b", "c"])
     assert reading.read(rows, wanted)[0].labels == [0, 1, 2]
     assert list(reading.preview(rows, wanted).labels.values()) == [None, "a", "b", "c"]
 
@@ -160,7 +161,8 @@ def test_parquet_is_measured_as_it_is_read(tmp_path, monkeypatch, dtype):
 
 
 def test_tags_without_a_prefix(write):
-    path, task = write("New LOC\nYork LOC\nfell O\n", "a.txt"), TASKS["token-classification"]
+    path = write("New LOC\nYork LOC\nfell O\n", "a.txt")
+    task = TASKS["token-classification"]
     for names, tags in ((["O", "LOC"], ["LOC", "LOC", "O"]), (["O", "B-LOC", "I-LOC"], ["B-LOC", "I-LOC", "O"])):
         assert reading.read(path, options(task=task, names=names))[0].labels == [tags]
         assert entities(tags, names) == {(0, 1, "LOC")}
@@ -195,3 +197,10 @@ def test_the_data_tab_can_correct_a_file_that_cannot_be_read(write, monkeypatch)
         assert problem in tab.summary.value
         next(x for x in tab.columns.children if x.description == name).value = value
     assert "ťuk" in tab.rows.value
+
+
+@pytest.mark.parametrize("length", [100_001, 200_000])
+def test_a_long_cell_is_refused_by_its_line(write, length):
+    path = write(f'text,label\n"two\nlines",1\n\n{"a" * length},0\n')
+    with pytest.raises(WorkbenchError, match=r"Line 5 of .* over 100,000 characters"):
+        reading.read(path, options())
