@@ -139,7 +139,10 @@ def chat_ids(tokenizer: Any, step: dict[str, Any], prompt: str, texts: Sequence[
     def render(contents: Sequence[str]) -> list[int]:
         said = [("system", prompt)] if prompt else []
         said += zip(roles, contents, strict=True)
-        messages = [{"role": role, "content": [{"type": "text", "text": x}] if structured else x} for role, x in said]
+        messages = []
+        for role, text in said:
+            content = [{"type": "text", "text": text}] if structured else text
+            messages.append({"role": role, "content": content})
         return list(tokenizer.apply_chat_template(messages, return_dict=False, **options))
 
     ids = render(texts)

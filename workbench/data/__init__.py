@@ -131,7 +131,9 @@ def check(data: Data, for_module: bool = False) -> None:
 
 
 def name_of(data: Data) -> str:
-    return SAMPLE if data is None else str(data) if is_path(data) else f"your {type(data).__name__}"
+    if data is None:
+        return SAMPLE
+    return str(data) if is_path(data) else f"your {type(data).__name__}"
 
 
 def fingerprint(path: Path) -> str:

@@ -33,8 +33,8 @@ def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     needed = {name for query in queries.values() for name in query.judged} | {*queries}
     rng = random.Random(0)
     count = 0
-    kept = dict[str, tuple[int, str]]()
-    lottery = list[tuple[float, int, str, str]]()
+    kept: dict[str, tuple[int, str]] = {}
+    lottery: list[tuple[float, int, str, str]] = []
     for count, (name, text) in enumerate(_records(folder, corpus, options.encoding), 1):
         if count > MAX_DOCUMENTS:
             raise WorkbenchError(f"{folder.name} has more than {MAX_DOCUMENTS:,} documents. Give a sample of it.")
@@ -61,7 +61,8 @@ def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
     examples = collection.sampled(examples, list(queries.values()), options.max_rows)
     if count > options.max_rows and options.role == "evaluation":
         note = f"Only a seeded sample of {len(examples.texts):,} of the {count:,} documents is used"
-        note += f", with {len(examples.queries):,} queries and all their judged documents" * examples.labelled
+        if examples.labelled:
+            note += f", with {len(examples.queries):,} queries and all their judged documents"
         notes.append(f"{note}. Scores are higher than on the whole collection. max_rows= allows more.")
     return examples, notes
 

@@ -52,8 +52,11 @@ def _named_roles(cells: list[str], wanted: ReadOptions) -> dict[str, list[int]]:
     header = [_normalise(cell) for cell in cells]
 
     def matching(*patterns: str | re.Pattern[str]) -> list[int]:
-        found = ([i for i, cell in enumerate(header) if cell and re.fullmatch(x, cell)] for x in patterns)
-        return next(filter(None, found), [])
+        for pattern in patterns:
+            found = [index for index, cell in enumerate(header) if cell and re.fullmatch(pattern, cell)]
+            if found:
+                return found
+        return []
 
     roles = {"text": matching(task.reader.text_column, "text", TEXT), "pair": matching(PAIR)}
     both = next((names for names in PAIRS if set(names) <= set(header)), None)
@@ -69,14 +72,15 @@ def _find_header(table: Table, wanted: ReadOptions) -> int | None:
     rows = [cells for _, cells in table.rows[:SAMPLE_ROWS]]
     requested = {_normalise(name) for name in wanted.columns.values() if name and not name.isdigit()}
     known = {name.casefold() for name in (*wanted.names, *wanted.labels)}
-    familiar = list[int]()
+    familiar: list[int] = []
     for cells in rows[:TITLE_ROWS]:
         words = ["" if cell.casefold() in known else _normalise(cell) for cell in cells]
         count = sum(map(bool, _named_roles(words, wanted).values())) + 2 * len(requested.intersection(words))
         familiar.append(count if count > 1 or not familiar else 0)  # further down, one such word may be a text
     if any(familiar):
         return familiar.index(max(familiar))
-    if len(rows) > 1 and (numbers := [cell for cell in rows[0] if cell]) == list(map(str, range(len(numbers)))):
+    filled = [cell for cell in rows[0] if cell]
+    if len(rows) > 1 and filled == [str(index) for index in range(len(filled))]:
         return 0  # pandas numbers the columns that have no names
     for column in zip(*rows, strict=True):  # a column of labels or scores starts below the header
         counts = Counter(column)
@@ -105,25 +109,41 @@ def _body(table: Table, header: int | None) -> list[Row]:
     """Return the rows of examples, without a title, a header or closing totals. Refuse rows that are too wide."""
     first = [] if header is None else table.rows[header][1]
     rows = [row for row in table.rows[header or 0 :] if row[1] != first]  # files get joined, headers and all
-    while len(rows) > 1 < len(rows[-1][1]):
+    while len(rows) > 1 and len(rows[-1][1]) > 1:
         word, *rest = filter(None, rows[-1][1])
         total = TOTAL.fullmatch(word)
         if not total or not all(re.match(r"[-=\d]", cell) for cell in rest):
             break
         if total["word"] and any(set(rest) <= set(cells) for _, cells in rows[:-1]):
             break  # "Average" with an ordinary label is a review
-        table.notes.append(f"{table.unit} {rows.pop()[0]} of {table.name} was taken for a total, and left out.")
+        number, _ = rows.pop()
+        table.notes.append(f"{table.unit} {number} of {table.name} was taken for a total, and left out.")
     if not rows:
         raise WorkbenchError(f"{table.name} has a header and no rows. Add one example on each line.")
-    ends = [max((i + 1 for i, cell in enumerate(cells) if cell), default=0) for _, cells in [(0, first), *rows]]
-    width = ends[0] or max(ends[1], Counter(ends[1:]).most_common(1)[0][0])
-    for (number, _), end in zip(rows, ends[1:], strict=True):
+    ends = [_filled_width(cells) for _, cells in rows]
+    usual = Counter(ends).most_common(1)[0][0]
+    width = _filled_width(first) or max(ends[0], usual)
+    for (number, _), end in zip(rows, ends, strict=True):
         if end > width and table.unit == "Line":
             raise WorkbenchError(
                 f"Line {number} of {table.name} has {end} columns where the table has {width}. "
                 "Put quotes around a text that contains the separator, and give each column a name."
             )
     return rows
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((place for place, cell in enumerate(cells, 1) if cell), default=0)
+
+
+def _column_names(header: list[str]) -> list[str]:
+    """Return a name for each column: its number if it has none, and with its number if that name is taken."""
+    names = []
+    for index, cell in enumerate(header):
+        name = cell or str(index + 1)
+        taken = header[:index] if cell else header
+        names.append(f"{name} ({index + 1})" if name in taken else name)
+    return names
 
 
 def find_columns(table: Table, wanted: ReadOptions) -> Columns:
@@ -134,8 +154,7 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
     suggested = _named_roles(first, wanted)
     if top or (top == 0 and not table.named and not any(suggested.values())):
         table.notes.append(f"{table.unit} {number} of {table.name} was taken for the header. header_row= changes that.")
-    names = [cell or str(index + 1) for index, cell in enumerate(first)]
-    names = [f"{x} ({i + 1})" if x in (first[:i] if first[i] else first) else x for i, x in enumerate(names)]
+    names = _column_names(first)
 
     takes = {
         "text": True,
@@ -157,10 +176,14 @@ def find_columns(table: Table, wanted: ReadOptions) -> Columns:
         indices = _known_labels(indices, columns, wanted) if role == "label" else indices
         if role not in chosen and (indices or not takes[role]):
             settled[role] = indices[0] if len(indices) == 1 else None
-            unclear += [role] * (len(indices) > 1 and takes[role])
+            if len(indices) > 1 and takes[role]:
+                unclear.append(role)
     ids = [index for index, name in enumerate(first) if top is not None and INDEX.fullmatch(_normalise(name))]
-    free = [i for i, x in enumerate(columns) if any(x) and i not in (*settled.values(), *ids) and not _is_row_number(x)]
-    free = [index for index in free if not all(map(_is_date, columns[index]))] or free[: "text" not in settled]
+    taken = {*settled.values(), *ids}
+    free = [index for index, column in enumerate(columns) if index not in taken and any(column)]
+    free = [index for index in free if not _is_row_number(columns[index])]
+    undated = [index for index in free if not all(map(_is_date, columns[index]))]
+    free = undated if undated or "text" in settled else free[:1]  # texts may only look like dates
     problem = " and the ".join(unclear) or _assign_by_content(settled, free, columns, wanted)
     roles = {role: settled.get(role) if takes[role] else None for role in takes}
     if problem:
@@ -196,7 +219,8 @@ def _assign_by_content(
         # Two texts are a pair if they are alike in length and always there. Without prose, one column must stand out.
         paired = "pair" not in roles and not lopsided and all(all(columns[index]) for index in texts)
         sure = (paired or task.reader.needs_pair or wanted.role != "evaluation") if texts else lopsided
-        if not ranked or (len(ranked) == 2 and not sure) or len(texts) > 2 + task.reader.long_pair:
+        most_texts = 3 if task.reader.long_pair else 2
+        if not ranked or (len(ranked) == 2 and not sure) or len(texts) > most_texts:
             return "text"
         texts = ranked if task.reader.long_pair and texts else texts
         roles["text"] = texts[0] if texts and ("pair" not in roles) else ranked[-1]
@@ -207,7 +231,8 @@ def _assign_by_content(
     if roles["text"] is None or (task.reader.needs_pair and wanted.role == "evaluation" and roles.get("pair") is None):
         return " and the ".join(task.reader.prompts).lower() if task.reader.needs_pair else "text"
     left = [index for index in free if index not in roles.values() and (task.scorer.long_labels or index not in texts)]
-    if "label" not in roles and (left := _known_labels(left, columns, wanted)):
+    if "label" not in roles and left:
+        left = _known_labels(left, columns, wanted)
         roles["label"] = left[0] if len(left) == 1 else None
         return "label" if len(left) > 1 else None
     return None

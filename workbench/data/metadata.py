@@ -61,11 +61,10 @@ def read(folder: Folder, file: str, options: ReadOptions) -> Metadata:
     notes = []
     if missing:
         notes.append(f"{len(missing):,} rows of {file} name no picture that is there, such as {missing[0]!r}.")
-    columns = {
-        name or str(column + 1): {picture: row[column] for picture, row in found.items()}
-        for column, name in enumerate(header)
-        if column != named
-    }
+    columns = {}
+    for column, name in enumerate(header):
+        if column != named:
+            columns[name or str(column + 1)] = {picture: row[column] for picture, row in found.items()}
     return Metadata(file, columns, notes)
 
 

@@ -142,11 +142,10 @@ def preview(data: Data, options: ReadOptions) -> Preview:
 
 
 def _table(data: Data, options: ReadOptions) -> Table:
-    table = (
-        read_table(Path(data).expanduser(), options)
-        if is_path(data)
-        else from_memory(data, name_of(data), options.names)
-    )
+    if is_path(data):
+        table = read_table(Path(data).expanduser(), options)
+    else:
+        table = from_memory(data, name_of(data), options.names)
     return _conll(table, options.names) if options.task.reader.by_word else table
 
 
@@ -159,10 +158,13 @@ def _conll(table: Table, names: list[str]) -> Table:
     if table.named or not one_tag or not tagged:
         return table
     rows = [(0, ["tokens", "tags"])]
-    for _, group in groupby(enumerate(lines), lambda line: line[1][0] - line[0]):
-        words = [(number, parts) for _, (number, parts) in group if parts[0] != "-DOCSTART-"]
-        if words:
-            rows.append((words[0][0], [" ".join(parts[end] for _, parts in words) for end in (0, -1)]))
+    # Empty lines are gone from the table, so a gap in the line numbers ends a sentence.
+    for _, sentence in groupby(enumerate(lines), lambda line: line[1][0] - line[0]):
+        kept = [(number, parts) for _, (number, parts) in sentence if parts[0] != "-DOCSTART-"]
+        if kept:
+            words = " ".join(parts[0] for _, parts in kept)
+            word_tags = " ".join(parts[-1] for _, parts in kept)
+            rows.append((kept[0][0], [words, word_tags]))
     return Table(table.name, rows, True, table.unit, table.notes)
 
 
@@ -193,12 +195,17 @@ def _examples(table: Table, columns: Columns, options: ReadOptions) -> Examples:
         roles["label"] = None
         table.notes.append(f"No row of {name} has a label that counts, so quality is agreement with the original.")
     at = {role: index for role, index in roles.items() if index is not None}
-    lacks = {
-        "text": lambda x: not task.reader.read_text(x),
-        "pair": lambda x: not x,
-        "label": lambda x: x not in counted,
-    }
-    faults = [next((role for role in at if lacks[role](cells[at[role]])), None) for _, cells in columns.rows]
+
+    def lacking_role(cells: list[str]) -> str | None:
+        if not task.reader.read_text(cells[at["text"]]):
+            return "text"
+        if "pair" in at and not cells[at["pair"]]:
+            return "pair"
+        if "label" in at and cells[at["label"]] not in counted:
+            return "label"
+        return None
+
+    faults = [lacking_role(cells) for _, cells in columns.rows]
     rows = [row for row, fault in zip(columns.rows, faults, strict=True) if not fault]
     if not rows:
         raise WorkbenchError(f"No row of {name} has a {' and a '.join(at)}. Add one example on each line.")

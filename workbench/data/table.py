@@ -6,7 +6,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,9 @@ Row = tuple[int, list[str]]
 class BadSheet(WorkbenchError):
     """One sheet cannot be read. `sheets` names them all, so that the user can choose another."""
 
-    sheets: list[str]
+    def __init__(self, message: str, sheets: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.sheets = list(sheets)
 
 
 @dataclass
@@ -103,7 +104,8 @@ def _json(path: Path, options: ReadOptions) -> Table:
         usual = splits.usual(named, options.role)
         return _sheet({key: parts[key] for key in named}, usual, path.name, options, lambda x: _records(x, path.name))
     whole = isinstance(one, list) and len(set(map(type, one))) == 1  # and not one row, such as ["dull", 0]
-    return _records(one if one and (whole or (parts and path.suffix.lower() == ".json")) else values, path.name)
+    holds_columns = bool(parts) and path.suffix.lower() == ".json"
+    return _records(one if whole or holds_columns else values, path.name)
 
 
 def _json_values(text: str) -> Iterator[Any]:
@@ -143,10 +145,12 @@ def _parquet(path: Path, options: ReadOptions) -> Table:
         size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
         _require_at_most(path.name, file.metadata.num_rows, size)
         # That size counts a repeated text once, so the true one is added up a few rows at a time.
-        batches = file.iter_batches(min(1024, max(16, MAX_UNPACKED // (size + 1))))
-        columns = (x.dictionary_decode() if hasattr(x, "dictionary") else x for part in batches for x in part.columns)
-        for unpacked in accumulate(column.nbytes for column in columns):
-            _require_at_most(path.name, 0, unpacked)
+        unpacked = 0
+        for batch in file.iter_batches(min(1024, max(16, MAX_UNPACKED // (size + 1)))):
+            for column in batch.columns:
+                decoded = column.dictionary_decode() if isinstance(column, pyarrow.DictionaryArray) else column
+                unpacked += decoded.nbytes
+                _require_at_most(path.name, 0, unpacked)
     return from_memory(pd.read_parquet(path), path.name)
 
 
@@ -169,8 +173,7 @@ def _sheet(sheets: dict, usual: str | None, name: str, options: ReadOptions, rea
             raise WorkbenchError(f"{name} has no sheet {title!r} with rows. Its sheets are {', '.join(sheets)}.")
         table = replace(read(sheets[titles[0]]), sheets=titles)
     except WorkbenchError as error:
-        (bad := BadSheet(str(error))).sheets = titles
-        raise bad from None
+        raise BadSheet(str(error), titles) from None
     if len(titles) > 1 and not options.sheet:
         table.notes.append(f"{name} holds {', '.join(sheets)}, of which {title} was read. sheet= chooses another.")
     return table
@@ -181,11 +184,10 @@ READERS |= dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), _workbook)
 
 
 def _require_at_most(name: str, rows: int, unpacked: int) -> None:
-    if rows > MAX_ROWS or unpacked > MAX_UNPACKED:
-        excess = (
-            f"has more than {MAX_ROWS:,} rows" if rows > MAX_ROWS else f"unpacks to over {MAX_UNPACKED // 10**6} MB"
-        )
-        raise WorkbenchError(f"{name} {excess}. Give a sample of it.")
+    if rows > MAX_ROWS:
+        raise WorkbenchError(f"{name} has more than {MAX_ROWS:,} rows. Give a sample of it.")
+    if unpacked > MAX_UNPACKED:
+        raise WorkbenchError(f"{name} unpacks to over {MAX_UNPACKED // 10**6} MB. Give a sample of it.")
 
 
 def _cell(value: Any) -> str:
@@ -218,7 +220,8 @@ def _table(
         named = named or header_row > 0
         if header_row and rows[first][0] != header_row:
             raise WorkbenchError(f"{unit} {header_row} of {name} is empty, so it is no header. Choose another.")
-    rows, notes = rows[first:], [f"What stands above {unit.lower()} {rows[first][0]} of {name} was taken for a title."]
+    rows = rows[first:]
+    notes = [f"What stands above {unit.lower()} {rows[0][0]} of {name} was taken for a title."] if first else []
     used = [column for column in range(frame.shape[1]) if any(cells[column] for _, cells in rows)]
     rows = [(number, [cells[column] for column in used]) for number, cells in rows]
-    return Table(name, rows, named, unit, notes if first else [])
+    return Table(name, rows, named, unit, notes)

@@ -25,7 +25,7 @@ def read(data: Data, example: Mapping[str, Any], limit: int, folder: Path) -> tu
     shapes = {name: _array(x)[:1] for name, x in example.items() if hasattr(x, "shape")}
     rows = _rows(data, shapes)
     checksums = []
-    labels = list[Any]()
+    labels: list[Any] = []
     content = hashlib.sha256()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as scratch:
@@ -44,11 +44,11 @@ def read(data: Data, example: Mapping[str, Any], limit: int, folder: Path) -> tu
             raise WorkbenchError(f"The data has no rows. {FORMS}")
         path = partial.replace(folder / f"{content.hexdigest()[:20]}.zip")
     names = [f"row {number + 1}" for number in range(len(labels))]
-    note = Finding.info(
-        "data", f"Only the first {len(names):,} rows are used. Shuffle them if they are sorted by label."
-    )
     found = Examples(texts=names, labels=None if None in labels else labels, folder=path, checksums=checksums)
-    return found, [note] * (next(rows, None) is not None)
+    if next(rows, None) is None:
+        return found, []
+    note = f"Only the first {len(names):,} rows are used. Shuffle them if they are sorted by label."
+    return found, [Finding.info("data", note)]
 
 
 def _array(value: Any) -> np.ndarray:
@@ -59,6 +59,15 @@ def _array(value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise WorkbenchError(f"The data holds a {type(value).__name__}, where the module takes tensors. {FORMS}")
     return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+
+def _require_alike(name: str, given: np.ndarray, example: np.ndarray) -> None:
+    is_float = example.dtype.kind == "f"
+    free_axes = 2 if not is_float or example.ndim == 3 else 1  # a sequence may have another length
+    same_shape = given.ndim == example.ndim and given.shape[free_axes:] == example.shape[free_axes:]
+    if not same_shape or (given.dtype.kind == "f") != is_float:
+        kinds = [f"{each.dtype} of shape {each.shape[1:]}" for each in (given, example)]
+        raise WorkbenchError(f"A row's {name} is {kinds[0]} in the data, but {kinds[1]} in example_inputs.")
 
 
 def _rows(data: Data, example: dict[str, np.ndarray]) -> Iterator[tuple[dict[str, Any], Any]]:
@@ -84,15 +93,7 @@ def _rows(data: Data, example: dict[str, np.ndarray]) -> Iterator[tuple[dict[str
             inputs = {name: x[None] for name, x in inputs.items()}
             labels = None if labels is None else labels[None]
         for name, x in example.items():
-            free = 2 if x.dtype.kind != "f" or x.ndim == 3 else 1  # a sequence may have another length
-            given = inputs[name]
-            if (
-                given.ndim != x.ndim
-                or given.shape[free:] != x.shape[free:]
-                or (given.dtype.kind == "f") != (x.dtype.kind == "f")
-            ):
-                kinds = [f"{each.dtype} of shape {each.shape[1:]}" for each in (given, x)]
-                raise WorkbenchError(f"A row's {name} is {kinds[0]} in the data, but {kinds[1]} in example_inputs.")
+            _require_alike(name, inputs[name], x)
         counts = {len(np.atleast_1d(x)) for x in (*inputs.values(), labels) if x is not None}
         if len(counts) > 1:
             raise WorkbenchError(f"The tensors of one batch have {sorted(counts)} rows. Give them equally many.")

@@ -62,11 +62,13 @@ def allow_batches(model: Any) -> None:
 
 def _name_no_token(model: Any, _: Any) -> None:
     """No input has the id -1, so transformers then reads every row at its last position."""
-    model.config.pad_token_id = -1 if model.config.pad_token_id is None else model.config.pad_token_id
+    if model.config.pad_token_id is None:
+        model.config.pad_token_id = -1
 
 
 def _forget_token(model: Any, *_: Any) -> None:
-    model.config.pad_token_id = None if model.config.pad_token_id == -1 else model.config.pad_token_id
+    if model.config.pad_token_id == -1:
+        model.config.pad_token_id = None
 
 
 def _move_to_end(base: Any, _: Any, inputs: dict[str, Any], result: Any) -> None:

@@ -149,11 +149,11 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
 
 def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
-    encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
-    auto_class = (
-        "AutoModelForTextEncoding" if encoder_only and task.head.auto_class == "AutoModel" else task.head.auto_class
-    )
     config = read_config(folder)
+    encoder_only = any(name.endswith("EncoderModel") for name in config.get("architectures") or ())
+    auto_class = task.head.auto_class
+    if encoder_only and auto_class == "AutoModel":
+        auto_class = "AutoModelForTextEncoding"
     if timm.PROCESSOR in config:
         options |= {"config": transformers.ResNetConfig.from_dict(config), "key_mapping": timm.RENAMED}
     model, report = getattr(transformers, auto_class).from_pretrained(

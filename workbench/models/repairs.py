@@ -80,10 +80,11 @@ def unpack_quantized(model: torch.nn.Module) -> None:
             floats[layer] = torch.nn.Embedding.from_pretrained(weight)
             continue
         outputs, inputs = weight.shape
-        floats[layer] = linear = torch.nn.Linear(inputs, outputs, bias=layer.bias() is not None, device="meta")
+        linear = torch.nn.Linear(inputs, outputs, bias=layer.bias() is not None, device="meta")
         linear.weight = torch.nn.Parameter(weight, requires_grad=False)
         if layer.bias() is not None:
             linear.bias = torch.nn.Parameter(layer.bias().detach(), requires_grad=False)
+        floats[layer] = linear
     swap(model, floats)
 
 

@@ -91,8 +91,8 @@ def _as_linear(head: Any, name: str) -> tuple[np.ndarray, np.ndarray, bool]:
     else:
         raise refusal
     if len(weight) == 1 and not multi_label:  # of two classes, only the second has a logit
-        weight = np.concatenate([0 * weight, weight])
-        bias = np.concatenate([0 * bias, bias])
+        weight = np.concatenate([np.zeros_like(weight), weight])
+        bias = np.concatenate([np.zeros_like(bias), bias])
 
     embeddings = np.random.default_rng(0).normal(size=(16, weight.shape[1])).astype(np.float32) / weight.shape[1] ** 0.5
     logits = embeddings @ weight.T + bias
