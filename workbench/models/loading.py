@@ -18,7 +18,7 @@ from workbench.engine import digest
 from workbench.engine.worker import KEPT
 from workbench.inputs import Batch
 from workbench.models import last_token, live, pruned
-from workbench.models.hub import QUANTIZATION_STATE
+from workbench.models.local import QUANTIZATION_STATE
 from workbench.models.repairs import AROUND_CALLS, ONCE, sparse_encoders
 from workbench.tasks import Task
 
@@ -149,11 +149,11 @@ def _read(source: Source, task: Task, attention: str | None) -> TaskModule:
 
 def _pretrained(folder: Path, task: Task, attention: str | None) -> Any:
     options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": attention, "trust_remote_code": False}
-    encoder_only = any(name.endswith("EncoderModel") for name in read_config(folder).get("architectures") or ())
-    auto_class = (
-        "AutoModelForTextEncoding" if encoder_only and task.head.auto_class == "AutoModel" else task.head.auto_class
-    )
     config = read_config(folder)
+    encoder_only = any(name.endswith("EncoderModel") for name in config.get("architectures") or ())
+    auto_class = task.head.auto_class
+    if encoder_only and auto_class == "AutoModel":
+        auto_class = "AutoModelForTextEncoding"
     if timm.PROCESSOR in config:
         options |= {"config": transformers.ResNetConfig.from_dict(config), "key_mapping": timm.RENAMED}
     model, report = getattr(transformers, auto_class).from_pretrained(
