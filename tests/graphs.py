@@ -5,9 +5,10 @@ import onnx
 import onnxruntime
 
 from workbench.core import Recipe
+from workbench.engine import Output
 from workbench.graph import files
 from workbench.models.local import local_source
-from workbench.targets import Written
+from workbench.targets import Fitted, Written
 from workbench.targets.onnx.writing import adopt, write
 from workbench.tasks import ANY_MODEL
 
@@ -30,7 +31,8 @@ def shipped(path, task=ANY_MODEL, calibration=None, **recipe):
     for folder in (exported, out):
         folder.mkdir(exist_ok=True)
     files.save_apart(adopt(local_source(str(path)), task), exported)
-    written = write(out, Written(folder=exported), Recipe(**recipe).resolved(), calibration)
+    fitted = Fitted(calibration and Output(folder=calibration))
+    written = write(out, Written(folder=exported), Recipe(**recipe).resolved(), fitted)
     return out / files.MODEL, written
 
 

@@ -91,7 +91,7 @@ def test_a_fault_in_our_own_loading_is_caught(family, tmp_path, monkeypatch):
     original = describe.function(tmp_path, source, task).model_copy(update={"folder": tmp_path})
     check_checkpoint.function(tmp_path, source, task, original)
     with monkeypatch.context() as patch, pytest.raises(Fault, match="BertForSequenceClassification, does not give"):
-        patch.setattr(type(task), "result", lambda self, model, result, inputs: result["logits"].flip(-1))
+        patch.setattr(type(task.head), "result", lambda self, model, result, inputs: result["logits"].flip(-1))
         check_checkpoint.function(tmp_path, source, task, original)
     edit(tmp_path / "files" / "tokenizer.json", post_processor=None)
     with pytest.raises(Fault, match="the saved script gives the"):

@@ -13,10 +13,8 @@ from workbench.checkpoints import read_config
 from workbench.checkpoints.config import Config
 from workbench.core import Fault, Source, WorkbenchError, report
 from workbench.models import hub_names
-from workbench.models.fingerprints import CHAT_TEMPLATES, fingerprint_by_times
+from workbench.models.fingerprints import CHAT_TEMPLATES
 from workbench.models.local import absent, graphs_in, local_source, main_graph
-
-__all__ = ["config_at_hand", "download", "fingerprint_by_times", "local_source"]
 
 CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
 ADDITIONS = ["config_sentence_transformers.json", "config_setfit.json", "model_head.pkl"]

@@ -17,6 +17,7 @@ from workbench.doctor.messages import explain, recognise
 from workbench.engine import machine
 from workbench.models import hub, hub_names
 from workbench.models.live import is_module
+from workbench.models.local import local_source
 from workbench.pipeline.exporting import after_repair, cases_for, export, verify
 from workbench.pipeline.loading import examine_files, load
 from workbench.pipeline.settings import Settings
@@ -128,7 +129,7 @@ def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets
 
 def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
     if original is not None and path.is_dir():
-        source = hub.local_source(str(path), weights=False)
+        source = local_source(str(path), weights=False)
         if source:
             path = source.folder / source.file
     findings = examine_files(session, f"Reading {path}", path)

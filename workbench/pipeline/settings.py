@@ -17,6 +17,8 @@ from workbench.data import Data, Preview, ReadOptions, sources
 from workbench.engine import machine
 from workbench.measure import own_metric
 from workbench.models import hub, live, setfit
+from workbench.models.fingerprints import fingerprint_by_times
+from workbench.models.local import local_source
 from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.search import rows as search_rows
 from workbench.tasks import ANY_MODEL, HEADLESS, MODULE_WITH_DATA, TASKS, Task, find_task, task_named
@@ -92,7 +94,7 @@ class Settings:
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
         """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
-        local = hub.local_source(name, weights)
+        local = local_source(name, weights)
         if local:
             return local
         key = (name, weights)
@@ -326,7 +328,7 @@ class Settings:
     def _found_again(self, session: Session, source: Source, current: Any, weights: bool) -> Source:
         """Return a source with the same contents: where it was, where the bench's `current` one is, or by its name."""
         path = source.folder / source.file
-        if path.exists() and source.fingerprint in (source.folder.name, hub.fingerprint_by_times(source)):
+        if path.exists() and source.fingerprint in (source.folder.name, fingerprint_by_times(source)):
             return source  # a Hub snapshot is named for its commit
         for place in (path, current):
             if isinstance(place, str | os.PathLike) and Path(place).expanduser().exists():
