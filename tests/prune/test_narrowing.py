@@ -13,8 +13,9 @@ from workbench.inputs.tokens import Tokens
 from workbench.models import pruned
 from workbench.models.heads import attentions
 from workbench.models.loading import TaskModule, tensors
+from workbench.models.stream import Basis
 from workbench.pipeline.transforms.narrowing import ENCODERS
-from workbench.prune import narrowing
+from workbench.prune import narrow_model, narrowing, stream_moments
 from workbench.tasks import TASKS
 
 NARROW = wb.Recipe(width=32)
@@ -37,7 +38,7 @@ def module_of(family, task="text-classification"):
 
 
 def narrowed(module, width):
-    return narrowing.narrow(module, tokens(), narrowing.moments(module, tokens()), width)
+    return narrow_model.narrow(module, tokens(), stream_moments.measure(module, tokens()), width)
 
 
 @pytest.mark.parametrize("task", ["text-classification", "token-classification", "feature-extraction"])
@@ -54,7 +55,7 @@ def test_the_full_width_changes_nothing_and_a_narrow_model_is_saved_whole(family
     smaller = module.run(batch)
     assert smaller.shape == expected.shape
     assert not np.allclose(smaller, expected, atol=1e-2)
-    narrowing.spread_outliers(module, tokens())
+    narrow_model.spread_outliers(module, tokens())
     pruned.save(module.model, tmp_path, {})
     np.testing.assert_allclose(TaskModule(wb.load_pruned(tmp_path), TASKS[task]).run(batch), smaller, atol=1e-3)
 
@@ -68,23 +69,32 @@ def test_heads_that_use_half_their_size_lose_nothing_by_being_halved(family):
             layer.weight.data.view(4, 16, -1)[:, 8:] = layer.bias.data.view(4, 16, -1)[:, 8:] = 0
     expected = module.run(batch)
     for attention in attentions(module.model):
-        attention.rebase([(half, half.T)] * 4, [(half, half.T)] * 4)
+        attention.change_basis([Basis(half, half.T)] * 4, [Basis(half, half.T)] * 4)
         assert len(attention.query.weight) == 32
     np.testing.assert_allclose(module.run(batch), expected, atol=1e-4)
 
 
 def test_a_direction_is_kept_for_what_the_answer_needs_and_not_for_its_size():
-    axes = narrowing.mirror(4)[1:]  # three directions with no mean
+    axes = narrowing.householder_reflection(4)[1:]  # three directions with no mean
     states, gradients = (axes.T @ torch.diag(torch.tensor(x).double()) @ axes for x in ([3, 1, 0.1], [0, 1, 0]))
-    _, reading, writing = narrowing.directions(narrowing.centred(torch.stack([states, gradients])))
-    encode, decode = narrowing.for_layer_norm(*narrowing.leading(reading, writing, 1))
+    directions = narrowing.rank_directions(narrowing.without_mean(narrowing.Moments(states, gradients)))
+    encode, decode = narrowing.with_mean(narrowing.leading_basis(directions, 1))
     np.testing.assert_allclose(decode @ encode @ axes.T.float(), axes.T * torch.tensor([0, 1, 0]), atol=1e-5)
 
 
-def test_a_stretch_that_needs_few_directions_is_narrower():
+def test_with_equal_gradients_it_is_principal_component_analysis():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 6)) @ rng.normal(size=(6, 6))
+    best = np.linalg.svd(x, full_matrices=False).Vh[:3]
+    directions = narrowing.rank_directions(narrowing.Moments(torch.tensor(x.T @ x), torch.eye(6)))
+    basis = narrowing.leading_basis(directions, 3)
+    np.testing.assert_allclose(basis.decode @ basis.encode, best.T @ best, atol=1e-8)
+
+
+def test_a_segment_that_needs_few_directions_is_narrower():
     flat, steep = torch.linspace(2, 1, 255), torch.logspace(0, -9, 255)
-    assert narrowing.share_out([steep, flat, flat, flat, steep], 128) == [128, 128, 128, 128, 64]
-    assert narrowing.share_out([steep, flat, flat, flat, steep], 256) == [256] * 5
+    assert narrowing.allocate_widths([steep, flat, flat, flat, steep], 128) == [128, 128, 128, 128, 64]
+    assert narrowing.allocate_widths([steep, flat, flat, flat, steep], 256) == [256] * 5
 
 
 @pytest.mark.parametrize("family", ["albert", "deberta-v2"])

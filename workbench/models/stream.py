@@ -5,13 +5,22 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from workbench.core import Fault
 from workbench.models.structure import assign, block_linears
+
+
+class Basis(NamedTuple):
+    """A way to carry a vector x in fewer numbers, as `encode @ x`, such that `decode @ encode @ x` is close to x."""
+
+    encode: Tensor
+    """(narrow width, width)"""
+    decode: Tensor
+    """(width, narrow width)"""
 
 
 class MatrixNorm(nn.Module):
@@ -27,10 +36,10 @@ class MatrixNorm(nn.Module):
 
 
 @dataclass
-class Stretch:
+class Segment:
     """The stream from one LayerNorm on it to the next, which is only added to and so must keep one basis.
 
-    A post-norm model has a stretch for each sub-layer. In a pre-norm model, one runs through all the layers.
+    A post-norm model has a segment for each sub-layer. In a pre-norm model, one runs through all the layers.
     """
 
     writers: list[Any] = field(default_factory=list)
@@ -40,79 +49,115 @@ class Stretch:
     branches: dict[Any, list[Any]] = field(default_factory=dict)
     """Each LayerNorm that reads it and leaves it as it is, with the linear layers that read that norm."""
     end: Any = None
+    """The LayerNorm that ends it."""
 
     @property
     def width(self) -> int:
         return len(getattr(self.end, "norm", self.end).weight)
 
 
-def stretches(model: Any, run: Callable[[], Any]) -> list[Stretch]:
-    """Return the stretches of the stream, found by watching which tensors are added together while `run` runs."""
-    calls: list[tuple[Any, Tensor, Tensor]] = []
-    inner = {layer for norm in model.modules() if isinstance(norm, MatrixNorm) for layer in norm.children()}
-    with ExitStack() as hooks, torch.no_grad():
-        for layer in set(model.modules()) - inner:
-            if isinstance(layer, nn.Embedding | nn.Linear | nn.LayerNorm | MatrixNorm):
-                hooks.enter_context(layer.register_forward_hook(lambda m, x, y: calls.append((m, x[0], y.clone()))))
-        run()
-    in_blocks = set(block_linears(model)) - inner
-    order = [call[0] for call in calls]
-    last = max(index for index, layer in enumerate(order) if layer in in_blocks)
-    norms = [index for index, layer in enumerate(order) if isinstance(layer, nn.LayerNorm | MatrixNorm)]
-    norms = norms[: 1 + sum(index < last for index in norms)]
-    tables = calls[: norms[0]] if norms else []
-    if not norms or norms[-1] < last or not _equal(calls[norms[0]][1], sum(output for *_, output in tables)):
+class _Call(NamedTuple):
+    layer: Any
+    input: Tensor
+    output: Tensor
+
+
+def find_segments(model: Any, run: Callable[[], Any]) -> list[Segment]:
+    """Return the segments of the stream, found by watching which tensors are added together while `run` runs."""
+    calls = _record_calls(model, run)
+    layers = [call.layer for call in calls]
+    in_blocks = set(block_linears(model))
+    last_linear = max(index for index, layer in enumerate(layers) if layer in in_blocks)
+
+    # The stream ends at the first norm after the blocks. Any later one belongs to the model's head.
+    norms = [index for index, layer in enumerate(layers) if isinstance(layer, nn.LayerNorm | MatrixNorm)]
+    norms_before_end = [index for index in norms if index < last_linear]
+    norms = norms[: len(norms_before_end) + 1]
+    embeddings = calls[: norms[0]] if norms else []
+    embedded = sum(call.output for call in embeddings)
+    if not norms or norms[-1] < last_linear or not _equal(calls[norms[0]].input, embedded):
         raise _unsupported("its embeddings are not just added up and normalised")
 
-    found = [Stretch([table for table, *_ in tables])]
-    for here, following in pairwise(norms):
-        norm, before, after = calls[here]
-        between = [call for call in calls[here + 1 : following] if call[0] in in_blocks]
-        added = between[-1][2] if between else 0
-        readers = [layer for layer, given, _ in between[:-1] if _equal(given, after)]
-        if torch.is_tensor(added) and added.shape != after.shape:
+    segments = [Segment(writers=[call.layer for call in embeddings])]
+    for index, next_index in pairwise(norms):
+        # Between two norms lies one sub-layer. Its last linear layer writes to the stream, and the others read it.
+        norm = calls[index]
+        next_stream = calls[next_index].input
+        linears = [call for call in calls[index + 1 : next_index] if call.layer in in_blocks]
+        added = linears[-1].output if linears else 0
+        readers = [call.layer for call in linears[:-1] if _equal(call.input, norm.output)]
+        if torch.is_tensor(added) and added.shape != norm.output.shape:
             raise _unsupported("its embeddings have a width of their own")
-        if _equal(calls[following][1], after + added):
-            found[-1].end = norm
-            found.append(Stretch(readers=readers))
-        elif _equal(calls[following][1], before + added):
-            found[-1].branches[norm] = readers
+
+        if _equal(next_stream, norm.output + added):  # post-norm: the norm is on the stream
+            segments[-1].end = norm.layer
+            segments.append(Segment(readers=readers))
+        elif _equal(next_stream, norm.input + added):  # pre-norm: the stream goes past the norm
+            segments[-1].branches[norm.layer] = readers
         else:
             raise _unsupported("its layers do more than add to the stream")
-        if len(readers) < len(between) - 1 or any(order.count(layer) > 1 for layer, *_ in between):
+
+        is_shared = any(layers.count(call.layer) > 1 for call in linears)
+        if is_shared or len(readers) < len(linears) - 1:
             raise _unsupported("its layers are shared, or read more than the stream")
-        found[-1].writers += [layer for layer, *_ in between[-1:]]
-    found[-1].end = order[norms[-1]]
-    return found
+        if linears:
+            segments[-1].writers.append(linears[-1].layer)
+    segments[-1].end = layers[norms[-1]]
+    return segments
 
 
-def rebase(model: Any, found: list[Stretch], bases: list[tuple[Tensor, Tensor]]) -> None:
-    """Carry each stretch as `encode @ x` in place of x, where `decode @ encode @ x` is close to x.
+def _record_calls(model: Any, run: Callable[[], Any]) -> list[_Call]:
+    """Return the calls of the embeddings, linear layers and norms, in order. A MatrixNorm counts as one layer."""
+    calls: list[_Call] = []
+
+    def record(layer: Any, args: tuple[Tensor, ...], output: Tensor) -> None:
+        calls.append(_Call(layer, args[0], output.clone()))
+
+    matrix_norms = [layer for layer in model.modules() if isinstance(layer, MatrixNorm)]
+    inside_norms = {layer for norm in matrix_norms for layer in norm.children()}
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in set(model.modules()) - inside_norms:
+            if isinstance(layer, nn.Embedding | nn.Linear | nn.LayerNorm | MatrixNorm):
+                hooks.enter_context(layer.register_forward_hook(record))
+        run()
+    return calls
+
+
+def change_basis(model: Any, segments: list[Segment], bases: list[Basis]) -> None:
+    """Carry each segment in its new basis: the layers that write to it encode, and those that read it decode.
 
     A LayerNorm cannot tell, as long as `decode` keeps lengths and takes a constant vector to a constant vector. Its
     gain and the change of basis become one matrix. The last norm gives the original width again, for the head.
     """
     paths = {layer: path for path, layer in model.named_modules()}
-    for stretch, (encode, decode), following in zip(found, bases, [*bases[1:], None], strict=True):
-        shrink = decode.shape[1] / len(decode)
-        for layer in stretch.writers:
+    next_bases = [*bases[1:], None]
+    for segment, (encode, decode), next_basis in zip(segments, bases, next_bases, strict=True):
+        width, narrow_width = decode.shape
+        kept_share = narrow_width / width  # a variance over fewer numbers is larger by 1 / this, and so is its epsilon
+
+        for layer in segment.writers:
             if isinstance(layer, nn.Embedding):
-                layer.weight = nn.Parameter(layer.weight.data @ encode.T, False)
+                layer.weight = nn.Parameter(layer.weight.data @ encode.T, requires_grad=False)
             else:
-                assign(layer, encode @ layer.weight.data, None if layer.bias is None else encode @ layer.bias.data)
-        for layer in stretch.readers:
+                encoded_bias = None if layer.bias is None else encode @ layer.bias.data
+                assign(layer, encode @ layer.weight.data, encoded_bias)
+
+        for layer in segment.readers:
             assign(layer, layer.weight.data @ decode, None)
-        for norm, readers in stretch.branches.items():
-            model.set_submodule(paths[norm], nn.LayerNorm(len(encode), norm.eps / shrink))
+
+        for norm, readers in segment.branches.items():
+            model.set_submodule(paths[norm], nn.LayerNorm(narrow_width, norm.eps / kept_share))
             for layer in readers:
-                _set_affine(layer, *_after_norm(norm, decode, layer))
-        plain = getattr(stretch.end, "norm", stretch.end)
-        weight, bias = _after_norm(plain, decode, getattr(stretch.end, "gain", None))
-        if following:
-            weight = following[0] @ weight
-            bias = following[0] @ bias
-        end = MatrixNorm(len(encode), len(bias), plain.eps / shrink)
-        model.set_submodule(paths[stretch.end], end)
+                weight, bias = _after_norm(norm, decode, layer)
+                _set_affine(layer, weight, bias)
+
+        end_norm = getattr(segment.end, "norm", segment.end)  # it is a MatrixNorm if the basis was changed before
+        weight, bias = _after_norm(end_norm, decode, getattr(segment.end, "gain", None))
+        if next_basis is not None:
+            weight = next_basis.encode @ weight
+            bias = next_basis.encode @ bias
+        end = MatrixNorm(narrow_width, len(bias), end_norm.eps / kept_share)
+        model.set_submodule(paths[segment.end], end)
         _set_affine(end.gain, weight, bias)
     model.eval().requires_grad_(False)
 
@@ -135,10 +180,13 @@ def resize(model: Any, norms: dict[str, float], shapes: dict[str, list[int]]) ->
         else:
             model.set_submodule(path, nn.LayerNorm(width, eps, bias=f"{path}.bias" in shapes))
     for path, layer in model.named_modules():
-        if isinstance(layer, nn.Embedding) and (shape := shapes.get(f"{path}.weight")):
+        shape = shapes.get(f"{path}.weight")
+        if not shape:
+            continue
+        if isinstance(layer, nn.Embedding):
             layer.weight = nn.Parameter(torch.empty(shape))
             layer.embedding_dim = shape[1]
-        elif isinstance(layer, nn.Linear) and (shape := shapes.get(f"{path}.weight")):
+        elif isinstance(layer, nn.Linear):
             if f"{path}.bias" in shapes:
                 layer.bias = nn.Parameter(torch.empty(shape[0]))
             assign(layer, torch.empty(shape), None)
@@ -146,9 +194,12 @@ def resize(model: Any, norms: dict[str, float], shapes: dict[str, list[int]]) ->
 
 def _after_norm(norm: Any, decode: Tensor, layer: Any) -> tuple[Tensor, Tensor]:
     """Return the weight and bias that give `layer(norm(x))` from a plain LayerNorm of the narrow stream."""
-    weight = norm.weight.data[:, None] * decode * math.sqrt(len(decode) / decode.shape[1])
-    bias = torch.zeros(len(decode)) if norm.bias is None else norm.bias.data
-    return (weight, bias) if layer is None else (layer.weight.data @ weight, layer(bias).detach())
+    width, narrow_width = decode.shape
+    weight = norm.weight.data[:, None] * decode * math.sqrt(width / narrow_width)
+    bias = torch.zeros(width) if norm.bias is None else norm.bias.data
+    if layer is None:
+        return weight, bias
+    return layer.weight.data @ weight, layer(bias).detach()
 
 
 def _set_affine(layer: Any, weight: Tensor, bias: Tensor) -> None:

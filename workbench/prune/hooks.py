@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,20 @@ from workbench.models.discovery import discover
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import Sublayer
 
+BATCH_TOKENS = 384
+"""The most tokens that go through the model at once while it is watched."""
+
 
 @dataclass
 class Call:
     """One pass through a sub-layer. A shared layer has several for each batch."""
 
     units: torch.Tensor
+    """The activations of its heads or neurons, which the output projection reads."""
     output: torch.Tensor
+    """What the output projection gives."""
     stream: torch.Tensor | float
+    """The residual stream that the output is added to, or 0 if it is not simply added to one."""
 
 
 class _StopForward(Exception):
@@ -45,22 +52,22 @@ def watching(sublayers: Sequence[Sublayer], stop: bool = False) -> Iterator[dict
     calls: dict[str, list[Call]] = defaultdict(list)
     streams: dict[str, torch.Tensor] = {}
 
+    def record_stream(name: str, _layer: Any, args: Any, kwargs: Any) -> None:
+        streams[name] = args[0] if args else kwargs["hidden_states"]
+
+    def record_call(name: str, _layer: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+        calls[name].append(Call(units=args[0], output=output, stream=streams.get(name, 0.0)))
+        if stop:
+            raise _StopForward
+        return output.clone()  # some blocks add to it in place
+
     with ExitStack() as hooks, suppress(_StopForward):
         for sublayer in sublayers:
-
-            def on_stream(_: Any, args: Any, named: Any, name: str = sublayer.name) -> None:
-                streams[name] = args[0] if args else named["hidden_states"]
-
-            def on_out_proj(_: Any, args: Any, output: torch.Tensor, name: str = sublayer.name) -> Any:
-                calls[name].append(Call(args[0], output, streams.get(name, 0.0)))
-                if stop:
-                    raise _StopForward
-                return output.clone()  # some blocks add to it in place
-
             if sublayer.part.stream:
                 entry = sublayer.block.get_submodule(sublayer.part.stream)
-                hooks.enter_context(entry.register_forward_pre_hook(on_stream, with_kwargs=True))
-            hooks.enter_context(sublayer.out_proj.register_forward_hook(on_out_proj))
+                hook = partial(record_stream, sublayer.name)
+                hooks.enter_context(entry.register_forward_pre_hook(hook, with_kwargs=True))
+            hooks.enter_context(sublayer.out_proj.register_forward_hook(partial(record_call, sublayer.name)))
         yield calls
 
 
@@ -69,7 +76,7 @@ def skipping(blocks: Sequence[Any], saved: Path) -> Iterator[None]:
     """Make these blocks return the saved output of the last of them, so that a pass starts after them."""
     output = torch.load(saved, weights_only=True) if blocks else None
     for block in blocks:
-        block.forward = lambda *args, **named: output
+        block.forward = lambda *args, **kwargs: output
     try:
         yield
     finally:
@@ -80,7 +87,7 @@ def skipping(blocks: Sequence[Any], saved: Path) -> Iterator[None]:
 def output_of(block: Any, module: torch.nn.Module, batch: dict[str, torch.Tensor]) -> Any:
     """Run the model as far as `block`, and return the block's output."""
 
-    def stop(_: Any, __: Any, output: Any) -> None:
+    def stop(_block: Any, _args: Any, output: Any) -> None:
         raise _StopForward(output)
 
     try:
@@ -102,15 +109,26 @@ def flushing_denormals() -> Iterator[None]:
 
 def fast_floats() -> AbstractContextManager[Any]:
     """Compute products in bfloat16 where the processor has instructions for it, which is up to three times as fast."""
-    return torch.autocast("cpu", torch.bfloat16, enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
+    has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16)
 
 
 def mask_of(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    """Return the attention mask. A batch without one, such as of pictures, has no padding, and gets a 1 for
-    each row."""
-    return batch.get(MASK, torch.ones(len(next(iter(batch.values())))))
+    """Return the attention mask, of shape (rows, length). A batch without one, as of pictures, gets a 1 for a row."""
+    if MASK in batch:
+        return batch[MASK]
+    first_input = next(iter(batch.values()))
+    return torch.ones(len(first_input))
 
 
 def unpadded(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Return one row for each token that is not padding. BigBird adds padding of its own at the end."""
-    return values.flatten(0, -2) if mask.ndim == 1 else values[:, : mask.shape[1]][mask.bool()]
+    """Return values of shape (rows, length, width) as (tokens, width), without the padding."""
+    if mask.ndim == 1:  # nothing is padded
+        return values.flatten(0, -2)
+    length = mask.shape[1]  # BigBird adds padding of its own after this
+    return values[:, :length][mask.bool()]
+
+
+def token_rows(sublayer: Sublayer, values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Return values from within a sub-layer as (tokens, width), without the padding."""
+    return unpadded(sublayer.by_text(values, len(mask)), mask)

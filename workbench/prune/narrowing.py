@@ -1,157 +1,162 @@
-"""Narrowing: the residual stream is carried in fewer dimensions, so every matrix in the model loses a side.
+"""The mathematics of narrowing: which directions of a vector to keep, so that it fits in fewer numbers.
 
-A direction of the stream is worth keeping if the states vary along it and the task's answer depends on it. With C the
-second moment of the states and G that of the gradients, the best few are the leading singular vectors of
-sqrt(G) sqrt(C). With G left out, this is principal component analysis, as in SliceGPT (Ashkboos et al. 2024).
-The keys and the values of each attention head are narrowed in the same way.
+Principal component analysis keeps the directions along which the states vary most, as in SliceGPT (Ashkboos et al.
+2024). Here a direction must also matter to the task's answer. With C the second moment of the states and G that of the
+gradients, the best directions are the leading singular vectors of sqrt(G) sqrt(C). With G = I the two methods agree.
+
+`stream_moments.py` measures C and G on a model, and `narrow_model.py` changes the model's weights.
 """
 
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from workbench.core import track
-from workbench.inputs import Inputs
-from workbench.models.heads import Bases, attentions
-from workbench.models.loading import TaskModule, tensors
-from workbench.models.stream import Stretch, rebase, stretches
-from workbench.prune.hooks import fast_floats, flushing_denormals, mask_of, unpadded
-from workbench.prune.statistics import importance
-from workbench.prune.structured import BATCH_TOKENS
+from workbench.models.stream import Basis
 
-Moments = tuple[list[Tensor], list[Tensor]]
-"""The second moments of states and gradients: for each stretch, and for each attention's keys and values."""
-STEP = 32
+STATE_DAMPING = 1e-4
+"""Keeps C invertible when the states do not fill every direction."""
+GRADIENT_DAMPING = 0.3
+"""Gradients tell only of small errors on the calibration text, so every direction gets this share of their mean."""
+THRESHOLD_QUANTILE = 0.6
+WIDTH_MULTIPLE = 32
 """Widths in multiples of this fill the integer kernels' tiles."""
-ANY_DIRECTION = 0.3
-"""Gradients tell only of small errors on the calibration text, so every direction also gets this much of a say."""
+HEAD_SIZE_MULTIPLE = 8
 
 
-def directions(moments: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return what each direction is worth, the most valuable first, with the rows that read them and the columns
-    that give the state back. `moments` holds the second moments of the states and of the gradients."""
-    states, gradients = moments.double()
-    floor = torch.eye(len(states), dtype=torch.float64) / len(states)
-    root = torch.linalg.cholesky(states + (1e-4 * states.trace() + 1e-30) * floor)
-    metric = gradients + (ANY_DIRECTION * gradients.trace() + 1e-30) * floor
-    worth, axes = (x.flip(-1) for x in torch.linalg.eigh(root.T @ metric @ root))
-    return worth, torch.linalg.solve_triangular(root.T, axes, upper=True).T, root @ axes
+@dataclass
+class Moments:
+    """Second moments over all tokens, each of shape (width, width), or (heads, width, width) for an attention."""
+
+    states: Tensor
+    """C = sum(x x^T), for the states x."""
+    gradients: Tensor
+    """G = sum(g g^T), for the gradients g of the task's answer with respect to x."""
 
 
-def leading(reading: Tensor, writing: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return `encode` and `decode` for the first few directions, chosen so that `decode` keeps lengths."""
-    decode, triangle = torch.linalg.qr(writing[:, :count])
-    return triangle @ reading[:count], decode
+class Directions(NamedTuple):
+    """All the directions of a space, the most important first."""
+
+    importance: Tensor
+    """(width,): how much the answer suffers without each direction."""
+    encode: Tensor
+    """(width, width): row i gives a state's coordinate along direction i."""
+    decode: Tensor
+    """(width, width): column i is direction i."""
 
 
-def share_out(worths: list[Tensor], width: int) -> list[int]:
-    """Return a width for each stretch of the stream. A direction also goes if it is worth less than those that most
-    other stretches lose. So the late layers, which often need few directions, are as little as half as wide."""
-    if len(worths) < 3 or width > max(map(len, worths)):
-        return [min(width, len(each) + 1) for each in worths]
-    bar = torch.stack([each[min(width, len(each)) - 1] for each in worths[1:]]).quantile(0.6)
-    needed = [max(int((each > bar).sum()), width // 2) for each in worths]
-    needed = [width, *(-(-count // STEP) * STEP for count in needed[1:])]
-    return [min(count, width, len(each) + 1) for count, each in zip(needed, worths, strict=True)]
+def rank_directions(moments: Moments) -> Directions:
+    """Return the directions in order of importance."""
+    states = _damped(moments.states.double(), STATE_DAMPING)
+    gradients = _damped(moments.gradients.double(), GRADIENT_DAMPING)
+
+    # With C = L L^T, the whitened state L^-1 x varies equally in all directions, so only the gradients set them apart.
+    cholesky = torch.linalg.cholesky(states)
+    whitened_gradients = cholesky.T @ gradients @ cholesky
+    eigenvalues, eigenvectors = torch.linalg.eigh(whitened_gradients)  # the smallest first
+    importance = eigenvalues.flip(-1)
+    axes = eigenvectors.flip(-1)
+
+    encode = torch.linalg.solve_triangular(cholesky.T, axes, upper=True).T  # axes^T L^-1
+    decode = cholesky @ axes
+    return Directions(importance, encode, decode)
 
 
-def mirror(size: int) -> Tensor:
-    """Return the reflection that swaps the first axis with the direction of a constant vector."""
-    identity = torch.eye(size, dtype=torch.float64)
-    normal = identity[0] - size**-0.5
-    return identity - 2 * torch.outer(normal, normal) / normal.square().sum()
+def _damped(moment: Tensor, share: float) -> Tensor:
+    """Return the matrix with this share of its mean diagonal entry added to the diagonal."""
+    identity = torch.eye(len(moment), dtype=torch.float64)
+    added_trace = share * moment.trace() + 1e-30
+    return moment + added_trace * (identity / len(moment))
 
 
-def centred(moments: Tensor) -> Tensor:
-    """Return the moments without the direction of a constant vector, which LayerNorm removes."""
-    others = mirror(moments.shape[1])[1:]
-    return others @ moments.double() @ others.T
+def leading_basis(directions: Directions, count: int) -> Basis:
+    """Return a basis of the `count` most important directions, whose `decode` keeps lengths as LayerNorm needs."""
+    orthonormal, triangular = torch.linalg.qr(directions.decode[:, :count])  # (width, count) and (count, count)
+    return Basis(encode=triangular @ directions.encode[:count], decode=orthonormal)
 
 
-def rotation(size: int, seed: int) -> Tensor:
-    return torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(seed)).double()).Q
+# How many directions to keep
 
 
-def for_layer_norm(encode: Tensor, decode: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the bases with the stream's mean put back, which LayerNorm removes and so must still find."""
-    one = torch.ones(1, 1)
-    wide = mirror(len(decode) + 1)
-    narrow = mirror(len(encode) + 1)
-    return (narrow @ torch.block_diag(one, encode) @ wide).float(), (
-        wide @ torch.block_diag(one, decode) @ narrow
-    ).float()
+def allocate_widths(importances: list[Tensor], width: int) -> list[int]:
+    """Return a width of at most `width` for each segment of the residual stream, from its directions' importance.
 
+    A segment also drops the directions that are less important than those that most other segments must drop. So the
+    late layers, which often need few directions, are as little as half as wide. The first segment holds the embeddings,
+    and always keeps `width`.
+    """
+    full_widths = [len(importance) + 1 for importance in importances]  # the mean is not ranked, and is always kept
+    if len(importances) < 3 or width >= max(full_widths):
+        return [min(width, full_width) for full_width in full_widths]
 
-def narrow(module: TaskModule, inputs: Inputs, sums: Moments, width: int) -> list[int]:
-    """Narrow the model in place, and return the width of each stretch. `sums` is what `moments` returned for it."""
-    ranked = [directions(centred(each)) for each in track(sums[0])]
-    widths = share_out([worth for worth, _, _ in ranked], width)
-    bases = [for_layer_norm(*leading(x, y, count - 1)) for (_, x, y), count in zip(ranked, widths, strict=True)]
-    share = min(1, width / sums[0][0].shape[1]) ** 0.5  # heads are small already, so they lose less
-    for attention, keys, values in zip(attentions(module.model), sums[1][0::2], sums[1][1::2], strict=True):
-        size = min(keys.shape[-1], 8 * max(1, round(share * keys.shape[-1] / 8))) if share < 1 else keys.shape[-1]
-        attention.rebase(_head_bases(keys, size), _head_bases(values, size))
-    rebase(module.model, stretches_of(module, inputs), bases)
+    best_dropped = [importance[min(width, len(importance)) - 1] for importance in importances[1:]]
+    threshold = torch.stack(best_dropped).quantile(THRESHOLD_QUANTILE)
+
+    widths = [min(width, full_widths[0])]
+    for importance, full_width in zip(importances[1:], full_widths[1:], strict=True):
+        needed = int((importance > threshold).sum())
+        needed = max(needed, width // 2)
+        rounded_up = WIDTH_MULTIPLE * math.ceil(needed / WIDTH_MULTIPLE)
+        widths.append(min(rounded_up, width, full_width))
     return widths
 
 
-def _head_bases(sums: Tensor, size: int) -> Bases:
-    turn = rotation(size, 0)  # so that no channel is far larger than the rest
-    best = (leading(*directions(each)[1:], size) for each in sums.unbind(1))
-    return [(turn.T @ encode, decode @ turn) for encode, decode in best]
+def narrowed_head_size(head_size: int, stream_share: float) -> int:
+    """Return the size of an attention head when the residual stream keeps this share of its width."""
+    if stream_share >= 1:
+        return head_size
+    head_share = stream_share**0.5  # heads are small already, so they lose less
+    multiples = max(1, round(head_share * head_size / HEAD_SIZE_MULTIPLE))
+    return min(head_size, multiples * HEAD_SIZE_MULTIPLE)
 
 
-def spread_outliers(module: TaskModule, inputs: Inputs) -> None:
-    """Turn the stream by random rotations, which change no output. Its largest directions are then spread over all
-    the channels, so that INT8 meets no outliers."""
-    found = stretches_of(module, inputs)
-    turns = [rotation(stretch.width - 1, seed) for seed, stretch in enumerate(found)]
-    rebase(module.model, found, [for_layer_norm(turn.T, turn) for turn in turns])
+# LayerNorm subtracts a state's mean, which is its part along the constant vector (1, 1, ..., 1). That direction is set
+# aside before the ranking and put back after it, so that a narrow LayerNorm subtracts what the wide one did.
 
 
-def stretches_of(module: TaskModule, inputs: Inputs) -> list[Stretch]:
-    return stretches(module.model, lambda: module.run(inputs.shaped([inputs.lengths[0] + 2])))
+def householder_reflection(size: int) -> Tensor:
+    """Return the reflection, of shape (size, size), that swaps the first axis with the constant direction."""
+    identity = torch.eye(size, dtype=torch.float64)
+    normal = identity[0] - size**-0.5  # the first axis, less the constant vector of length one
+    return identity - 2 * torch.outer(normal, normal) / normal.square().sum()
 
 
-def moments(module: TaskModule, inputs: Inputs) -> Moments:
-    """Run the examples forwards and backwards, and return the moments that `narrow` needs."""
-    found = stretches_of(module, inputs)
-    seen = list[tuple[Tensor, Tensor]]()
-    sums: Moments = [torch.zeros(2, stretch.width, stretch.width) for stretch in found], []
-
-    def note(total: Tensor, _: Any, args: Any, *output: Tensor) -> None:
-        seen.append((total, (output or args)[0].requires_grad_()))
-
-    with ExitStack() as hooks, flushing_denormals():
-        for stretch, total in zip(found, sums[0], strict=True):
-            for layer in (*stretch.readers[:1], *stretch.branches, stretch.end):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(note, total)))
-        for attention in attentions(module.model):
-            size = attention.owner.attention_head_size
-            for layer in (attention.key, attention.value):
-                total = torch.zeros(2, len(layer.weight) // size, size, size)
-                sums[1].append(total)
-                hooks.enter_context(layer.register_forward_hook(partial(note, total)))
-        for group in track(inputs.by_length(2 * BATCH_TOKENS), "following the gradients"):
-            seen.clear()
-            batch = tensors(inputs.batch(group))
-            mask = mask_of(batch)
-            with fast_floats():
-                output = module(**batch)
-            signal = module.task.scorer.pruning_signal(output.float(), mask)
-            for (total, x), slope in zip(seen, torch.autograd.grad(signal.sum(), [x for _, x in seen]), strict=True):
-                _add(total, unpadded(x.detach(), mask).float(), unpadded(slope, mask).float())
-    return sums
+def without_mean(moments: Moments) -> Moments:
+    """Return the moments in the width - 1 directions that are at right angles to the constant one."""
+    axes = householder_reflection(len(moments.states))[1:]  # (width - 1, width)
+    states = axes @ moments.states.double() @ axes.T
+    gradients = axes @ moments.gradients.double() @ axes.T
+    return Moments(states, gradients)
 
 
-def _add(total: Tensor, states: Tensor, gradients: Tensor) -> None:
-    """Add a batch's tokens to the moments, each weighted by how much it moves the answer."""
-    of_heads = total.ndim == 4
-    size = 1 if of_heads else states.std(1, keepdim=True) + 1e-12  # the stream counts as LayerNorm sees it
-    weights = importance(gradients * size)[:, None].sqrt() + 1e-12
-    rows = torch.stack([states / size * weights, gradients * size / weights])
-    rows = rows.unflatten(2, (total.shape[1], -1)).transpose(1, 2) if of_heads else rows
-    total += rows.mT @ rows
+def with_mean(basis: Basis) -> Basis:
+    """Return a basis that was chosen `without_mean` with the constant direction put back, so one larger each way."""
+    keep_mean = torch.ones(1, 1)
+    wide_reflection = householder_reflection(len(basis.decode) + 1)
+    narrow_reflection = householder_reflection(len(basis.encode) + 1)
+    encode = narrow_reflection @ torch.block_diag(keep_mean, basis.encode) @ wide_reflection
+    decode = wide_reflection @ torch.block_diag(keep_mean, basis.decode) @ narrow_reflection
+    return Basis(encode.float(), decode.float())
+
+
+# In a ranked basis, a few channels are far larger than the rest, which is bad for INT8. A rotation evens them out.
+
+
+def random_rotation(size: int, seed: int) -> Tensor:
+    """Return a random orthogonal matrix of shape (size, size)."""
+    generator = torch.Generator().manual_seed(seed)
+    gaussian = torch.randn(size, size, generator=generator).double()
+    return torch.linalg.qr(gaussian).Q
+
+
+def head_bases(moments: Moments, size: int) -> list[Basis]:
+    """Return a rotated basis of `size` directions for each head, from moments of shape (heads, width, width)."""
+    rotation = random_rotation(size, seed=0)
+    bases = []
+    for states, gradients in zip(moments.states, moments.gradients, strict=True):
+        directions = rank_directions(Moments(states, gradients))
+        basis = leading_basis(directions, size)
+        bases.append(Basis(encode=rotation.T @ basis.encode, decode=basis.decode @ rotation))
+    return bases

@@ -1,79 +1,136 @@
-"""The mathematics of choosing units.
+"""The mathematics of structured pruning: which units to keep, and how to refit the layer that reads them.
 
-An output projection computes W x from its units x. If only some are kept, W can be refitted to predict the lost ones
-from them, so a unit is worth only what the units before it cannot predict. Picking the most valuable one again
-and again is a pivoted Cholesky factorisation of the Gram matrix H = sum(x x^T).
+A *unit* is a neuron, which is one column of an output projection's weight W, or an attention head, which is several.
+The projection computes W x from the units' activations x. All that we need to know of the activations is their Gram
+matrix H = sum(x x^T), over the calibration tokens.
+
+The simplest importance of neuron j is the length of its activations times the length of its weights, whose square is
+H[j, j] |W[:, j]|^2. But a refit lets the kept neurons stand in for the others. So here a neuron's importance is how
+much of the whole output it can predict, |(W H)[:, j]|^2 / H[j, j]. The two agree if the neurons are uncorrelated.
+We pick the most important unit, subtract all that it predicts, and repeat: a pivoted Cholesky factorisation of H.
 """
 
 from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 DAMPING = 0.04
-BLOCK = 64
+TOKEN_FLOOR = 0.3
+"""Every token gets this share of the mean importance, so that a few borderline texts are not overfitted."""
+NEURONS_PER_STEP = 64
+"""Updating the whole Gram matrix is slow, so it is done once for this many neurons."""
+SHORTLIST = 4 * NEURONS_PER_STEP
 
 
-def damp(gram: torch.Tensor) -> torch.Tensor:
+def damp(gram: Tensor) -> Tensor:
     """Add a little to the diagonal, in place, so that a few thousand tokens are not overfitted."""
     gram.diagonal().add_(DAMPING * gram.diagonal().mean() + 1e-12)
     return gram
 
 
-def rank(gram: torch.Tensor, weight: torch.Tensor, size: int) -> list[int]:
-    """Return all units, the most valuable first. `weight` has the metric of the output error multiplied in."""
-    gram, cross = gram.clone(), weight @ gram
-    left = torch.arange(len(gram) // size)
+def refit(gram: Tensor, cross: Tensor) -> Tensor:
+    """Return the change to a weight, of shape (outputs, columns), that best cancels its errors by least squares.
+
+    `gram` is sum(x x^T), of shape (columns, columns), and is damped in place. `cross` is sum(x error^T), of shape
+    (columns, outputs). These normal equations are `lstsq(x, error)` without the need to keep every token's x.
+    """
+    return torch.linalg.solve(damp(gram), cross).T
+
+
+def token_importance(gradients: Tensor) -> Tensor:
+    """Return how much each token moves the model's answer, from gradients of shape (tokens, width)."""
+    norms = gradients.norm(dim=-1)  # (tokens,)
+    return norms + TOKEN_FLOOR * norms.mean()
+
+
+def neuron_importance(gram: Tensor, cross: Tensor) -> Tensor:
+    """Return how much of the squared output each neuron alone can predict. `cross` is W H: (outputs, neurons)."""
+    return cross.square().sum(0) / gram.diagonal()
+
+
+def head_importance(gram: Tensor, cross: Tensor, size: int) -> Tensor:
+    """Return the same for heads of `size` columns, where dividing by H[j, j] becomes solving with a block of H."""
+    importance = []
+    for start in range(0, len(gram), size):
+        head = slice(start, start + size)
+        head_cross = cross[:, head].T  # (size, outputs)
+        coefficients = torch.linalg.solve(gram[head, head], head_cross)
+        importance.append((coefficients * head_cross).sum())
+    return torch.stack(importance)
+
+
+def rank(gram: Tensor, weight: Tensor, size: int) -> list[int]:
+    """Return all the units, of `size` columns each, the most important first.
+
+    `gram` has shape (columns, columns). `weight` has shape (outputs, columns), and is scaled so that an error in each
+    of its outputs does the same harm.
+    """
+    cross = weight @ gram  # (outputs, columns)
+    remaining = torch.arange(len(gram) // size)
     order: list[int] = []
-    while len(left):
+    while len(remaining) > 0:
         best = _best_head(gram, cross, size) if size > 1 else _best_neurons(gram, cross)
-        order += left[best].tolist()
-        stays = torch.ones(len(left), dtype=torch.bool).index_fill_(0, best, False)
-        taken = (~stays).repeat_interleave(size)
-        rest = stays.repeat_interleave(size).nonzero()[:, 0]
-        rows = gram[taken]
-        link = rows[:, rest]
-        explained = torch.linalg.solve(rows[:, taken], link)
-        gram = gram.index_select(0, rest).index_select(1, rest).addmm_(link.T, explained, alpha=-1)
-        cross = cross.index_select(1, rest).addmm_(cross[:, taken], explained, alpha=-1)
-        left = left[stays]
+        order += remaining[best].tolist()
+
+        is_picked = torch.zeros(len(remaining), dtype=torch.bool)
+        is_picked[best] = True
+        gram, cross = _eliminate(gram, cross, is_picked.repeat_interleave(size))
+        remaining = remaining[~is_picked]
     return order
 
 
-def _best_head(gram: torch.Tensor, cross: torch.Tensor, size: int) -> torch.Tensor:
-    heads = [slice(start, start + size) for start in range(0, len(gram), size)]
-    gains = [(torch.linalg.solve(gram[h, h], cross[:, h].T) * cross[:, h].T).sum() for h in heads]
-    return torch.stack(gains).argmax()[None]
+def _eliminate(gram: Tensor, cross: Tensor, is_picked: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `gram` and `cross` for the other columns, less what the picked ones predict: the Schur complement."""
+    others = (~is_picked).nonzero().flatten()
+    picked_rows = gram[is_picked]
+    overlap = picked_rows[:, others]  # (picked, others)
+    coefficients = torch.linalg.solve(picked_rows[:, is_picked], overlap)  # they predict the others from the picked
+
+    other_gram = gram.index_select(0, others).index_select(1, others)
+    other_gram.addmm_(overlap.T, coefficients, alpha=-1)  # -= overlap^T @ coefficients, without a copy
+    other_cross = cross.index_select(1, others)
+    other_cross.addmm_(cross[:, is_picked], coefficients, alpha=-1)
+    return other_gram, other_cross
 
 
-def _best_neurons(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
+def _best_head(gram: Tensor, cross: Tensor, size: int) -> Tensor:
+    return head_importance(gram, cross, size).argmax(dim=0, keepdim=True)
+
+
+def _best_neurons(gram: Tensor, cross: Tensor) -> Tensor:
     """Return the next best neurons, picked one by one from a shortlist so that near-duplicates are not both taken."""
-    shortlist = (cross.square().sum(0) / gram.diagonal()).topk(min(len(gram), 4 * BLOCK)).indices
+    shortlist = neuron_importance(gram, cross).topk(min(len(gram), SHORTLIST)).indices
     gram = gram[shortlist][:, shortlist]
     cross = cross[:, shortlist]
-    taken = torch.zeros(len(shortlist), dtype=torch.bool)
-    picked = []
-    for _ in range(min(BLOCK, len(shortlist))):
-        best = int((cross.square().sum(0) / gram.diagonal()).masked_fill(taken, -1).argmax())
-        share = gram[best] / gram[best, best]
-        cross = cross.addr(cross[:, best], share, alpha=-1)
-        gram = gram.addr(gram[best], share, alpha=-1)
-        taken[best] = True
+
+    picked: list[int] = []
+    for _ in range(min(NEURONS_PER_STEP, len(shortlist))):
+        importance = neuron_importance(gram, cross)
+        importance[picked] = -1
+        best = int(importance.argmax())
         picked.append(best)
+
+        # This is `_eliminate` for one column. `addr` with alpha=-1 subtracts an outer product.
+        coefficients = gram[best] / gram[best, best]
+        cross = cross.addr(cross[:, best], coefficients, alpha=-1)
+        gram = gram.addr(gram[best], coefficients, alpha=-1)
     return shortlist[picked]
 
 
-def losses(gram: torch.Tensor, weight: torch.Tensor, samples: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Return the squared error left on `samples` if the first k columns are kept and refitted, for every k.
+def losses(gram: Tensor, weight: Tensor, samples: Iterable[Tensor]) -> Tensor:
+    """Return the squared error on `samples` if the first k columns are kept and refitted, for k = 0 to all of them.
 
-    Columns come in ranked order. With H = L L^T, z = L^-1 x is what each column adds to those before it,
-    and W x = (W L) z. A refit loses exactly the terms from k on, which are nearly uncorrelated.
+    The columns come in ranked order, and each sample has shape (tokens, columns). With H = L L^T, z = L^-1 x is what
+    each column adds to those before it, and W x = (W L) z. A refit loses exactly the terms from k on, which are nearly
+    uncorrelated, so their squares add up.
     """
-    factor = torch.linalg.cholesky(gram)
-    energy = sum(torch.linalg.solve_triangular(factor, x.T, upper=False).square().sum(1) for x in samples)
-    terms = (weight @ factor).square().sum(0) * energy
-    return torch.nn.functional.pad(terms.flip(0).cumsum(0).flip(0), (0, 1))
+    cholesky = torch.linalg.cholesky(gram)
+    energy = torch.zeros(len(gram), dtype=gram.dtype)
+    for x in samples:
+        z = torch.linalg.solve_triangular(cholesky, x.T, upper=False)  # (columns, tokens)
+        energy += z.square().sum(1)
 
-
-def refit(gram: torch.Tensor, cross: torch.Tensor) -> torch.Tensor:
-    """Return the least-squares change to a weight, from sum(x x^T) and sum(x error^T)."""
-    return torch.linalg.solve(damp(gram), cross).T
+    column_losses = (weight @ cholesky).square().sum(0) * energy  # (columns,)
+    losses_from_k_on = column_losses.flip(0).cumsum(0).flip(0)
+    return torch.nn.functional.pad(losses_from_k_on, (0, 1))  # keeping every column loses nothing

@@ -61,17 +61,16 @@ class Narrowing(Transform):
 @stage("Ranking the hidden directions", torch=True)
 def watch_stream(out: Path, fitting: Fitting) -> Output:
     """Measure the states and the gradients along the residual stream. One measurement serves every width."""
-    import torch
-
     from workbench.models.loading import shared
-    from workbench.prune.narrowing import moments
+    from workbench.prune.stream_moments import measure
 
-    torch.save(moments(shared(fitting.source, fitting.task), fitting.inputs()), out / MOMENTS)
+    moments = measure(shared(fitting.source, fitting.task), fitting.inputs())
+    moments.save(out / MOMENTS)
     return Output()
 
 
 class Narrowed(Output):
-    """The width of each stretch of the residual stream, before and after."""
+    """The width of each segment of the residual stream, before and after."""
 
     before: tuple[int, ...]
     after: tuple[int, ...]
@@ -79,16 +78,15 @@ class Narrowed(Output):
 
 @stage("Narrowing", torch=True)
 def narrow(out: Path, fitting: Fitting, watched: Output, width: int) -> Narrowed:
-    import torch
-
     from workbench.models.loading import load, save
-    from workbench.prune import narrowing
+    from workbench.prune import narrow_model
+    from workbench.prune.stream_moments import StreamMoments
 
     module = load(fitting.source, fitting.task)
-    sums = torch.load(watched.folder / MOMENTS, weights_only=True)
-    widths = narrowing.narrow(module, fitting.inputs(), sums, width)
+    moments = StreamMoments.load(watched.folder / MOMENTS)
+    widths = narrow_model.narrow(module, fitting.inputs(), moments, width)
     save(module, out, {})
-    return Narrowed(before=tuple(each.shape[1] for each in sums[0]), after=tuple(widths))
+    return Narrowed(before=moments.widths, after=tuple(widths))
 
 
 class Rotation(Transform):
@@ -106,7 +104,7 @@ class Rotation(Transform):
 @stage("Spreading the outliers", torch=True)
 def rotate(out: Path, fitting: Fitting) -> Output:
     from workbench.models.loading import load, save
-    from workbench.prune.narrowing import spread_outliers
+    from workbench.prune.narrow_model import spread_outliers
 
     module = load(fitting.source, fitting.task)
     spread_outliers(module, fitting.inputs())
