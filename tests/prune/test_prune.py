@@ -14,10 +14,10 @@ from workbench.models.families import FAMILIES
 from workbench.models.hub import local_source
 from workbench.models.loading import load, tensors
 from workbench.models.structure import known_sublayers, matrix
-from workbench.prune import budget, ranking
+from workbench.prune import blocks, budget, ranking
 
 
-def test_a_duplicate_unit_is_worth_nothing():
+def test_a_duplicate_unit_has_no_importance():
     torch.manual_seed(0)
     units = torch.randn(500, 3)
     units = torch.cat([units, units[:, :1]], dim=1)
@@ -32,6 +32,26 @@ def test_losses_are_what_a_refit_leaves():
     left = ranking.losses(units.T @ units, weight, units.split(50))
     assert float(left[4]) == pytest.approx(float((units @ weight.T - fitted).square().sum()), rel=0.01)
     assert left[6] == 0
+
+
+def test_uncorrelated_neurons_have_the_importance_of_the_lesson():
+    torch.manual_seed(0)
+    x = torch.linalg.qr(torch.randn(50, 6)).Q * torch.arange(1, 7)
+    weight = torch.randn(3, 6)
+    gram = x.T @ x
+    importance = ranking.neuron_importance(gram, weight @ gram)
+    torch.testing.assert_close(importance.sqrt(), x.norm(dim=0) * weight.norm(dim=0))
+
+
+def test_the_masked_refit_is_least_squares_for_each_output():
+    torch.manual_seed(0)
+    x = torch.randn(100, 6, dtype=torch.float64)
+    weight = torch.randn(2, 6, dtype=torch.float64)
+    mask = torch.tensor([[1, 1, 0, 0, 1, 0], [0, 1, 1, 1, 0, 1]], dtype=torch.bool)
+    refitted = blocks.refit(weight, weight @ x.T @ x, x.T @ x, mask)
+    assert not refitted[~mask].any()
+    for row, kept, original in zip(refitted, mask, weight, strict=True):
+        np.testing.assert_allclose(row[kept], np.linalg.lstsq(x[:, kept], x @ original)[0], atol=1e-8)
 
 
 def described(losses):

@@ -1,7 +1,13 @@
 """Pruning: the weights that matter least are removed, and those that stay are refitted to make up for them.
 
-This file holds the choice of which weights become zeros, as pure functions on arrays. `ranking.py` holds the
-mathematics of choosing whole heads and neurons, and of refitting. The other files apply those to a model.
+| Method | The mathematics | Measuring a model | Changing a model |
+|---|---|---|---|
+| Magnitude | `zero_smallest`, below | | |
+| Block | `strongest`, below, and `blocks.py` | `grams.py` | `blocks.py` |
+| Structured | `ranking.py`, `budget.py` | `statistics.py` | `structured.py` |
+| Narrowing | `narrowing.py` | `stream_moments.py` | `narrow_model.py` |
+
+`distillation.py` trains the smaller model afterwards, and `hooks.py` has the tools for watching a model run.
 """
 
 import numpy as np
@@ -9,18 +15,32 @@ import numpy as np
 
 def zero_smallest(weights: np.ndarray, sparsity: float) -> None:
     """Set this share of the weights to zero, in place, the smallest in absolute value first."""
-    count = round(sparsity * weights.size)
-    if count:
-        weights.flat[np.abs(weights).ravel().argpartition(count - 1)[:count]] = 0
+    weights.flat[_lowest(np.abs(weights), sparsity)] = 0
 
 
 def strongest(scores: np.ndarray, block: tuple[int, int], sparsity: float) -> np.ndarray:
-    """Return the mask that keeps the blocks of highest total score. Blocks at the edges may be smaller."""
-    totals = scores
-    for axis, size in enumerate(block):
-        totals = np.add.reduceat(totals, range(0, scores.shape[axis], size), axis) if size > 1 else totals
-    kept = np.ones(totals.size, bool)
-    count = round(sparsity * totals.size)
-    if count:
-        kept[totals.ravel().argpartition(count - 1)[:count]] = False
-    return kept.reshape(totals.shape).repeat(block[0], 0).repeat(block[1], 1)[: len(scores), : scores.shape[1]]
+    """Return the mask that keeps the blocks of highest total score. Blocks at the edges may be smaller.
+
+    `scores` and the mask have the weight's shape, (outputs, inputs).
+    """
+    rows, columns = scores.shape
+    block_rows, block_columns = block
+
+    block_scores = scores
+    if block_rows > 1:
+        block_scores = np.add.reduceat(block_scores, range(0, rows, block_rows), axis=0)
+    if block_columns > 1:
+        block_scores = np.add.reduceat(block_scores, range(0, columns, block_columns), axis=1)
+
+    kept_blocks = np.ones(block_scores.shape, bool)
+    kept_blocks.flat[_lowest(block_scores, sparsity)] = False
+    mask = kept_blocks.repeat(block_rows, axis=0).repeat(block_columns, axis=1)
+    return mask[:rows, :columns]
+
+
+def _lowest(scores: np.ndarray, share: float) -> np.ndarray:
+    """Return the flat indices of this share of the scores, taking the lowest."""
+    count = round(share * scores.size)
+    if count == 0:
+        return np.empty(0, int)
+    return scores.ravel().argpartition(count - 1)[:count]

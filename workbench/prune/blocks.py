@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.inputs import Inputs
 from workbench.models.loading import TaskModule
@@ -18,39 +19,66 @@ ROUNDS = 3
 ITERATIONS = 8
 
 
-def refit(weight: torch.Tensor, goal: torch.Tensor, gram: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Refit the weight within a mask by least squares. It uses conjugate gradients, as each output has its own mask."""
+def prune_weight(original: Tensor, gram: Tensor, block: tuple[int, int], sparsity: float) -> Tensor:
+    """Return the weight, of shape (outputs, inputs), with its least important blocks at zero and the rest refitted.
+
+    `gram` is the Gram matrix of the layer's inputs, of shape (inputs, inputs). The blocks go in rounds, so that a
+    weight is judged after the others have made up for the earlier losses.
+    """
+    target = original @ gram
+    weight = original
+    for round_number in range(1, ROUNDS + 1):
+        density = (1 - sparsity) ** (round_number / ROUNDS)  # each round keeps the same share of what is left
+        importance = weight.square() * gram.diagonal()  # large weights on large activations
+        mask = strongest(importance.numpy(), block, 1 - density)
+        weight = refit(weight, target, gram, torch.tensor(mask))
+    return weight + 0.0  # a masked negative weight is -0.0, and this makes it a plain zero
+
+
+def refit(weight: Tensor, target: Tensor, gram: Tensor, mask: Tensor) -> Tensor:
+    """Return the weight that is zero outside `mask`, and inside it approaches `weight @ gram == target`.
+
+    Those are the normal equations of least squares. Each output has its own mask, and so its own system of equations.
+    Preconditioned conjugate gradients work on all of them at once. `gram` has shape (inputs, inputs), and the other
+    arguments (outputs, inputs).
+    """
     weight = weight * mask
-    scaling = mask / gram.diagonal()
-    residual = goal - weight @ gram
-    direction = residual * scaling
-    size = (residual.square() * scaling).sum(1, keepdim=True)
+    preconditioner = mask / gram.diagonal()  # zero outside the mask, so that no step leaves it
+    residual = target - weight @ gram
+    direction = residual * preconditioner
+    squared_norm = (residual.square() * preconditioner).sum(1, keepdim=True)  # (outputs, 1)
     for _ in range(ITERATIONS):
-        change = direction @ gram
-        step = size / (direction * change).sum(1, keepdim=True).clamp(min=1e-30)
-        weight = weight.addcmul(step, direction)
-        residual = residual.addcmul(step, change, value=-1)
-        size, earlier = (residual.square() * scaling).sum(1, keepdim=True), size
-        direction = residual * scaling + direction * (size / earlier.clamp(min=1e-30))
+        gram_direction = direction @ gram
+        curvature = (direction * gram_direction).sum(1, keepdim=True)
+        step_size = squared_norm / curvature.clamp(min=1e-30)
+        weight = weight.addcmul(step_size, direction)  # + step_size * direction
+        residual = residual.addcmul(step_size, gram_direction, value=-1)  # - step_size * gram_direction
+
+        previous_squared_norm = squared_norm
+        squared_norm = (residual.square() * preconditioner).sum(1, keepdim=True)
+        momentum = squared_norm / previous_squared_norm.clamp(min=1e-30)
+        direction = residual * preconditioner + direction * momentum
     return weight
 
 
 def prune_layer(layer: Any, sums: InputSums, block: tuple[int, int], sparsity: float) -> None:
-    """Zero a layer's weakest blocks in rounds, so a weight is judged after the others made up for earlier losses."""
-    gram, total, count = sums
-    whole = weight = matrix(layer)
-    mean = total / count * (layer.bias is not None)  # the bias carries it
-    gram = ranking.damp((gram / count).addr_(mean, mean, alpha=-1))
-    goal = whole @ gram
-    for done in range(1, ROUNDS + 1):
-        scores = (weight.square() * gram.diagonal()).numpy()
-        mask = strongest(scores, block, 1 - (1 - sparsity) ** (done / ROUNDS))
-        weight = refit(weight, goal, gram, torch.tensor(mask))
-    assign(layer, weight + 0.0, None if layer.bias is None else layer.bias.data + (whole - weight) @ mean)
+    """Prune one linear layer in place."""
+    original = matrix(layer)
+    gram = sums.gram / sums.tokens
+    if layer.bias is None:
+        assign(layer, prune_weight(original, ranking.damp(gram), block, sparsity), None)
+        return
+
+    # The bias can make up for the inputs' mean, so the weight need only fit how they vary around it.
+    mean = sums.total / sums.tokens
+    covariance = gram.addr_(mean, mean, alpha=-1)
+    weight = prune_weight(original, ranking.damp(covariance), block, sparsity)
+    bias = layer.bias.data + (original - weight) @ mean
+    assign(layer, weight, bias)
 
 
 def prune(module: TaskModule, tokens: Inputs, block: tuple[int, int], sparsity: float, out: Path) -> None:
     """Prune the model in place, layer by layer, each on the inputs that the pruned ones before it give."""
-    for sums in by_block(module, tokens, out, changing=True):
-        for layer, each in sums.items():
-            prune_layer(layer, each, block, sparsity)
+    for sums_by_layer in by_block(module, tokens, out, changing=True):
+        for layer, sums in sums_by_layer.items():
+            prune_layer(layer, sums, block, sparsity)

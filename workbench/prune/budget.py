@@ -1,5 +1,7 @@
 """Shares a budget of weights among the sub-layers, from their measured loss and measured time."""
 
+from typing import NamedTuple
+
 from workbench.core import Record, WorkbenchError
 from workbench.engine import Output
 
@@ -17,7 +19,7 @@ class RankedSublayer(Record):
     """How often it runs in one pass: more than once if layers are shared."""
     first_token_only: bool
     order: list[int]
-    """Its units, the most valuable first."""
+    """Its units, the most important first."""
     losses: list[tuple[int, float]]
     """For some numbers of units kept, the measured loss."""
     grouped: dict[int, int] = {}
@@ -32,63 +34,89 @@ class Ranking(Output):
     weights: int
 
 
-def weights_left(sublayer: RankedSublayer, units: int) -> float:
-    return sublayer.grouped.get(units, sublayer.weights / len(sublayer.order) * units)
+class _Resize(NamedTuple):
+    """A possible step: the sub-layer at this position keeps this many units."""
+
+    position: int
+    units: int
+
+
+def weights_kept(sublayer: RankedSublayer, units: int) -> float:
+    """Return the number of weights that the sub-layer has if it keeps this many units."""
+    if units in sublayer.grouped:
+        return sublayer.grouped[units]
+    weights_per_unit = sublayer.weights / len(sublayer.order)
+    return weights_per_unit * units
 
 
 def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], remove: float) -> list[int]:
     """Return the number of units to keep in each sub-layer so that `remove` weights are gone.
 
-    `times` holds each sub-layer's fixed time and its time for each unit. The step that loses least for what it
-    saves is taken, again and again. Time and bytes count alike, each as a share of the whole. Dropping a
-    sub-layer also saves its fixed time, so a nearly empty one tends to go altogether.
+    `times` holds each sub-layer's fixed time and its time for each unit. The search is greedy: it takes the step that
+    loses least for what it saves, again and again. Time and bytes count alike, each as a share of the whole. Dropping
+    a sub-layer also saves its fixed time, so a nearly empty one tends to go altogether.
     """
     kept = [len(sublayer.order) for sublayer in sublayers]
     losses = [dict(sublayer.losses) for sublayer in sublayers]
-    all_weights = sum(sublayer.weights for sublayer in sublayers)
-    all_time = sum(fixed + slope * units for (fixed, slope), units in zip(times, kept, strict=True))
+    steps = [_Resize(position, units) for position, curve in enumerate(losses) for units in curve]
 
-    def cost(index: int, units: int) -> float:
-        fixed, slope = times[index]
-        return (fixed * bool(units) + slope * units) / all_time + weights_left(sublayers[index], units) / all_weights
+    def time(position: int, units: int) -> float:
+        fixed_time, time_per_unit = times[position]
+        return fixed_time + time_per_unit * units if units else 0.0
 
-    def added(index: int, units: int) -> float:
-        return weights_left(sublayers[index], units) - weights_left(sublayers[index], kept[index])
+    total_time = sum(time(position, units) for position, units in enumerate(kept))
+    total_weights = sum(sublayer.weights for sublayer in sublayers)
 
-    def rate(index: int, units: int) -> float:
-        """Return the change in loss for each unit of cost, between a sub-layer's present size and this one."""
-        return (losses[index][units] - losses[index][kept[index]]) / (cost(index, kept[index]) - cost(index, units))
+    def cost(position: int, units: int) -> float:
+        return time(position, units) / total_time + weights_kept(sublayers[position], units) / total_weights
+
+    def weights_saved(step: _Resize) -> float:
+        sublayer = sublayers[step.position]
+        return weights_kept(sublayer, kept[step.position]) - weights_kept(sublayer, step.units)
+
+    def loss_per_cost(step: _Resize) -> float:
+        position, units = step
+        loss_added = losses[position][units] - losses[position][kept[position]]
+        cost_saved = cost(position, kept[position]) - cost(position, units)
+        return loss_added / cost_saved
 
     while remove > 0 and any(kept):
-        steps = [(i, units) for i, curve in enumerate(losses) for units in curve if units < kept[i]]
-        saved = {(i, units): -added(i, units) for i, units in steps}
-        # Never go further past the budget than the smallest step must.
-        most = max(remove, min(saved.values()))
-        index, units = min((step for step in steps if saved[step] <= most), key=lambda step: rate(*step))
-        remove -= saved[index, units]
-        kept[index] = units
+        cuts = [step for step in steps if step.units < kept[step.position]]
+        # Never go further past the budget than the smallest cut must.
+        limit = max(remove, min(weights_saved(step) for step in cuts))
+        allowed = [step for step in cuts if weights_saved(step) <= limit]
+        best = min(allowed, key=loss_per_cost)
+        remove -= weights_saved(best)
+        kept[best.position] = best.units
 
-    # A head is a large step. What it took beyond the budget goes back where it helps most.
-    while steps := [(i, units) for i, curve in enumerate(losses) for units in curve if 0 < added(i, units) <= -remove]:
-        index, units = max(steps, key=lambda step: rate(*step))
-        remove += added(index, units)
-        kept[index] = units
-    return kept
+    # A head is a large step, so `remove` may now be negative. That surplus goes back where it helps most.
+    while True:
+        additions = [step for step in steps if remove <= weights_saved(step) < 0]
+        if not additions:
+            return kept
+        best = max(additions, key=loss_per_cost)
+        remove -= weights_saved(best)
+        kept[best.position] = best.units
 
 
 def by_kind(sublayers: list[RankedSublayer], kept: list[int]) -> dict[str, tuple[int, ...]]:
     """Return the counts as a recipe holds them: heads and neurons, with one count for each layer."""
-    pairs = list(zip(sublayers, kept, strict=True))
-    return {kind: tuple(units for sublayer, units in pairs if sublayer.kind == kind) for kind in ("heads", "neurons")}
+    counts: dict[str, tuple[int, ...]] = {"heads": (), "neurons": ()}
+    for sublayer, units in zip(sublayers, kept, strict=True):
+        counts[sublayer.kind] += (units,)
+    return counts
 
 
 def whole(sublayers: list[RankedSublayer]) -> dict[str, tuple[int, ...]]:
+    """Return the counts of the unpruned model."""
     return by_kind(sublayers, [len(sublayer.order) for sublayer in sublayers])
 
 
 def from_recipe(sublayers: list[RankedSublayer], counts: dict[str, tuple[int, ...]]) -> list[int]:
+    """Return the number of units to keep in each sub-layer, from a recipe's counts, which must fit the model."""
     for kind, most in whole(sublayers).items():
-        if len(counts[kind]) != len(most) or any(map(int.__gt__, counts[kind], most)):
+        too_many = any(count > limit for count, limit in zip(counts[kind], most, strict=False))
+        if too_many or len(counts[kind]) != len(most):
             raise WorkbenchError(
                 f"{kind}={counts[kind]} does not fit this model, which has {kind}={most}. "
                 "Give one count for each layer, none above the model's own."
@@ -105,4 +133,6 @@ def from_recipe(sublayers: list[RankedSublayer], counts: dict[str, tuple[int, ..
 
 
 def removed(sublayers: list[RankedSublayer], kept: list[int]) -> float:
-    return sum(s.weights - weights_left(s, units) for s, units in zip(sublayers, kept, strict=True))
+    """Return the number of weights that are gone if each sub-layer keeps this many units."""
+    pairs = zip(sublayers, kept, strict=True)
+    return sum(sublayer.weights - weights_kept(sublayer, units) for sublayer, units in pairs)

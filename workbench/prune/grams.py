@@ -5,23 +5,80 @@ Hidden states wait on disk between blocks, so memory holds one block's matrices 
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from workbench.core import report, track
 from workbench.inputs import FixedShape, Inputs
 from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import find_blocks, matrix, prunable
-from workbench.prune.hooks import flushing_denormals, mask_of, output_of, skipping, sublayers_of, unpadded
-from workbench.prune.structured import BATCH_TOKENS
+from workbench.prune.hooks import BATCH_TOKENS, flushing_denormals, mask_of, output_of, skipping, sublayers_of, unpadded
 
-InputSums = tuple[torch.Tensor, torch.Tensor, int]
-"""Over a layer's inputs x: sum(x x^T), sum(x), and their number."""
 GRADIENT_TOKENS = 96
 """The most tokens that a gradient is followed through at once, since every layer's activations wait for it."""
+
+
+class InputSums(NamedTuple):
+    """Sums over a linear layer's inputs x."""
+
+    gram: Tensor
+    """sum(x x^T), of shape (inputs, inputs)."""
+    total: Tensor
+    """sum(x), of shape (inputs,)."""
+    tokens: int
+
+
+class _InputRecorder:
+    """Sums the inputs of some linear layers. Layers that read one input, like query and key, share their sums."""
+
+    def __init__(self, layers: list[Any]) -> None:
+        self.layers = layers
+        self.sums: dict[Any, InputSums] = {}
+        self.first_readers: dict[Any, Any] = {}  # for each layer that has run, the layer whose sums it uses
+
+    @contextmanager
+    def recording(self, mask: Tensor) -> Iterator[None]:
+        """Record the inputs of one batch, which has this attention mask."""
+        last_input = None
+        last_layer = None
+
+        def record(layer: Any, args: tuple[Tensor, ...]) -> None:
+            nonlocal last_input, last_layer
+            x = args[0]
+            if layer not in self.first_readers:
+                self.first_readers[layer] = last_layer if x is last_input else layer
+            if self.first_readers[layer] is layer:
+                last_input = x
+                last_layer = layer
+                self._add(layer, x, mask)
+
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+            yield
+
+    def _add(self, layer: Any, x: Tensor, mask: Tensor) -> None:
+        if x.ndim == 3:
+            with suppress(IndexError):  # not every layer's input has a row for each token
+                x = unpadded(x, mask)
+        inputs = x.shape[-1]
+        x = x.reshape(-1, inputs)
+        if layer not in self.sums:
+            self.sums[layer] = InputSums(torch.zeros(inputs, inputs), torch.zeros(inputs), tokens=0)
+        gram, total, tokens = self.sums[layer]
+        self.sums[layer] = InputSums(gram.addmm_(x.T, x), total + x.sum(0), tokens + len(x))
+
+    def result(self) -> dict[Any, InputSums]:
+        sums = {layer: self.sums[reader] for layer, reader in self.first_readers.items()}
+        for layer in self.layers:
+            if layer not in sums:  # it never ran, so all its inputs count alike
+                inputs = matrix(layer).shape[1]
+                sums[layer] = InputSums(torch.eye(inputs), torch.zeros(inputs), tokens=1)
+        return sums
 
 
 def by_block(module: TaskModule, tokens: Inputs, scratch: Path, changing: bool) -> Iterator[dict[Any, InputSums]]:
@@ -30,62 +87,43 @@ def by_block(module: TaskModule, tokens: Inputs, scratch: Path, changing: bool) 
     If the caller is `changing` the layers, each block is run again, so that the next one sees what it now gives.
     """
     groups = tokens.by_length(BATCH_TOKENS)
-    layers = set(prunable(module.model).values())
-    stack = list(find_blocks(module.model).values())
+    linear_layers = set(prunable(module.model).values())
+    blocks = list(find_blocks(module.model).values())
+    sublayers, _ = sublayers_of(module, tokens)
     # Only a known stack, each block of which runs once, can be entered halfway.
-    chained = sublayers_of(module, tokens)[0] and len(stack) == getattr(module.model.config, "num_hidden_layers", 0)
+    can_skip_blocks = bool(sublayers) and len(blocks) == getattr(module.model.config, "num_hidden_layers", 0)
+    if not blocks:
+        blocks = [module]
+
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        for depth, part in enumerate(stack or [module]):
-            report(f"layer {depth + 1} of {len(stack) or 1}", depth / (len(stack) or 1))
-            done = stack[:depth] if chained else []
-            sums = dict[Any, Any]()
-            members = [layer for layer in part.modules() if layer in layers]
-            states = [Path(folder) / f"{index}.pt" for index in range(len(groups))]
-            for group, state in zip(groups, states, strict=True):
-                with ExitStack() as hooks, skipping(done, state):
+        state_files = [Path(folder) / f"{index}.pt" for index in range(len(groups))]
+        for depth, block in enumerate(blocks):
+            report(f"layer {depth + 1} of {len(blocks)}", depth / len(blocks))
+            finished_blocks = blocks[:depth] if can_skip_blocks else []
+            recorder = _InputRecorder([layer for layer in block.modules() if layer in linear_layers])
+            for group, state_file in zip(groups, state_files, strict=True):
+                batch = tensors(tokens.batch(group))
+                with skipping(finished_blocks, state_file), recorder.recording(mask_of(batch)):
+                    output = output_of(block, module, batch) if can_skip_blocks else module(**batch)
+                if can_skip_blocks and not changing:
+                    torch.save(output, state_file)
+
+            yield recorder.result()
+
+            if can_skip_blocks and changing and block is not blocks[-1]:
+                for group, state_file in zip(groups, state_files, strict=True):
                     batch = tensors(tokens.batch(group))
-                    hook = _summing_hook(sums, mask_of(batch))
-                    for layer in members:
-                        hooks.enter_context(layer.register_forward_pre_hook(hook))
-                    output = output_of(part, module, batch) if chained else module(**batch)
-                if chained and not changing:
-                    torch.save(output, state)
-            unused = {x: (torch.eye(n := matrix(x).shape[1]), torch.zeros(n), 1) for x in members if x not in sums}
-            yield {layer: x if isinstance(x, tuple) else sums[x] for layer, x in sums.items()} | unused
-            for group, state in (
-                zip(groups, states, strict=True) if chained and changing and part is not stack[-1] else ()
-            ):
-                with skipping(done, state):
-                    torch.save(output_of(part, module, tensors(tokens.batch(group))), state)
+                    with skipping(finished_blocks, state_file):
+                        torch.save(output_of(block, module, batch), state_file)
 
 
-def _summing_hook(sums: dict[Any, Any], mask: torch.Tensor) -> Any:
-    """Return a hook that adds a layer's inputs to its sums, or else names the layer that has just read the same."""
-    last: list[Any] = [None, None]
-
-    def gather(layer: Any, args: Any) -> None:
-        x = args[0]
-        if x is last[0] and layer is not last[1] and sums.setdefault(layer, last[1]) is last[1]:
-            return
-        if isinstance(sums.get(layer), torch.nn.Module):  # it reads another input too, which goes uncounted
-            return
-        last[:] = x, layer
-        with suppress(IndexError):  # not every layer's input has a row for each token
-            x = unpadded(x, mask) if x.ndim == 3 else x
-        x = x.reshape(-1, x.shape[-1])
-        gram, total, count = sums.get(layer) or (torch.zeros(x.shape[1], x.shape[1]), 0, 0)
-        sums[layer] = gram.addmm_(x.T, x), total + x.sum(0), count + len(x)
-
-    return gather
-
-
-def output_importance(module: TaskModule, tokens: Inputs) -> dict[Any, torch.Tensor]:
+def output_importance(module: TaskModule, tokens: Inputs) -> dict[Any, Tensor]:
     """Return how much an error in each output of each linear layer matters: the sum of its squared gradients."""
     layers = list(prunable(module.model).values())
     sums = {layer: torch.zeros(len(matrix(layer))) for layer in layers}
 
-    def watch(layer: Any, _: Any, output: torch.Tensor) -> torch.Tensor:
-        def add(gradient: torch.Tensor) -> None:
+    def watch(layer: Any, _args: Any, output: Tensor) -> Tensor:
+        def add(gradient: Tensor) -> None:
             sums[layer] += gradient.flatten(0, -2).square().sum(0)
 
         output = output.requires_grad_().clone()
@@ -98,5 +136,6 @@ def output_importance(module: TaskModule, tokens: Inputs) -> dict[Any, torch.Ten
         short = tokens.pinned(FixedShape(buckets=(GRADIENT_TOKENS,))) if tokens.unit == "tokens" else tokens
         for group in track(short.by_length(GRADIENT_TOKENS), "following the gradients"):
             batch = tensors(short.batch(group))
-            module.task.scorer.pruning_signal(module(**batch), mask_of(batch)).sum().backward()
+            signal = module.task.scorer.pruning_signal(module(**batch), mask_of(batch))
+            signal.sum().backward()
     return sums

@@ -107,7 +107,9 @@ def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int])
 
     module = load(fitting.source, fitting.task)
     shared = any(sublayer.calls > 1 for sublayer in ranking.sublayers)
-    kept = {s.name: sorted(s.order[:count]) for s, count in zip(ranking.sublayers, units, strict=True)}
+    kept = {}
+    for sublayer, count in zip(ranking.sublayers, units, strict=True):
+        kept[sublayer.name] = sorted(sublayer.order[:count])
     with tempfile.TemporaryDirectory(dir=out) as scratch:
         cut_and_refit(module, fitting.inputs(), kept, ranking.folder, Path(scratch), shared)
     save(module, out, kept)
