@@ -10,11 +10,10 @@ import transformers
 import workbench as wb
 from workbench.measure.verification import load_cases
 from workbench.models import pruned
-from workbench.models.discovery import discover
+from workbench.models.discovery import describe_unprunable, discover
 from workbench.models.hub import local_source
 from workbench.models.loading import load
 from workbench.models.structure import matrix
-from workbench.prune.statistics import _left_out
 from workbench.tasks import TASKS
 
 GROUPED = tiny.BERT | {"num_key_value_heads": 2}
@@ -54,7 +53,7 @@ def found_in(model):
 def test_discovered_units_are_cut_exactly_and_load_again(name, tmp_path):
     model = build(name)
     silenced, (sublayers, reasons) = deepcopy(model), found_in(model)
-    left_out = _left_out(model, sublayers, reasons)
+    left_out = describe_unprunable(model, sublayers, reasons)
     assert [x.kind for x in sublayers] == (["neurons"] if name in ATTENTION_LEFT_WHOLE else ["heads", "neurons"]) * 2
     assert ATTENTION_LEFT_WHOLE[name] in left_out if name in ATTENTION_LEFT_WHOLE else not left_out
     kept = {x.name: list(range(1, x.units, 2)) for x in sublayers} | {sublayers[0].name: [2, 3]}
@@ -77,7 +76,7 @@ def test_a_cut_that_runs_and_gives_another_answer_is_refused_with_its_share():
     model.model.layers[0].mlp.act_fn = torch.nn.Softmax(-1)
     sublayers, reasons = found_in(model)
     assert [x.kind for x in sublayers] == ["heads", "heads", "neurons"]
-    message = _left_out(model, sublayers, reasons)
+    message = describe_unprunable(model, sublayers, reasons)
     assert f"{3 * 64 * 64 / model.num_parameters():.1%}" in message
     assert "changes what the others compute" in message
 

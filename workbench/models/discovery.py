@@ -4,6 +4,8 @@ The data flow proposes a sub-layer, and an experiment decides: cutting some unit
 the same output as silencing them in the original.
 """
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from copy import deepcopy
@@ -29,10 +31,13 @@ def discover(model: Any, run: Callable[[], Any]) -> tuple[list[Sublayer], dict[A
     calls = {}
     found = []
     reasons: dict[Any, str] = {}
+
+    def record_arguments(name: str, _block: Any, args: Any, kwargs: Any) -> None:
+        calls[name] = deepcopy((args, kwargs))
+
     with ExitStack() as hooks, torch.no_grad():
         for name, block in blocks.items():
-            note = partial(lambda name, _, *arguments: calls.update({name: deepcopy(arguments)}), name)
-            hooks.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
+            hooks.enter_context(block.register_forward_pre_hook(partial(record_arguments, name), with_kwargs=True))
         run()
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 1)
     for name, arguments in calls.items():
@@ -50,10 +55,36 @@ def discover(model: Any, run: Callable[[], Any]) -> tuple[list[Sublayer], dict[A
     return found, reasons
 
 
+def describe_unprunable(model: Any, sublayers: list[Sublayer], reasons: dict[Any, str]) -> str:
+    """Say which of the blocks' weights cannot be pruned, why, and what share of the model's bytes they are."""
+    prunable = {layer for sublayer in sublayers for layer in sublayer.linears}
+    names: dict[str, list[str]] = defaultdict(list)
+    sizes: Counter[str] = Counter()
+    for path, layer in model.named_modules():
+        _, *inside_block = re.split(r"\.\d+(?:\.|$)", path, maxsplit=1)  # a block's path has its number in it
+        size = sum(weight.nbytes for weight in layer.parameters(recurse=False) if weight.ndim > 1)
+        if not inside_block or layer in prunable or size == 0:
+            continue
+        if isinstance(layer, LINEAR):
+            reason = reasons.get(layer, "no separate heads or neurons were found there")
+        else:
+            reason = "those weights are not in linear layers"
+        name = inside_block[0] or type(layer).__name__
+        if name not in names[reason]:
+            names[reason].append(name)
+        sizes[reason] += size
+    total = sum(weight.nbytes for weight in model.parameters())
+    return " ".join(
+        f"Pruning left {size / total:.1%} of the model's bytes whole, in {', '.join(names[reason])}, because {reason}."
+        for reason, size in sizes.items()
+    )
+
+
 def _call(block: Any, arguments: Any) -> list[torch.Tensor]:
     """Return the block's output, followed by its arguments, through which it may pass keys on to later blocks."""
-    args, named = deepcopy(arguments)
-    return [x for x in tree_leaves((tree_leaves(block(*args, **named))[0], args, named)) if torch.is_tensor(x)]
+    args, kwargs = deepcopy(arguments)
+    output = tree_leaves(block(*args, **kwargs))[0]
+    return [leaf for leaf in tree_leaves((output, args, kwargs)) if torch.is_tensor(leaf)]
 
 
 @torch.enable_grad()
@@ -62,11 +93,11 @@ def _candidates(block: Any, arguments: Any, heads: int) -> list[list[Part]]:
     inputs: dict[str, torch.Tensor] = {}
     outputs: dict[str, torch.Tensor] = {}
 
-    def entered(path: str, _: Any, args: Any) -> None:
+    def record_input(path: str, _: Any, args: Any) -> None:
         if args and torch.is_tensor(args[0]):
             inputs[path] = args[0].clone()
 
-    def left(path: str, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
+    def record_output(path: str, _: Any, __: Any, output: torch.Tensor) -> torch.Tensor:
         outputs[path] = output.detach().requires_grad_()  # so a gradient stops at the first linear layer it meets
         return outputs[path].clone()
 
@@ -80,9 +111,9 @@ def _candidates(block: Any, arguments: Any, heads: int) -> list[list[Part]]:
 
     with ExitStack() as hooks:
         for path, module in list(block.named_modules())[1:]:
-            hooks.enter_context(module.register_forward_pre_hook(partial(entered, path)))
+            hooks.enter_context(module.register_forward_pre_hook(partial(record_input, path)))
             if isinstance(module, LINEAR):
-                hooks.enter_context(module.register_forward_hook(partial(left, path)))
+                hooks.enter_context(module.register_forward_hook(partial(record_output, path)))
         result = _call(block, arguments)[0]
     found = []
     writers = sources(result) if outputs else {}
@@ -93,18 +124,33 @@ def _candidates(block: Any, arguments: Any, heads: int) -> list[list[Part]]:
         if hasattr(layer, "part"):  # it was cut before, perhaps to one unit, which would pass any test
             found.append([layer.part])
         elif feeds and not feeds.keys() & writers.keys():
-            # The stream is the earlier value that reappears later with this layer's output added.
-            alike = {name: x for name, x in inputs.items() if x.shape == outputs[path].shape}
-            later = [x for x in (*alike.values(), result) if x.shape == outputs[path].shape]
-            earlier = [name for name in list(inputs)[: list(inputs).index(path)] if name in alike]
-            stream = next((x for x in earlier if any(_same(y - alike[x], outputs[path]) for y in later)), None)
+            stream = _find_stream(path, outputs[path], inputs, result)
             # Attention also reads the first token. A feed-forward does not.
-            mixes = any(x.flatten(0, -2)[:-1][:1].any() for x in feeds.values())
-            size = max(1, units.shape[-1] // heads) if mixes else 1
-            layouts = product(*(_layouts(outputs[x].shape[-1], units.shape[-1], mixes) for x in feeds))
-            common: dict[str, Any] = {"size": size, "heads": mixes, "tokens_first": units.ndim == 3 and len(units) > 1}
-            found.append([Part(tuple(feeds), path, stream, layout, **common) for layout in layouts])
+            is_attention = any(gradient.flatten(0, -2)[:-1][:1].any() for gradient in feeds.values())
+            columns = units.shape[-1]
+            size = max(1, columns // heads) if is_attention else 1
+            tokens_first = units.ndim == 3 and len(units) > 1
+            layouts_per_feed = [_layouts(outputs[feed].shape[-1], columns, is_attention) for feed in feeds]
+            options = [
+                Part(tuple(feeds), path, stream, layouts, size=size, heads=is_attention, tokens_first=tokens_first)
+                for layouts in product(*layouts_per_feed)
+            ]
+            found.append(options)
     return found
+
+
+def _find_stream(path: str, output: torch.Tensor, inputs: dict[str, torch.Tensor], result: torch.Tensor) -> str | None:
+    """Return the earlier module whose input reappears with the `output` of the layer at `path` added to it.
+
+    That input is the residual stream. `inputs` holds each module's input in running order, and `result` is the block's.
+    """
+    possible_sums = [value for value in (*inputs.values(), result) if value.shape == output.shape]
+    for name, value in inputs.items():
+        if name == path:
+            break
+        if value.shape == output.shape and any(_same(total - value, output) for total in possible_sums):
+            return name
+    return None
 
 
 def _layouts(rows: int, columns: int, attention: bool) -> Iterator[str]:

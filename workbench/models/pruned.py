@@ -41,26 +41,40 @@ def has_trained_pooler(model: Any) -> bool:
 def save(model: Any, folder: Path, kept: Kept) -> None:
     """Write the config, weights and layout to `folder`. `kept` numbers the units as they were when it was loaded."""
     earlier: Kept = getattr(model, "kept_units", {})
-    layout = earlier | {
-        name: [earlier[name][unit] for unit in units if earlier[name]] if name in earlier else units
-        for name, units in kept.items()
-    }
+    layout = dict(earlier)
+    for name, units in kept.items():
+        if name not in earlier:
+            layout[name] = units
+        elif earlier[name]:  # a sub-layer that was dropped stays dropped
+            layout[name] = [earlier[name][unit] for unit in units]
     folder.mkdir(parents=True, exist_ok=True)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    # A tied parameter is stored once. Views of one tensor are stored apart, because safetensors refuses them.
-    state = sorted(model.state_dict(keep_vars=True).items(), reverse=True)
-    weights = dict({id(x): (name, x.detach()) for name, x in state}.values())
-    users = Counter(x.untyped_storage().data_ptr() for x in weights.values())
-    apart = {name: x.clone() if users[x.untyped_storage().data_ptr()] > 1 else x for name, x in weights.items()}
-    safetensors.torch.save_file({name: x.contiguous() for name, x in apart.items()}, folder / WEIGHTS)
+    safetensors.torch.save_file(_weights_to_store(model), folder / WEIGHTS)
     parts = {name: asdict(x.part) for name, x in model.named_modules() if isinstance(getattr(x, "part", None), Part)}
     content: dict[str, Any] = {"format": 2, "parts": parts} if parts else {"format": 1}
     norms = stream.norms_of(model)
     if norms:
-        sizes = [attention.owner.attention_head_size for attention in attentions(model)]
+        sizes = [attention.head_size for attention in attentions(model)]
         content |= {"format": 3, "norms": norms, "head_sizes": sizes}
     (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))
+
+
+def _weights_to_store(model: Any) -> dict[str, torch.Tensor]:
+    """Return the weights by name. A tied parameter is stored once, under the name that sorts first."""
+    weights = {}
+    seen = set()
+    for name, weight in sorted(model.state_dict(keep_vars=True).items()):
+        if id(weight) not in seen:
+            seen.add(id(weight))
+            weights[name] = weight.detach()
+
+    views_per_storage = Counter(weight.untyped_storage().data_ptr() for weight in weights.values())
+    for name, weight in weights.items():
+        if views_per_storage[weight.untyped_storage().data_ptr()] > 1:  # safetensors refuses views of one tensor
+            weight = weight.clone()
+        weights[name] = weight.contiguous()
+    return weights
 
 
 def load(folder: Path, attention: str | None = None) -> Any:
@@ -81,12 +95,15 @@ def load(folder: Path, attention: str | None = None) -> Any:
         if name in stored and id(parameter) in seen:  # tied by the config and not in the checkpoint, as in ALBERT's
             owner, _, own_name = name.rpartition(".")
             setattr(model.get_submodule(owner), own_name, torch.nn.Parameter(torch.empty_like(parameter)))
-        seen |= {id(parameter)} if name in stored else set()
+        if name in stored:
+            seen.add(id(parameter))
     if hasattr(config, POOLING):
         model.pooling = Pooling(getattr(config, POOLING))
     known = {sublayer.name: sublayer for sublayer in known_sublayers(model)}
     for name, units in layout["kept"].items():
-        (known.get(name) or _sublayer(model, name, layout.get("parts", {}).get(name))).cut(units)
+        stored_part = layout.get("parts", {}).get(name)
+        sublayer = known.get(name) or _sublayer(model, name, stored_part)
+        sublayer.cut(units)
     if "norms" in layout:
         stream.resize(model, layout["norms"], stored)
         for heads, size in zip(attentions(model), layout["head_sizes"], strict=True):
@@ -98,7 +115,7 @@ def load(folder: Path, attention: str | None = None) -> Any:
 
 def _sublayer(model: Any, name: str, stored: dict[str, Any] | None) -> Sublayer:
     """Return a discovered sub-layer. Format 1 has only feed-forwards, fed by the layers of the transposed shape."""
-    path, block = next(pair for pair in find_blocks(model).items() if name.startswith(f"{pair[0]}."))
+    path, block = next((path, block) for path, block in find_blocks(model).items() if name.startswith(f"{path}."))
     if stored:
         return Sublayer.of(path, block, Part(**stored))
     shape = matrix(model.get_submodule(name)).T.shape

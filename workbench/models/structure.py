@@ -24,6 +24,7 @@ def matrix(layer: Any) -> torch.Tensor:
 
 
 def assign(layer: Any, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    """Give a linear layer a weight of any shape (outputs, inputs). A `bias` of None leaves its bias as it is."""
     if isinstance(layer, Conv1D):
         layer.nf, layer.nx = weight.shape
         weight = weight.T
@@ -89,15 +90,19 @@ class Sublayer:
 
     def groups_of(self, kept: list[int]) -> list[int]:
         """Return the groups that these units need. Each must serve equally many, so an uneven choice repeats some."""
-        share = self.units // self.groups
-        groups = [unit // share for unit in sorted(kept)]
-        return groups[:: math.gcd(*Counter(groups).values()) or 1]
+        units_per_group = self.units // self.groups
+        groups = [unit // units_per_group for unit in sorted(kept)]
+        kept_per_group = math.gcd(*Counter(groups).values()) if kept else 1
+        return groups[::kept_per_group]
 
     def weights(self, kept: list[int]) -> int:
         """Return the number of weights that these units use."""
-        layers = [(proj, layout) for _, proj, layout in self._in_projs() if isinstance(proj, LINEAR)]
-        inputs = sum(len(self._rows(len(matrix(x)), layout, kept)) * matrix(x).shape[1] for x, layout in layers)
-        return inputs + len(matrix(self.out_proj)) * len(kept) * self.size
+        count = len(matrix(self.out_proj)) * len(kept) * self.size
+        for _, proj, layout in self._in_projs():
+            if isinstance(proj, LINEAR):
+                outputs, inputs = matrix(proj).shape
+                count += len(self._rows(outputs, layout, kept)) * inputs
+        return count
 
     def by_text(self, values: torch.Tensor, texts: int) -> torch.Tensor:
         """Return values from within the sub-layer as texts by tokens by columns."""
@@ -110,22 +115,31 @@ class Sublayer:
 
     def cut(self, kept: list[int]) -> None:
         """Keep these units. With none kept, one stays with zero weights, which the export then folds away."""
-        left = kept or [0]
-        groups = len(self.groups_of(left))
+        remaining = kept or [0]
+        groups = len(self.groups_of(remaining))
         columns = self.units * self.size
-        projs = list(self._in_projs())
-        chosen = [self._rows(len(x if torch.is_tensor(x) else matrix(x)), layout, left) for _, x, layout in projs]
-        for (path, proj, _), rows in zip(projs, chosen, strict=True):
+
+        # The rows are chosen before anything is cut, because they depend on the present sizes.
+        cuts = []
+        for path, proj, layout in self._in_projs():
+            length = len(proj) if isinstance(proj, torch.Tensor) else len(matrix(proj))
+            cuts.append((path, proj, self._rows(length, layout, remaining)))
+        for path, proj, rows in cuts:
             if isinstance(proj, torch.Tensor):
                 owner, _, name = path.rpartition(".")
                 setattr(self.block.get_submodule(owner), name, torch.nn.Parameter(proj[rows], proj.requires_grad))
             else:
                 assign(proj, matrix(proj)[rows], None if proj.bias is None else proj.bias.data[rows])
-        assign(self.out_proj, matrix(self.out_proj)[:, self.columns(left)] * bool(kept), None)
+
+        out_weight = matrix(self.out_proj)[:, self.columns(remaining)]
+        if not kept:
+            out_weight = torch.zeros_like(out_weight)
+        assign(self.out_proj, out_weight, None)
+
         if self.part.resize:
-            self.part.resize(self.block, left, self.size)
+            self.part.resize(self.block, remaining, self.size)
         if self.part.heads:
-            self._set_counts(len(left), groups, columns)
+            self._set_counts(len(remaining), groups, columns)
         if self.part.size:
             self.out_proj.part = self.part  # saved with the model, which then loads without another discovery
 
@@ -204,7 +218,9 @@ def known_sublayers(model: Any) -> list[Sublayer]:
 
 
 def _slices(units: list[int], size: int) -> torch.Tensor:
-    return (torch.tensor(units, dtype=torch.long)[:, None] * size + torch.arange(size)).flatten()
+    """Return the indices that these units cover, if each is `size` in a row."""
+    starts = torch.tensor(units, dtype=torch.long) * size
+    return (starts[:, None] + torch.arange(size)).flatten()
 
 
 def linear_weights(model: Any) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.core import report
 from workbench.inputs import Inputs
@@ -16,88 +17,110 @@ from workbench.models.loading import TaskModule, tensors
 from workbench.models.pruned import Kept
 from workbench.models.structure import Sublayer, assign, find_blocks, matrix
 from workbench.prune import ranking
-from workbench.prune.hooks import mask_of, output_of, skipping, sublayers_of, unpadded, watching
-
-BATCH_TOKENS = 384
+from workbench.prune.hooks import BATCH_TOKENS, mask_of, output_of, skipping, sublayers_of, token_rows, watching
 
 
 class Fit:
-    """The weighted least-squares problem of one output projection. A column of ones stands for the bias."""
+    """The weighted least-squares problem of one output projection that keeps this many units.
 
-    def __init__(self, columns: int, width: int) -> None:
-        self.gram = torch.zeros(columns + 1, columns + 1)
-        self.cross = torch.zeros(columns + 1, width)
+    It finds the change to the weight that best predicts the output's errors from the kept units' activations. An extra
+    column of ones stands for the bias.
+    """
 
-    def add(self, units: torch.Tensor, errors: torch.Tensor, weights: torch.Tensor, bias: bool) -> None:
-        units = torch.nn.functional.pad(units, (0, 1), value=float(bias))
-        weighted = (units * weights[:, None]).T
-        self.gram.addmm_(weighted, units)
-        self.cross.addmm_(weighted, errors)
+    def __init__(self, sublayer: Sublayer, units: int) -> None:
+        width = len(matrix(sublayer.out_proj))
+        self.columns = units * sublayer.size
+        self.has_bias = sublayer.out_proj.bias is not None
+        self.gram = torch.zeros(self.columns + 1, self.columns + 1)
+        self.cross = torch.zeros(self.columns + 1, width)
+
+    def add(self, units: Tensor, errors: Tensor, token_weights: Tensor) -> None:
+        """Add a batch. The shapes are (tokens, columns), (tokens, width) and (tokens,)."""
+        bias_input = 1.0 if self.has_bias else 0.0
+        x = torch.nn.functional.pad(units, (0, 1), value=bias_input)
+        weighted = x * token_weights[:, None]
+        self.gram.addmm_(weighted.T, x)
+        self.cross.addmm_(weighted.T, errors)
 
     def apply(self, out_proj: Any) -> None:
-        change = ranking.refit(self.gram, self.cross)
-        weight = matrix(out_proj) + change[:, :-1] if change.shape[1] > 1 else matrix(out_proj)
-        assign(out_proj, weight, None if out_proj.bias is None else out_proj.bias.data + change[:, -1])
+        """Solve the problem, and change the projection, which must already be cut."""
+        change = ranking.refit(self.gram, self.cross)  # (width, columns + 1)
+        weight = matrix(out_proj)
+        if self.columns > 0:  # a dropped sub-layer keeps its zeros, and only its bias is fitted
+            weight = weight + change[:, :-1]
+        bias = out_proj.bias.data + change[:, -1] if self.has_bias else None
+        assign(out_proj, weight, bias)
 
 
-def save_goal(folder: Path, position: int, index: int, stream: torch.Tensor, weights: torch.Tensor) -> None:
-    """Write the original's stream after one sub-layer for one batch, in half precision, with each token's weight."""
-    peak = stream.abs().max().clamp(min=1e-12)
-    torch.save(((stream / peak).half(), peak, weights), folder / f"goal-{position}-{index}.pt")
-
-
-def _load_goal(folder: Path, position: int, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-    stream, peak, weights = torch.load(folder / f"goal-{position}-{index}.pt", weights_only=True)
-    return stream.float() * peak, weights
-
-
-def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, goals: Path, scratch: Path, shared: bool) -> None:
-    """Prune the model in place. `goals` holds the original's states, and `shared` says that layers run repeatedly."""
+def cut_and_refit(module: TaskModule, tokens: Inputs, kept: Kept, targets: Path, scratch: Path, shared: bool) -> None:
+    """Prune the model in place. `targets` holds the original's states, and `shared` says that layers run repeatedly."""
     batches = [tensors(tokens.batch(group)) for group in tokens.by_length(BATCH_TOKENS)]
     sublayers, _ = sublayers_of(module, tokens)
     if shared:
-        return _refit_shared(module, batches, sublayers, kept, goals)
+        _cut_and_refit_shared(module, batches, sublayers, kept, targets)
+        return
 
     blocks = list(find_blocks(module.model).values())
-    chained = len(blocks) == getattr(module.model.config, "num_hidden_layers", 0)  # so a pass can start halfway
-    done: list[Any] = []
-    states = [scratch / f"state-{index}.pt" for index in range(len(batches))]
-    for block, members in groupby(enumerate(sublayers), lambda member: member[1].block):
-        for position, sublayer in members:
-            report(f"layer {blocks.index(block) + 1} of {len(blocks)}", position / len(sublayers))
+    can_skip_blocks = len(blocks) == getattr(module.model.config, "num_hidden_layers", 0)  # each runs once, in order
+    finished_blocks: list[Any] = []
+    state_files = [scratch / f"state-{index}.pt" for index in range(len(batches))]
+    positions = {sublayer.name: position for position, sublayer in enumerate(sublayers)}
+
+    for block, block_sublayers in groupby(sublayers, lambda sublayer: sublayer.block):
+        depth = blocks.index(block)
+        for sublayer in block_sublayers:
+            position = positions[sublayer.name]
+            report(f"layer {depth + 1} of {len(blocks)}", position / len(sublayers))
             sublayer.cut(kept[sublayer.name])
-            fit = Fit(len(kept[sublayer.name]) * sublayer.size, len(matrix(sublayer.out_proj)))
+            fit = Fit(sublayer, len(kept[sublayer.name]))
             for index, batch in enumerate(batches):
-                with skipping(done, states[index]), watching([sublayer], stop=True) as seen:
+                with skipping(finished_blocks, state_files[index]), watching([sublayer], stop=True) as calls:
                     module(**batch)
-                (call,) = seen[sublayer.name]
+                (call,) = calls[sublayer.name]
                 mask = mask_of(batch)
-                goal, weights = _load_goal(goals, position, index)
-                units = unpadded(sublayer.by_text(call.units, len(mask)), mask)[:, : len(fit.gram) - 1]
-                errors = goal - unpadded(sublayer.by_text(call.stream + call.output, len(mask)), mask)
-                fit.add(units, errors, weights, sublayer.out_proj.bias is not None)
+                units = token_rows(sublayer, call.units, mask)
+                units = units[:, : fit.columns]  # a dropped sub-layer still has one unit, which does not count
+                stream = token_rows(sublayer, call.stream + call.output, mask)
+                target, token_weights = _load_target(targets, position, index)
+                fit.add(units, target - stream, token_weights)
             fit.apply(sublayer.out_proj)
-        if chained and block is not blocks[-1]:
-            for index, batch in enumerate(batches):
-                with skipping(done, states[index]):
-                    torch.save(output_of(block, module, batch), states[index])
-            done = blocks[: blocks.index(block) + 1]
+
+        if can_skip_blocks and block is not blocks[-1]:
+            for batch, state_file in zip(batches, state_files, strict=True):
+                with skipping(finished_blocks, state_file):
+                    torch.save(output_of(block, module, batch), state_file)
+            finished_blocks = blocks[: depth + 1]
 
 
-def _refit_shared(module: TaskModule, batches: list[Any], sublayers: list[Sublayer], kept: Kept, goals: Path) -> None:
+def _cut_and_refit_shared(
+    module: TaskModule, batches: list[dict[str, Tensor]], sublayers: list[Sublayer], kept: Kept, targets: Path
+) -> None:
     """Cut and refit shared layers. They have no one place in the stream, so each is fitted to its own outputs."""
-    fits = {s.name: Fit(len(kept[s.name]) * s.size, len(matrix(s.out_proj))) for s in sublayers}
+    fits = {sublayer.name: Fit(sublayer, len(kept[sublayer.name])) for sublayer in sublayers}
     for index, batch in enumerate(batches):
         report("shared layers", index / len(batches))
-        with watching(sublayers) as seen:
+        mask = mask_of(batch)
+        with watching(sublayers) as calls:
             module(**batch)
         for position, sublayer in enumerate(sublayers):
-            mask = mask_of(batch)
-            units = torch.cat([unpadded(sublayer.by_text(call.units, len(mask)), mask) for call in seen[sublayer.name]])
-            columns = sublayer.columns(kept[sublayer.name])
-            errors = units.index_fill(1, columns, 0) @ matrix(sublayer.out_proj).T
-            _, weights = _load_goal(goals, position, index)
-            fits[sublayer.name].add(units[:, columns], errors, weights, sublayer.out_proj.bias is not None)
+            units = torch.cat([token_rows(sublayer, call.units, mask) for call in calls[sublayer.name]])
+            kept_columns = sublayer.columns(kept[sublayer.name])
+            removed_units = units.index_fill(1, kept_columns, 0)
+            errors = removed_units @ matrix(sublayer.out_proj).T  # the part of the output that the cut will lose
+            _, token_weights = _load_target(targets, position, index)
+            fits[sublayer.name].add(units[:, kept_columns], errors, token_weights)
     for sublayer in sublayers:
         sublayer.cut(kept[sublayer.name])
         fits[sublayer.name].apply(sublayer.out_proj)
+
+
+def save_target(folder: Path, position: int, index: int, stream: Tensor, token_weights: Tensor) -> None:
+    """Write the original's stream after the sub-layer at `position` for batch `index`, with each token's weight."""
+    scale = stream.abs().max().clamp(min=1e-12)  # so that half precision cannot overflow
+    scaled_stream = (stream / scale).half()
+    torch.save((scaled_stream, scale, token_weights), folder / f"target-{position}-{index}.pt")
+
+
+def _load_target(folder: Path, position: int, index: int) -> tuple[Tensor, Tensor]:
+    scaled_stream, scale, token_weights = torch.load(folder / f"target-{position}-{index}.pt", weights_only=True)
+    return scaled_stream.float() * scale, token_weights
