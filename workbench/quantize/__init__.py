@@ -1,59 +1,110 @@
 """Quantization: a float is stored as a small integer, times a scale that many numbers share.
 
-This file holds the arithmetic, as pure functions on arrays. The files beside it apply that to a model:
-`recipes.py` walks an ONNX graph and hands its layers to one scheme (`int8.py`, `int4.py`, `fp16.py`, `embeddings.py`),
-and `modules.py` does the same for a PyTorch model.
+This file holds the ways to round, as pure functions on arrays. `int8.py`, `smooth.py` and `compensation.py` build
+the arithmetic of a whole layer from them. The other files apply that to a model: `recipes.py` walks an ONNX graph and
+hands its layers to one scheme (`int8_graph.py`, `int4.py`, `fp16.py`, `embeddings.py`, `convolutions.py`), and
+`modules.py` does the same for a PyTorch model.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 TINY = 1e-12
+"""Stands in for a range of zero, so that nothing is divided by zero."""
+LOWEST_INT4 = -8
+HIGHEST_INT4 = 7
+INT4_ZERO_POINT = 8
+INT8_ZERO_POINT = np.uint8(128)
+"""A signed integer is stored as an unsigned one by adding the zero point."""
 
 
-def symmetric(values: np.ndarray, limit: int, axis: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Round to integers from -limit to limit. Return them, with a scale for each slice along `axis` or one for all."""
-    scale = np.maximum(np.abs(values).max(axis=axis, keepdims=True), TINY) / np.float32(limit)
-    return np.rint(values / scale).astype(np.int8), scale
+class Quantized(NamedTuple):
+    """Integers, and scales in a shape that broadcasts against them."""
+
+    integers: np.ndarray
+    scale: np.ndarray
 
 
-def recover_int8(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return the exact integers and scales of an inputs-by-outputs matrix that was 8-bit once, or None otherwise."""
-    for axis in (None, 0):
-        peak = np.maximum(np.abs(weight).max(axis=axis, keepdims=True), TINY)
-        samples = [weight[:64] * limit / peak for limit in (127, 128)]
-        errors = [np.abs(x - np.rint(x)).max(axis=axis, keepdims=True) for x in samples]
-        if (np.minimum(*errors) < 1e-3).all():
-            scale = (peak / np.where(errors[0] <= errors[1], 127, 128)).astype(np.float32)
-            integers = np.rint(weight / scale)
-            if integers.max() <= 127 and np.abs(weight / scale - integers).max() < 1e-3:
-                return integers.astype(np.int8), scale
-    return None
+class Grid(NamedTuple):
+    """An integer from 0 to 255 stands for `(integer - zero_point) * scale`."""
+
+    scale: np.float32
+    zero_point: np.uint8
 
 
-def asymmetric_grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
+def symmetric(values: np.ndarray, limit: int, axis: int | None) -> Quantized:
+    """Round to integers from -limit to limit. The values along `axis` share a scale, or all of them do for None."""
+    largest_value = np.abs(values).max(axis=axis, keepdims=True)
+    scale = np.maximum(largest_value, TINY) / np.float32(limit)
+    integers = np.rint(values / scale).astype(np.int8)
+    return Quantized(integers, scale)
+
+
+def asymmetric_grid(low: float, high: float) -> Grid:
     """Return the scale and zero point that spread 0..255 over a range, with zero exactly on the grid."""
     low = min(low, 0.0)
     high = max(high, 0.0)
     scale = max(high - low, TINY) / 255
-    return np.float32(scale), np.uint8(round(-low / scale))
+    zero_point = round(-low / scale)
+    return Grid(np.float32(scale), np.uint8(zero_point))
 
 
-def four_bits(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def furthest_from_zero(values: np.ndarray, axis: int) -> np.ndarray:
+    """Return the value of the greatest size along an axis, with its sign. The axis stays, with a length of 1."""
+    low = values.min(axis=axis, keepdims=True)
+    high = values.max(axis=axis, keepdims=True)
+    return np.where(-low > high, low, high)
+
+
+def four_bits(groups: np.ndarray) -> Quantized:
     """Return integers from 0 to 15 that stand for -8 to 7, and one scale for each group along the last axis.
 
     The value furthest from zero takes -8, the end that has no twin, so no level is wasted; the scale may be
     negative. It is then refitted to the chosen integers by least squares.
     """
-    low = groups.min(axis=-1, keepdims=True)
-    high = groups.max(axis=-1, keepdims=True)
-    extreme = np.where(-low > high, low, high)
-    scale = np.where(extreme == 0, np.float32(1), extreme / -8)
-    levels = np.rint(groups / scale).clip(-8, 7)
-    norm = np.einsum("...i,...i", levels, levels)[..., None]
-    scale = np.where(norm > 0, np.einsum("...i,...i", levels, groups)[..., None] / np.maximum(norm, 1), scale)
-    return (levels + 8).astype(np.uint8), scale.astype(np.float32)
+    peak = furthest_from_zero(groups, axis=-1)  # (..., 1)
+    scale = np.where(peak == 0, np.float32(1), peak / LOWEST_INT4)
+    integers = np.rint(groups / scale).clip(LOWEST_INT4, HIGHEST_INT4)
+
+    correlation = np.einsum("...i,...i", integers, groups)[..., None]  # sum(integers * groups)
+    squared_norm = np.einsum("...i,...i", integers, integers)[..., None]  # sum(integers ** 2)
+    refitted = correlation / np.maximum(squared_norm, 1)
+    scale = np.where(squared_norm > 0, refitted, scale)
+    return Quantized((integers + INT4_ZERO_POINT).astype(np.uint8), scale.astype(np.float32))
 
 
 def pack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """Pack two 4-bit integers into each byte."""
     return low | (high << 4)
+
+
+def unsigned(integers: np.ndarray) -> np.ndarray:
+    """Turn int8 into uint8 by adding the zero point of 128, which is the same as flipping the highest bit."""
+    return integers.view(np.uint8) ^ INT8_ZERO_POINT
+
+
+def recover_int8(weight: np.ndarray) -> Quantized | None:
+    """Return the exact integers and scales of a weight of shape (inputs, outputs) that was 8-bit once, or else None.
+
+    The tool that rounded it may have used one scale or one for each output, and put the peak at 127 or at 128.
+    """
+    tolerance = 1e-3
+    sample = weight[:64]  # enough to rule out most weights quickly
+    for axis in (None, 0):
+        peak = np.maximum(np.abs(weight).max(axis=axis, keepdims=True), TINY)
+        error_at_127 = _distance_from_integers(sample * 127 / peak, axis)
+        error_at_128 = _distance_from_integers(sample * 128 / peak, axis)
+        if not (np.minimum(error_at_127, error_at_128) < tolerance).all():
+            continue
+        limit = np.where(error_at_127 <= error_at_128, 127, 128)
+        scale = (peak / limit).astype(np.float32)
+        in_steps = weight / scale
+        integers = np.rint(in_steps)
+        if integers.max() <= 127 and np.abs(in_steps - integers).max() < tolerance:
+            return Quantized(integers.astype(np.int8), scale)
+    return None
+
+
+def _distance_from_integers(values: np.ndarray, axis: int | None) -> np.ndarray:
+    return np.abs(values - np.rint(values)).max(axis=axis, keepdims=True)

@@ -1,70 +1,161 @@
-"""Rounds weights to 4 bits so that the layer's outputs move least (GPTQ, Frantar et al. 2022).
+"""Compensated rounding to 4 bits (GPTQ, Frantar et al. 2022). Lesson 7 builds its loop.
 
-A layer's inputs are correlated. So when one input's weights have been rounded, the weights of the inputs that are still
-unrounded can be moved to make up for most of the error. This is pruning's refit again, with "round" in place of
-"remove", and it needs the same Gram matrix, H = mean(x x^T). Weights here are outputs by inputs.
+A linear layer computes `weight @ x`, where `weight` has a row for each output and a column for each input. Rounding
+each weight to nearest keeps the weights close, but what counts is that the outputs stay close. Inputs tend to rise and
+fall together, so the error of one column can be made up for by moving the columns that are not yet rounded.
+
+How the inputs move together is recorded in the hessian, H = mean(x x^T) over the calibration tokens, which pruning
+calls the Gram matrix. If a row of the weight is off by `error`, its output's mean squared error is `error @ H @ error`.
+
+`compensated` takes these steps:
+
+1. Fix the grid, by choosing a scale for each group of weights.
+2. Order the columns, so that the most active inputs come first.
+3. Work out from the inverse of the hessian which share of a column's error each later column should take.
+4. Round one column at a time, and pass its error on to the later ones.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
+from workbench.quantize import HIGHEST_INT4, LOWEST_INT4, furthest_from_zero
+
 GROUP = 32
 """So many neighbouring weights of one output share a scale."""
-RANGES = np.linspace(6.8, 9.6, 8, dtype=np.float32)
-"""The levels that a group's largest weight is tried at. Past 8 it is clipped, and the others get a finer grid."""
-BATCH = 32
+BLOCK = 32
+"""So many columns are rounded before their errors are passed on to the rest. It changes only the speed."""
+PEAK_LEVELS = np.linspace(6.8, 9.6, 8, dtype=np.float32)
+"""How many steps from zero a group's largest weight is tried at. Past 8 it is clipped, and the rest get finer steps."""
+
+
+class Compensated(NamedTuple):
+    integers: np.ndarray  # (outputs, inputs), from -8 to 7
+    scales: np.ndarray  # (outputs, groups), in float16
+    output_errors: np.ndarray  # (outputs,), the mean squared error that is left in each
+
+
+def compensated(weight: np.ndarray, hessian: np.ndarray) -> Compensated:
+    """Round a weight of shape (outputs, inputs) to 4 bits.
+
+    `hessian` has the shape (inputs, inputs). The caller damps it, by adding a little to its diagonal, so that it has
+    an inverse.
+    """
+    inputs = weight.shape[1]
+    activity = hessian.diagonal()  # (inputs,), the mean square of each input
+
+    # 1. A weight's step is the scale of its group.
+    scales = best_scales(weight, activity)  # (outputs, groups)
+    steps = scales.astype(np.float32).repeat(GROUP, axis=1)[:, :inputs]  # (outputs, inputs)
+
+    # 2. The errors of active inputs matter most, so they go first, while many columns are left to make up for them.
+    order = np.argsort(-activity, kind="stable")
+    original_order = np.argsort(order)
+
+    # 3. How much of each column's error goes to each later one.
+    shares = error_shares(hessian[np.ix_(order, order)])  # (inputs, inputs)
+
+    # 4. The loop takes the weight transposed, so that each column lies together in memory.
+    columns = round_and_compensate(weight.T[order], steps.T[order], shares)  # (inputs, outputs)
+    integers = columns[original_order].T  # (outputs, inputs)
+
+    error = weight - integers * steps  # (outputs, inputs)
+    output_errors = np.einsum("oi,oi->o", error @ hessian, error)  # error @ H @ error, for each row
+    return Compensated(integers, scales, output_errors)
+
+
+def error_shares(hessian: np.ndarray) -> np.ndarray:
+    """Return `shares`, where `shares[i, j]` is how much of column i's error to add to a later column j.
+
+    The best shares are the least-squares fit of input i from the later inputs: they say how to imitate it with those.
+    If `inverse_hessian` is the inverse of the hessian of inputs i and later, that fit is
+
+        shares[i, j] = -inverse_hessian[i, j] / inverse_hessian[i, i]
+
+    This would take a new inverse for every column. But row i of the Cholesky factor of the whole inverse is the very
+    row that is needed, times a number that cancels in the division. So one factor serves all the columns.
+    """
+    factor = cholesky_of_inverse(hessian)  # (inputs, inputs), zero below the diagonal
+    shares = factor / -factor.diagonal()[:, None]
+    return shares.astype(np.float32)
+
+
+def cholesky_of_inverse(hessian: np.ndarray) -> np.ndarray:
+    """Return the upper triangular U for which `U.T @ U` is `inverse_hessian`.
+
+    This is `scipy.linalg.cholesky(np.linalg.inv(hessian))` with less arithmetic: factor the hessian with its inputs in
+    reverse order, invert that triangle, and reverse the order again.
+    """
+    lower = scipy.linalg.cholesky(hessian[::-1, ::-1], lower=True)
+    invert_triangle = scipy.linalg.get_lapack_funcs("trtri", [lower])
+    inverse_lower, _ = invert_triangle(lower, lower=True)
+    return inverse_lower[::-1, ::-1]
+
+
+def round_and_compensate(columns: np.ndarray, steps: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Round the columns in turn to integers from -8 to 7, which stand for the weights when multiplied by `steps`.
+
+    `columns[i]` is column i of the weight, so `columns`, `steps` and the result have the shape (inputs, outputs).
+    `columns` is changed in place.
+
+    The inner loop is the one from lesson 7. There, each column collects the errors of all the columns before it. Here
+    it collects only those of its own block, since each earlier block has passed its errors on in one matrix product.
+    That is the same sum, and much quicker. The paper calls it lazy batch updates.
+    """
+    inputs = len(columns)
+    integers = np.empty(columns.shape, np.int8)
+    errors = np.empty(columns.shape, np.float32)
+    for block_start in range(0, inputs, BLOCK):
+        block_end = min(block_start + BLOCK, inputs)
+        for i in range(block_start, block_end):
+            earlier = slice(block_start, i)
+            wanted = columns[i] + shares[earlier, i] @ errors[earlier]  # (outputs,)
+            nearest = np.rint(wanted / steps[i]).clip(LOWEST_INT4, HIGHEST_INT4)
+            integers[i] = nearest
+            errors[i] = wanted - nearest * steps[i]
+
+        block = slice(block_start, block_end)
+        later = slice(block_end, inputs)
+        columns[later] += shares[block, later].T @ errors[block]  # (later, block) @ (block, outputs)
+    return integers
 
 
 def best_scales(weight: np.ndarray, importance: np.ndarray) -> np.ndarray:
-    """Return the scale of each group that gives the least error, where each input counts by its `importance`."""
-    spare = (0, -weight.shape[1] % GROUP)
-    groups = np.ascontiguousarray(np.pad(weight.T, (spare, (0, 0)))).reshape(-1, GROUP, len(weight))
-    counts = np.pad(importance, spare).reshape(-1, GROUP, 1)
-    weighted = counts * groups
-    low = groups.min(1)
-    high = groups.max(1)
-    extreme = np.where(-low > high, low, high)
-    best = np.ones_like(extreme)
-    most = np.zeros_like(extreme)
-    for level in RANGES:
-        levels = np.rint(groups * (-level / np.where(extreme == 0, 1, extreme))[:, None]).clip(-8, 7)
-        along = np.einsum("gio,gio->go", levels, weighted)
-        size = np.einsum("gio,gio->go", levels, levels * counts)
-        scale = along / np.maximum(size, 1e-30)  # the least-squares scale, which lowers the error by scale * along
-        best = np.where(scale * along > most, scale, best)
-        most = np.maximum(scale * along, most)
-    stored = best.T.clip(-65504, 65504).astype(np.float16)
-    return np.where(stored == 0, np.float16(6e-8), stored)
+    """Return a scale for each group of a weight of shape (outputs, inputs), in the shape (outputs, groups).
 
-
-def round_and_compensate(weight: np.ndarray, steps: np.ndarray, gram: np.ndarray) -> np.ndarray:
-    """Return integers from -8 to 7 that stand for the weights when multiplied by `steps`.
-
-    The most active inputs go first, while many others are left to make up for them. Row i of `passing` says how
-    much of input i's error goes to each later input. It is the Cholesky factor of the inverse of H.
+    Several grids are tried, and each group keeps the one with the least `sum(importance * (weight - rounded) ** 2)`.
+    `importance` has a number for each input.
     """
-    order = np.argsort(-gram.diagonal(), kind="stable")
-    factor = scipy.linalg.cholesky(gram[np.ix_(order[::-1], order[::-1])], lower=True)
-    passing = scipy.linalg.lapack.get_lapack_funcs("trtri", [factor])(factor, lower=True)[0][::-1, ::-1]
-    passing = (passing / passing.diagonal()[:, None]).astype(np.float32)
-    left = weight.T[order]
-    steps = steps.T[order]
-    levels = np.empty_like(left)
-    errors = np.empty((BATCH, len(weight)), np.float32)
-    for start in range(0, len(left), BATCH):  # errors reach the distant inputs a batch at a time, as one product
-        end = min(start + BATCH, len(left))
-        for at in range(start, end):
-            column = left[at] - passing[start:at, at] @ errors[: at - start]
-            levels[at] = np.rint(column / steps[at]).clip(-8, 7)
-            errors[at - start] = column - levels[at] * steps[at]
-        left[end:] -= passing[start:end, end:].T @ errors[: end - start]
-    return levels[np.argsort(order)].T.astype(np.int8)
+    outputs, inputs = weight.shape
+    padding = -inputs % GROUP  # zeros fill up the last group
+    padded = np.pad(weight.T, ((0, padding), (0, 0)))
+    groups = np.ascontiguousarray(padded).reshape(-1, GROUP, outputs)  # (groups, GROUP, outputs)
+    importance = np.pad(importance, (0, padding)).reshape(-1, GROUP, 1)  # (groups, GROUP, 1)
+    weighted_groups = importance * groups
+
+    peak = furthest_from_zero(groups, axis=1)  # (groups, 1, outputs)
+    peak = np.where(peak == 0, 1, peak)  # a group of zeros must not divide by zero
+    best_scale = np.ones_like(peak[:, 0])  # (groups, outputs)
+    best_gain = np.zeros_like(best_scale)
+    for level in PEAK_LEVELS:
+        # The peak goes to the negative end, which reaches one step further. So a scale may be negative.
+        integers = np.rint(groups * (-level / peak)).clip(LOWEST_INT4, HIGHEST_INT4)
+
+        # Least squares gives the scale that suits these integers best.
+        correlation = np.einsum("gio,gio->go", integers, weighted_groups)  # sum(importance * integers * weight)
+        squared_norm = np.einsum("gio,gio->go", integers, integers * importance)  # sum(importance * integers ** 2)
+        scale = correlation / np.maximum(squared_norm, 1e-30)
+
+        # The error that is left is sum(importance * weight ** 2) - gain, so the greatest gain wins.
+        gain = scale * correlation
+        best_scale = np.where(gain > best_gain, scale, best_scale)
+        best_gain = np.maximum(gain, best_gain)
+    return _as_float16(best_scale.T)
 
 
-def compensated(weight: np.ndarray, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the integers, each group's scale, and the mean squared error that is left in each output."""
-    scales = best_scales(weight, gram.diagonal())
-    steps = scales.astype(np.float32).repeat(GROUP, 1)[:, : weight.shape[1]]
-    levels = round_and_compensate(weight, steps, gram)
-    error = weight - levels * steps
-    return levels, scales, np.einsum("oi,oi->o", error @ gram, error)
+def _as_float16(scales: np.ndarray) -> np.ndarray:
+    """Return the scales as the file will store them, with none infinite or zero."""
+    float16 = np.finfo(np.float16)
+    stored = scales.clip(float16.min, float16.max).astype(np.float16)
+    return np.where(stored == 0, float16.smallest_subnormal, stored)

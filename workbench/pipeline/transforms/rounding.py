@@ -28,9 +28,12 @@ class Rounded(Output):
 
     def in_8_bits(self, share: float, least_harm: float = 0) -> tuple[str, ...]:
         """Return the layers that gain most from 8 bits, up to a share of the weights."""
-        sizes, harms = np.array(list(self.layers.values())).T
-        chosen = (sizes.cumsum() <= share * sizes.sum()) & (harms / sizes >= least_harm * harms.sum() / sizes.sum())
-        return (*self.head, *(name for name, kept in zip(self.layers, chosen, strict=True) if kept))
+        sizes, harms = np.array(list(self.layers.values())).T  # each (layers,)
+        fits = sizes.cumsum() <= share * sizes.sum()
+        least_harm_per_weight = least_harm * harms.sum() / sizes.sum()
+        is_fragile = harms / sizes >= least_harm_per_weight
+        chosen = [name for name, is_chosen in zip(self.layers, fits & is_fragile, strict=True) if is_chosen]
+        return (*self.head, *chosen)
 
 
 class Compensation(Transform):
@@ -61,14 +64,20 @@ def round_weights(out: Path, fitting: Fitting) -> Rounded:
 
     module = shared(fitting.source, fitting.task)
     inputs = fitting.inputs()
-    found = dict[str, tuple[int, float]]()
+    sizes: dict[str, int] = {}
+    harms: dict[str, float] = {}
     names = {layer: name for name, layer in module.model.named_modules()}
     importance = grams.output_importance(module, inputs.head(GRADIENT_TOKENS))
     for sums in grams.by_block(module, inputs, out, changing=False):
         for layer, (gram, _, count) in sums.items():
-            levels, scales, errors = compensated(matrix(layer).numpy(), ranking.damp(gram / count).numpy())
-            np.savez(out / f"{names[layer]}.npz", levels=levels, scales=scales)
-            found[names[layer]] = levels.size, float(errors @ importance[layer].numpy())
-    head = getattr(module.model, "get_output_embeddings", lambda: None)()
-    ranked = dict(sorted(found.items(), key=lambda item: -item[1][1] / item[1][0]))
-    return Rounded(layers=ranked, head=(names[head],) if head in names else ())
+            name = names[layer]
+            hessian = ranking.damp(gram / count).numpy()  # (inputs, inputs)
+            result = compensated(matrix(layer).numpy(), hessian)
+            np.savez(out / f"{name}.npz", levels=result.integers, scales=result.scales)
+            sizes[name] = result.integers.size
+            harms[name] = float(result.output_errors @ importance[layer].numpy())
+
+    most_fragile_first = sorted(sizes, key=lambda name: harms[name] / sizes[name], reverse=True)
+    layers = {name: (sizes[name], harms[name]) for name in most_fragile_first}
+    head = module.model.get_output_embeddings() if hasattr(module.model, "get_output_embeddings") else None
+    return Rounded(layers=layers, head=(names[head],) if head in names else ())
