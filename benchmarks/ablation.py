@@ -19,7 +19,7 @@ from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import export
 from workbench.pipeline.loading import load
 from workbench.pipeline.rows import kept_apart
-from workbench.quantize import int8, symmetric
+from workbench.quantize import symmetric
 from workbench.targets import Fitted
 from workbench.targets.onnx.writing import write
 from workbench.tasks import TASKS
@@ -38,37 +38,24 @@ def without(name, result=None):
     return patch(f"workbench.{name}", lambda *_, **__: result)
 
 
-def bias_as_sum(product):
-    for user in product.outputs[0].consumers():
-        if user.op_type == "Add":
-            user.op_type = "Sum"
-
-
 def plain_four_bits(groups):
     integers, scale = symmetric(groups, 7, axis=-1)
     return (integers + 8).astype(np.uint8), scale
-
-
-def rounding_with_abs(add, x, round_each_token=int8._round_each_token):
-    with without("quantize.int8.source"):
-        return round_each_token(add, x)
 
 
 SWITCHES = {
     "int8-dynamic": {
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
         "First token only": without("graph.tune.keep_first_token", 0),
-        "Smoothing": without("quantize.int8.factors_for"),
-        "No Abs after GELU": patch("workbench.quantize.int8._round_each_token", rounding_with_abs),
-        "Bias correction": without("quantize.int8._correct_bias"),
-        "Bias by subtraction": patch("workbench.quantize.int8._keep_bias_apart", bias_as_sum),
+        "Smoothing": without("quantize.int8.smoothing_factors"),
+        "Bias correction": without("quantize.int8_graph._correct_bias"),
         "Tied head stored once": without("quantize.tied.ties", {}),
     },
     "int8-static": {
-        "Bias correction": without("quantize.int8._correct_bias"),
+        "Bias correction": without("quantize.int8_graph._correct_bias"),
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
         "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
-        "Smoothing": without("quantize.int8.factors_for"),
+        "Smoothing": without("quantize.int8.smoothing_factors"),
     },
     "int4-weights": {
         "Refitted 4-bit scales": patch("workbench.quantize.int4.four_bits", plain_four_bits),

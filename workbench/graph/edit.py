@@ -1,7 +1,7 @@
 """Helpers for matching and editing ONNX nodes, which every rewrite uses."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -39,7 +39,10 @@ def other_input(node: ir.Node, value: ir.Value) -> ir.Value:
 
 
 def is_constant(value: ir.Value | None, rank: int | None = None) -> bool:
-    return value is not None and value.const_value is not None and rank in (None, len(value.const_value.shape))
+    """Return whether a value is stored in the file, and has this many axes if `rank` is given."""
+    if value is None or value.const_value is None:
+        return False
+    return rank is None or len(value.const_value.shape) == rank
 
 
 def is_float_matrix(value: ir.Value) -> bool:
@@ -62,16 +65,35 @@ def weight_products(graph: ir.Graph) -> list[ir.Node]:
 
 def convolutions(graph: ir.Graph) -> list[ir.Node]:
     """Return every convolution whose weights and bias are stored as float32."""
-    stored = [x for x in graph.all_nodes() if x.op_type == "Conv" and all(map(is_constant, filter(None, x.inputs[1:])))]
-    return [node for node in stored if node.inputs[1].const_value.dtype == ir.DataType.FLOAT]
+    found = []
+    for node in graph.all_nodes():
+        if node.op_type != "Conv":
+            continue
+        is_stored = all(is_constant(value) for value in node.inputs[1:] if value is not None)
+        if is_stored and node.inputs[1].const_value.dtype == ir.DataType.FLOAT:
+            found.append(node)
+    return found
 
 
-def bias_of(product: ir.Node) -> tuple[ir.Node, ir.Value] | None:
+def convolution_bias(conv: ir.Node) -> np.ndarray:
+    """Return a convolution's bias, of shape (outputs,), or zeros if it has none."""
+    if len(conv.inputs) > 2 and conv.inputs[2] is not None:
+        return read(conv.inputs[2])
+    return np.zeros(conv.inputs[1].const_value.shape[0], np.float32)
+
+
+class Bias(NamedTuple):
+    node: ir.Node  # the Add
+    vector: ir.Value
+
+
+def bias_of(product: ir.Node) -> Bias | None:
     """Return the Add that follows a product and the bias vector that it adds, or None."""
     add = sole_user(product.outputs[0], "Add")
-    if add is None or not is_constant(bias := other_input(add, product.outputs[0]), 1):
+    if add is None:
         return None
-    return add, bias
+    vector = other_input(add, product.outputs[0])
+    return Bias(add, vector) if is_constant(vector, 1) else None
 
 
 def tidy(model: ir.Model) -> None:
@@ -95,9 +117,12 @@ class Builder:
 
     def constant(self, array: Any, name: str = "") -> ir.Value:
         tensor = array if isinstance(array, ir.TensorProtocol) else ir.tensor(np.asarray(array))
-        name = stem = name or f"{layer_of(self.before)}.constant"
-        while name in self.main_graph.initializers:
-            name = f"{stem}_{len(self.main_graph.initializers)}" if name == stem else f"{name}_"
+        name = name or f"{layer_of(self.before)}.constant"
+        taken = self.main_graph.initializers
+        if name in taken:
+            name = f"{name}_{len(taken)}"
+        while name in taken:
+            name += "_"
         value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
         self.main_graph.register_initializer(value)
         return value
@@ -117,7 +142,8 @@ class Builder:
 
     def reduce(self, op_type: str, x: ir.Value, axis: int, keepdims: int = 0) -> ir.Value:
         """Add a reduction along one axis. The axis is an attribute in older opsets, and an input in newer ones."""
-        if self.main_graph.opset_imports[""] >= (13 if op_type == "ReduceSum" else 18):
+        input_since_opset = 13 if op_type == "ReduceSum" else 18
+        if self.main_graph.opset_imports[""] >= input_since_opset:
             return self(op_type, x, [axis], keepdims=keepdims)
         return self(op_type, x, axes=[axis], keepdims=keepdims)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -24,21 +24,24 @@ WORTH_QUANTIZING = 0.1
 
 @dataclass
 class Ranges:
-    """Statistics of each input channel of a layer. `low` and `high` have a row for each calibration text."""
+    """Statistics of each input channel of a layer, over the calibration texts."""
 
-    low: np.ndarray
-    high: np.ndarray
-    mean: np.ndarray
-    square: np.ndarray
+    low: np.ndarray  # (texts, channels)
+    high: np.ndarray  # (texts, channels)
+    mean: np.ndarray  # (channels,)
+    square: np.ndarray  # (channels,), the mean of the squares
 
     @classmethod
     def of(cls, summaries: np.ndarray) -> "Ranges":
-        """Build the ranges from each text's `summary`, stacked along axis 1."""
-        return cls(summaries[0], summaries[1], summaries[2].mean(0), summaries[3].mean(0))
+        """Build the ranges from each text's `summary`, stacked into the shape (4, texts, channels)."""
+        low, high, mean, square = summaries
+        return cls(low, high, mean.mean(axis=0), square.mean(axis=0))
 
     def extremes(self, factors: np.ndarray | float) -> tuple[np.ndarray, np.ndarray]:
         """Return each text's lowest and highest value, with the channels multiplied by `factors`."""
-        return (self.low * factors).min(axis=1), (self.high * factors).max(axis=1)
+        low = (self.low * factors).min(axis=1)
+        high = (self.high * factors).max(axis=1)
+        return low, high
 
     def bounds(self, factors: np.ndarray | float, method: str) -> tuple[float, float]:
         """Return a static range: all that was seen for "minmax", or else what holds the extremes of most texts."""
@@ -48,7 +51,10 @@ class Ranges:
 
 
 def summary(x: np.ndarray) -> np.ndarray:
-    """Return the least, greatest, mean and mean square value of each channel, over the tokens."""
+    """Return the least, greatest, mean and mean square value of each channel, over the tokens.
+
+    `x` has the shape (..., tokens, channels), and the result (4, ..., channels).
+    """
     return np.stack([x.min(-2), x.max(-2), x.mean(-2), np.square(x).mean(-2)])
 
 
@@ -56,18 +62,29 @@ def heavy_convolutions(graph: ir.Graph) -> list[ir.Node]:
     """Return the main graph's convolutions, if they hold enough of its weights to be worth quantizing."""
     found = [node for node in convolutions(graph) if node.graph is graph]
     total = sum(value.const_value.nbytes for value in graph.initializers.values())
-    return found if sum(node.inputs[1].const_value.nbytes for node in found) > WORTH_QUANTIZING * total else []
+    in_convolutions = sum(node.inputs[1].const_value.nbytes for node in found)
+    return found if in_convolutions > WORTH_QUANTIZING * total else []
 
 
 def integer_results(convs: list[ir.Node]) -> dict[ir.Node, ir.Value]:
     """Return each node that can work in integers once these convolutions do, with its result after any ReLU."""
     found: dict[ir.Node, ir.Value] = {}
     for node in convs[0].graph:
-        follows = node.op_type in ("Add", "MaxPool", "GlobalAveragePool") and set(node.inputs) <= set(found.values())
-        if node in convs or follows:
-            relu = node.op_type in ("Conv", "Add") and sole_user(node.outputs[0], "Relu", "Clip")
-            found[node] = (relu or node).outputs[0]
+        has_integer_form = node.op_type in ("Add", "MaxPool", "GlobalAveragePool")
+        follows_integers = has_integer_form and set(node.inputs) <= set(found.values())
+        if node not in convs and not follows_integers:
+            continue
+        last = node
+        if node.op_type in ("Conv", "Add"):
+            last = sole_user(node.outputs[0], "Relu", "Clip") or node
+        found[node] = last.outputs[0]
     return found
+
+
+class Watched(NamedTuple):
+    key: str
+    value: ir.Value
+    channels_first: bool
 
 
 def tap(model: ir.Model, results: bool = False) -> dict[str, list[str]]:
@@ -78,21 +95,27 @@ def tap(model: ir.Model, results: bool = False) -> dict[str, list[str]]:
     taps: dict[str, list[str]] = {}
     convs = heavy_convolutions(model.graph)
     products = [node for node in weight_products(model.graph) if node.graph is model.graph]
-    wanted = [(layer_of(node), node.inputs[0], node in convs) for node in (*products, *convs)]
+    watched = [Watched(layer_of(node), node.inputs[0], channels_first=False) for node in products]
+    watched += [Watched(layer_of(node), node.inputs[0], channels_first=True) for node in convs]
     if convs and results:
-        wanted += [(RESULT + x.name, x, True) for x in integer_results(convs).values()]
-    for key, value, channels_first in wanted:
+        watched += [Watched(RESULT + x.name, x, channels_first=True) for x in integer_results(convs).values()]
+    for key, value, channels_first in watched:
         if channels_first:
-            flat = ir.node("Constant", [], {"value_ints": [0, 0, -1]})
-            joined = ir.node("Reshape", [value, flat.outputs[0]])
-            turned = ir.node("Transpose", joined.outputs, {"perm": [0, 2, 1]})
-            model.graph.extend([flat, joined, turned])
-            value = turned.outputs[0]
+            value = _channels_last(model.graph, value)
         if not value.is_graph_output():
             value.dtype = ir.DataType.FLOAT
             model.graph.outputs.append(value)
         taps.setdefault(key, []).append(value.name)
     return taps
+
+
+def _channels_last(graph: ir.Graph, value: ir.Value) -> ir.Value:
+    """Turn (batch, channels, height, width) into (batch, pixels, channels), so that a pixel is like a token."""
+    shape = ir.node("Constant", [], {"value_ints": [0, 0, -1]})
+    flattened = ir.node("Reshape", [value, shape.outputs[0]])
+    transposed = ir.node("Transpose", flattened.outputs, {"perm": [0, 2, 1]})
+    graph.extend([shape, flattened, transposed])
+    return transposed.outputs[0]
 
 
 def _run(session: Any, batch: Batch) -> dict[str, np.ndarray]:
@@ -111,24 +134,32 @@ def activations(session: Any, taps: dict[str, list[str]], batch: Batch) -> dict[
 def record(model: ir.Model, weights: Path, inputs: Inputs, threads: int, out: Path) -> None:
     """Write each layer's activation statistics to `out`. A batch has examples of one length, so none is padded."""
     taps = tap(model, results=True)
-    together = len(inputs.in_order(1)[0])
+    rows_per_example = len(inputs.in_order(1)[0])
     session = open_session(model, 1, weights)
 
-    def summaries(group: list[int]) -> dict[str, np.ndarray]:
+    def summarise_batch(group: list[int]) -> dict[str, np.ndarray]:
         values = _run(session, inputs.batch(group))
-        count = max(1, len(group) // together)
+        examples = max(1, len(group) // rows_per_example)
 
         @cache  # query, key and value have one input
-        def of(*names: str) -> np.ndarray:
-            # An input that does not follow the batch, such as DeBERTa's positions, counts for every example.
-            calls = [x[None].repeat(count, 0) if len(x) % count else x for x in map(values.__getitem__, names)]
-            return summary(np.concatenate([x.reshape(count, -1, x.shape[-1]) for x in calls], axis=1))
+        def summarise(*names: str) -> np.ndarray:
+            calls = [_by_example(values[name], examples) for name in names]
+            return summary(np.concatenate(calls, axis=1))  # (4, examples, channels)
 
-        return {layer: of(*names) for layer, names in taps.items()}
+        return {layer: summarise(*names) for layer, names in taps.items()}
 
-    seen = list(in_lanes(summaries, inputs.of_equal_length(), threads))
-    arrays: dict[str, Any] = {layer: np.concatenate([each[layer] for each in seen], axis=1) for layer in taps}
+    batches = list(in_lanes(summarise_batch, inputs.of_equal_length(), threads))
+    arrays: dict[str, Any] = {}
+    for layer in taps:
+        arrays[layer] = np.concatenate([batch[layer] for batch in batches], axis=1)
     np.savez(out / FILE, **arrays)
+
+
+def _by_example(x: np.ndarray, examples: int) -> np.ndarray:
+    """Turn (tokens, channels) into (examples, tokens of one, channels)."""
+    if len(x) % examples:  # an input that does not follow the batch, such as DeBERTa's positions, counts for each
+        return x[None].repeat(examples, axis=0)
+    return x.reshape(examples, -1, x.shape[-1])
 
 
 def load_ranges(folder: Path) -> dict[str, Ranges]:

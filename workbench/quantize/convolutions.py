@@ -10,61 +10,85 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.core import Recipe, track
-from workbench.graph.edit import Builder, layer_of, read, source
-from workbench.quantize import asymmetric_grid, int8, symmetric
+from workbench.graph.edit import Builder, convolution_bias, layer_of, read, source
+from workbench.quantize import int8, symmetric
 from workbench.quantize.calibrate import RESULT, Ranges, integer_results
 
 
 def quantize(convs: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges], results: bool = True) -> None:
     """Quantize these convolutions. With `results`, so is what they give, and the sums and the pooling of that."""
-
-    def rounded(value: ir.Value, before: ir.Node, seen: Ranges | ir.Node) -> ir.Value:
-        """Return the value on the grid that suits what was seen, or on the grid of another DequantizeLinear."""
-        grid = (
-            seen.inputs[1:]
-            if isinstance(seen, ir.Node)
-            else asymmetric_grid(*seen.bounds(1, recipe.calibration_method))
-        )
-        integers = Builder(before)("QuantizeLinear", value, *grid)
-        return Builder(before)("DequantizeLinear", integers, *integers.producer().inputs[1:])
-
-    found = integer_results(convs) if results and convs else {}
-    seen = {value: ranges[RESULT + value.name] for value in found.values()}
-    for node, value in found.items():
-        uses = list(value.uses())
-        # The largest of some integers is one of them, so that pooling keeps its input's grid.
-        new = rounded(value, node, node.inputs[0].producer() if node.op_type == "MaxPool" else seen[value])
-        for user, slot in uses:
-            user.replace_input_with(slot, new)
+    if results and convs:
+        _round_results(convs, recipe, ranges)
     for conv in track(convs):
-        if not source(conv.inputs[0], "DequantizeLinear"):
-            conv.replace_input_with(0, rounded(conv.inputs[0], conv, ranges[layer_of(conv)]))
-        _round_weights(conv, recipe, ranges[layer_of(conv)])
+        seen = ranges[layer_of(conv)]
+        x = conv.inputs[0]
+        if not source(x, "DequantizeLinear"):
+            scale, zero_point = int8.static_grid(seen, None, recipe)
+            conv.replace_input_with(0, _round_trip(Builder(conv), x, scale, zero_point))
+        _round_weights(conv, recipe, seen)
+
+
+def _round_results(convs: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
+    """Round the result of each node that can work in integers."""
+    results = integer_results(convs)
+    seen = {value: ranges[RESULT + value.name] for value in results.values()}
+    for node, value in results.items():
+        uses = list(value.uses())
+        if node.op_type == "MaxPool":  # the largest of some integers is one of them, so it keeps its input's grid
+            _, scale, zero_point = node.inputs[0].producer().inputs
+        else:
+            scale, zero_point = int8.static_grid(seen[value], None, recipe)
+        rounded = _round_trip(Builder(node), value, scale, zero_point)
+        for reader, slot in uses:
+            reader.replace_input_with(slot, rounded)
+
+
+def _round_trip(add: Builder, x: ir.Value, scale: ir.Value | np.float32, zero_point: ir.Value | np.uint8) -> ir.Value:
+    """Round x to integers, and turn those back into floats."""
+    integers = add("QuantizeLinear", x, scale, zero_point)
+    _, stored_scale, stored_zero_point = integers.producer().inputs
+    return add("DequantizeLinear", integers, stored_scale, stored_zero_point)
 
 
 def _round_weights(conv: ir.Node, recipe: Recipe, seen: Ranges) -> None:
     """Store the weights as 8-bit integers, and the bias as 32-bit ones on the scale of the integer sums."""
-    add = Builder(conv)
-    layer = layer_of(conv)
-    weight = read(conv.inputs[1])
-    columns = weight.reshape(len(weight), -1).T
-    step = read(conv.inputs[0].producer().inputs[1])
-    bias = sum(map(read, filter(None, conv.inputs[2:])), np.zeros(len(weight), np.float32))
-    limit, axis = int8.weight_grid(recipe)
-    scale = np.broadcast_to(symmetric(columns, limit, axis)[1].ravel(), len(weight))
-    scale = np.maximum(scale, np.abs(bias) / step / 2**30).astype(np.float32)  # a dead channel's bias must still fit
-    integers = np.rint(columns / scale).T.reshape(weight.shape).astype(np.int8)
-    if recipe.smooth:  # undo the mean error of the rounded weights
-        errors = (weight - (integers.T * scale).T).reshape(*weight.shape[:2], -1).sum(-1)
-        means = seen.mean.reshape(conv.attributes.get_int("group", 1), -1)
-        bias = bias + (errors * means.repeat(len(weight) // len(means), 0)).sum(-1)
-    sums = np.rint(bias.astype(float) / (step * scale)).clip(-(2**31), 2**31 - 1).astype(np.int32)
+    weight = read(conv.inputs[1])  # (outputs, inputs of one group, height, width)
+    bias = convolution_bias(conv)  # (outputs,)
+    outputs = len(weight)
+    x_scale = read(conv.inputs[0].producer().inputs[1])
+
+    matrix = weight.reshape(outputs, -1).T  # (all that one output reads, outputs), as for a linear layer
+    grid = int8.weight_grid(recipe)
+    scale = symmetric(matrix, grid.limit, grid.axis).scale.ravel()
+    least_scale = np.abs(bias) / x_scale / 2**30  # (outputs,); a dead channel's bias must still fit into 32 bits
+    scale = np.maximum(scale, least_scale).astype(np.float32)
+    integers = np.rint(matrix / scale).astype(np.int8)
+
+    if recipe.smooth:
+        error = (matrix - integers * scale).T.reshape(weight.shape)
+        bias = bias + _mean_output_error(error, seen.mean, conv.attributes.get_int("group", 1))
+    bias_scale = x_scale * scale
+    int32 = np.iinfo(np.int32)
+    bias_integers = np.rint(bias.astype(float) / bias_scale).clip(int32.min, int32.max).astype(np.int32)
+
     conv.resize_inputs(3)
-    for slot, (name, stored, steps) in enumerate((("weight", integers, scale), ("bias", sums, step * scale)), 1):
-        parts = {
-            stored.dtype.name: np.ascontiguousarray(stored),
-            "scale": steps,
-            "zero_point": np.zeros(len(steps), stored.dtype),
-        }
-        operands = [add.constant(array, f"{layer}.{name}.{part}") for part, array in parts.items()]
-        conv.replace_input_with(slot, add("DequantizeLinear", *operands, axis=0))
+    conv.replace_input_with(1, _store(conv, "weight", integers.T.reshape(weight.shape), scale))
+    conv.replace_input_with(2, _store(conv, "bias", bias_integers, bias_scale))
+
+
+def _mean_output_error(error: np.ndarray, mean_input: np.ndarray, groups: int) -> np.ndarray:
+    """Return what the weights' rounding error takes from each output on average. An output reads only its group."""
+    outputs, group_inputs = error.shape[:2]
+    error_by_channel = error.reshape(outputs, group_inputs, -1).sum(axis=-1)  # (outputs, group_inputs)
+    means = mean_input.reshape(groups, group_inputs).repeat(outputs // groups, axis=0)  # (outputs, group_inputs)
+    return (error_by_channel * means).sum(axis=-1)
+
+
+def _store(conv: ir.Node, name: str, integers: np.ndarray, scale: np.ndarray) -> ir.Value:
+    """Put integers with a scale for each output into the graph, and return the floats that they stand for."""
+    add = Builder(conv)
+    prefix = f"{layer_of(conv)}.{name}"
+    stored = add.constant(np.ascontiguousarray(integers), f"{prefix}.{integers.dtype.name}")
+    stored_scale = add.constant(scale, f"{prefix}.scale")
+    zero_point = add.constant(np.zeros(len(scale), integers.dtype), f"{prefix}.zero_point")
+    return add("DequantizeLinear", stored, stored_scale, zero_point, axis=0)

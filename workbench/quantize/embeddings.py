@@ -8,7 +8,7 @@ import onnx_ir as ir
 from workbench.core.progress import in_lanes
 from workbench.graph.edit import Builder, is_float_matrix, layer_of, read, replace
 from workbench.graph.subgraphs import main_graph
-from workbench.quantize import four_bits, pack, symmetric
+from workbench.quantize import INT4_ZERO_POINT, Quantized, four_bits, pack, symmetric
 from workbench.quantize.fp16 import to_fp16
 
 GROUP = 64
@@ -19,57 +19,80 @@ FLOAT = ir.DataType.FLOAT
 
 
 def lookups(graph: ir.Graph) -> list[ir.Node]:
-    gathers = [x for x in graph.all_nodes() if x.op_type == "Gather" and x.attributes.get_int("axis", 0) == 0]
-    return [x for x in gathers if is_float_matrix(x.inputs[0]) and x.inputs[0].const_value.shape[0] >= MIN_ROWS]
+    """Return the nodes that look up rows in an embedding table."""
+    found = []
+    for node in graph.all_nodes():
+        if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 0:
+            continue
+        table = node.inputs[0]
+        if is_float_matrix(table) and table.const_value.shape[0] >= MIN_ROWS:
+            found.append(node)
+    return found
 
 
 def quantize(nodes: list[ir.Node], width: str) -> None:
     """Quantize the tables to `width`. Only the largest goes to 4 bits: every text shares the same few positions."""
     if not nodes:
         return
-    largest = max((node.inputs[0].const_value.size for node in lookups(main_graph(nodes[0].graph))), default=0)
-    stored: dict[ir.Value, list[ir.Value]] = {}  # GPT-2 looks up words and token types in one table
+    all_lookups = lookups(main_graph(nodes[0].graph))
+    largest = max((node.inputs[0].const_value.size for node in all_lookups), default=0)
+    stored: dict[ir.Value, dict[str, ir.Value]] = {}  # GPT-2 looks up words and token types in one table
     for node in nodes:
         add = Builder(node)
-        (table, ids) = node.inputs
+        table, ids = node.inputs
         layer = layer_of(node)
         columns = table.const_value.shape[1]
-        kind = "int8" if width == "int4" and (table.const_value.size < largest or columns % 2) else width
+        kind = width
+        if width == "int4" and (table.const_value.size < largest or columns % 2 == 1):
+            kind = "int8"
         if table not in stored:
-            parts = _encode(read(table), kind, layer)
-            stored[table] = [add.constant(part, f"{layer}.weight.{suffix}") for suffix, part in parts.items()]
-        rows, *scales = (_look_up(add, part, ids) for part in stored[table])
-        if kind == "int4":
-            rows = add("Mul", _unpack(add, rows), *scales)
-            rows = add("Reshape", rows, add("Concat", add("Shape", ids), [columns], axis=0))
-        elif kind == "int8":
-            rows = add("Mul", rows, *scales)
+            arrays = _encode(read(table), kind, layer)
+            stored[table] = {name: add.constant(array, f"{layer}.weight.{name}") for name, array in arrays.items()}
+
+        rows = look_up(add, stored[table][kind], ids)
+        if kind == "int8":
+            scales = look_up(add, stored[table]["scale"], ids)  # (..., 1)
+            rows = add("Mul", rows, scales)
+        elif kind == "int4":
+            scales = look_up(add, stored[table]["scale"], ids)  # (..., groups, 1)
+            groups = add("Mul", unpack(add, rows), scales)  # (..., groups, group size)
+            shape = add("Concat", add("Shape", ids), [columns], axis=0)
+            rows = add("Reshape", groups, shape)
         replace(node.outputs[0], rows)
 
 
 def _encode(table: np.ndarray, kind: str, layer: str) -> dict[str, np.ndarray]:
+    """Return the arrays to store for a table of shape (rows, columns), by the last part of their names."""
     if kind == "fp16":
         return {kind: to_fp16(table, layer)}
-    group = gcd(GROUP, table.shape[1])
+    group_size = gcd(GROUP, table.shape[1])
 
-    def rounded(start: int) -> tuple[np.ndarray, np.ndarray]:
+    def round_rows(start: int) -> Quantized:
         rows = table[start : start + ROWS_AT_ONCE]
         if kind == "int8":
             return symmetric(rows, 127, axis=1)
-        levels, scales = four_bits(rows.reshape(len(rows), -1, group))
-        return pack(levels[..., : group // 2], levels[..., group // 2 :]), to_fp16(scales, layer)
+        integers, scales = four_bits(rows.reshape(len(rows), -1, group_size))
+        first_half, second_half = np.split(integers, 2, axis=-1)
+        return Quantized(pack(first_half, second_half), to_fp16(scales, layer))
 
-    parts = zip(*in_lanes(rounded, range(0, len(table), ROWS_AT_ONCE)), strict=True)
-    return dict(zip((kind, "scale"), map(np.concatenate, parts), strict=True))
+    parts = list(in_lanes(round_rows, range(0, len(table), ROWS_AT_ONCE)))
+    integers = np.concatenate([part.integers for part in parts])
+    scales = np.concatenate([part.scale for part in parts])
+    return {kind: integers, "scale": scales}
 
 
-def _look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
+def look_up(add: Builder, table: ir.Value, ids: ir.Value) -> ir.Value:
+    """Return the rows of a table as floats, whatever type it is stored in."""
     rows = add("Gather", table, ids)
     return rows if table.dtype == FLOAT else add("Cast", rows, to=FLOAT)
 
 
-def _unpack(add: Builder, packed: ir.Value) -> ir.Value:
-    """Unpack 4-bit pairs with ordinary operators, which are far faster than the runtime's GatherBlockQuantized."""
+def unpack(add: Builder, packed: ir.Value) -> ir.Value:
+    """Turn bytes, given as floats, into numbers from -8 to 7: along the last axis, the low halves and then the high.
+
+    These ordinary operators are far faster than the runtime's GatherBlockQuantized.
+    """
     high = add("Floor", add("Mul", packed, np.float32(1 / 16)))
     low = add("Sub", packed, add("Mul", high, np.float32(16)))
-    return add("Sub", add("Concat", low, high, axis=-1), np.float32(8))
+    both = add("Concat", low, high, axis=-1)
+    return add("Sub", both, np.float32(INT4_ZERO_POINT))

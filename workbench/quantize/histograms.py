@@ -9,7 +9,7 @@ from workbench.core import Histogram, Recipe, track
 from workbench.graph.edit import layer_of, read
 from workbench.graph.runtime import open_session
 from workbench.inputs import Batch
-from workbench.quantize import asymmetric_grid, four_bits, int4, int8, symmetric
+from workbench.quantize import asymmetric_grid, four_bits, int4, int8, int8_graph, symmetric
 from workbench.quantize.calibrate import Ranges, activations, heavy_convolutions, tap
 from workbench.quantize.recipes import candidates
 
@@ -31,35 +31,53 @@ def histograms(
     convs = heavy_convolutions(model.graph)
     taps = tap(model)
     session = open_session(model, threads, folder)
-    passes = [activations(session, taps, batch) for batch in batches[: 1 if convs else None]]
+    if convs:  # a convolution's activations are large
+        batches = batches[:1]
+    passes = [activations(session, taps, batch) for batch in batches]
     del session
+
     outermost = [product for product in candidates(model.graph) if product.graph is model.graph]
+    groups = int8_graph.sharing_inputs(outermost) + [[conv] for conv in convs]
     found = {}
-    groups = int8.sharing_inputs(outermost) + [[x] for x in convs]
     for group in track(groups, "histograms"):
         seen = ranges.get(layer_of(group[0]))
-        factors = None if group[0].op_type == "Conv" else int8.factors_for(group, recipe, seen)
-        for layer, product in {layer_of(product): product for product in group}.items():
-            weight = read(product.inputs[1])
-            x = np.concatenate([each[layer] for each in passes])
-            weight = weight.reshape(len(weight), -1).T if product.op_type == "Conv" else weight
+        weights = int8_graph.read_weights(group)
+        is_convolution = group[0].op_type == "Conv"
+        factors = None if is_convolution else int8.smoothing_factors(list(weights.values()), seen, recipe)
+        by_layer = {layer_of(product): product for product in group}
+        for layer, product in by_layer.items():
+            x = np.concatenate([each[layer] for each in passes])  # (tokens, inputs)
+            weight = weights[product.inputs[1]]
+            if is_convolution:
+                weight = weight.reshape(len(weight), -1).T
             if factors is not None:
                 weight = weight / factors[:, None]
                 x = x * factors
-            bounds = float(x.min()), float(x.max())
-            if recipe.quantize == "int8-static" and seen:
-                bounds = seen.bounds(1.0 if factors is None else factors, recipe.calibration_method)
-            scale, zero = asymmetric_grid(*bounds)
-            grid = (np.arange(256) - int(zero)) * scale if recipe.quantize.startswith("int8") else NO_GRID
-            found[layer] = {"weights": histogram(*_in_steps(weight, recipe)), "activations": histogram(x, grid)}
+            weight_in_steps, weight_levels = _in_steps(weight, recipe)
+            found[layer] = {
+                "weights": histogram(weight_in_steps, weight_levels),
+                "activations": histogram(x, _activation_levels(x, seen, factors, recipe)),
+            }
     return found
 
 
+def _activation_levels(x: np.ndarray, seen: Ranges | None, factors: np.ndarray | None, recipe: Recipe) -> np.ndarray:
+    """Return the 256 values that INT8 rounds these activations to, or none for another scheme."""
+    if not recipe.quantize.startswith("int8"):
+        return NO_GRID
+    if recipe.quantize == "int8-static" and seen:
+        grid = int8.static_grid(seen, factors, recipe)
+    else:
+        grid = asymmetric_grid(float(x.min()), float(x.max()))
+    return (np.arange(256) - int(grid.zero_point)) * grid.scale
+
+
 def _in_steps(weight: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weights divided by their scales, and the integers that they are rounded to."""
     if recipe.quantize == "fp16":
         return weight, NO_GRID
     if recipe.quantize == "int4-weights":
         groups = int4.grouped(weight)
-        return groups / four_bits(groups)[1], np.arange(-8.0, 8)
+        return groups / four_bits(groups).scale, np.arange(-8.0, 8)
     limit, axis = int8.weight_grid(recipe)
-    return weight / symmetric(weight, limit, axis)[1], np.arange(-limit, limit + 1.0)
+    return weight / symmetric(weight, limit, axis).scale, np.arange(-limit, limit + 1.0)

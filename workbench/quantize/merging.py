@@ -25,15 +25,21 @@ def merge_products(graph: ir.Graph) -> None:
 def _merge(x: ir.Value, bits: int, nodes: list[ir.Node]) -> None:
     add = Builder(nodes[0])
     layer = layer_of(nodes[0])
-    levels = add.constant(np.concatenate([read(node.inputs[1]) for node in nodes]), f"{layer}.merged.groups")
-    scales = add.constant(np.concatenate([_stored_scales(node) for node in nodes]), f"{layer}.merged.scale")
-    operands = [levels, add("Cast", scales, to=ir.DataType.FLOAT)]
+    # Both have a row for each output, so the layers are stacked.
+    all_integers = np.concatenate([read(node.inputs[1]) for node in nodes])
+    all_scales = np.concatenate([_stored_scales(node) for node in nodes])
+    integers = add.constant(all_integers, f"{layer}.merged.groups")
+    scales = add.constant(all_scales, f"{layer}.merged.scale")
+    operands = [integers, add("Cast", scales, to=ir.DataType.FLOAT)]
     if bits == 4:
-        operands.append(zero_points(add, levels))
-    sizes = [node.attributes.get_int("N") for node in nodes]
-    options = {name: attribute.value for name, attribute in nodes[0].attributes.items()} | {"N": sum(sizes)}
+        operands.append(zero_points(add, integers))
+
+    outputs = [node.attributes.get_int("N") for node in nodes]
+    options = {name: attribute.value for name, attribute in nodes[0].attributes.items()}
+    options["N"] = sum(outputs)
     together = add("MatMulNBits", x, *operands, domain=CONTRIB, **options)
-    for node, part in zip(nodes, add.many("Split", [together, sizes], len(nodes), axis=-1), strict=True):
+    parts = add.many("Split", [together, outputs], len(nodes), axis=-1)
+    for node, part in zip(nodes, parts, strict=True):
         replace(node.outputs[0], part)
 
 

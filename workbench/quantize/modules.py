@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,25 @@ from workbench.models.structure import LINEAR, matrix
 from workbench.quantize import TINY, embeddings, int8, symmetric
 from workbench.quantize.calibrate import Ranges, summary
 from workbench.quantize.recipes import MIN_OUTPUTS, within
-from workbench.quantize.smooth import choose_factors
+
+
+class Int8Parameters(NamedTuple):
+    """All that an INT8 linear layer stores."""
+
+    integers: np.ndarray  # (inputs, outputs)
+    scale: np.ndarray  # (outputs,)
+    bias: np.ndarray  # (outputs,)
+    factors: np.ndarray | None  # (inputs,), if the layer is smoothed
+
+
+def rounded(weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe) -> Int8Parameters:
+    """Quantize one layer, whose weight has the shape (inputs, outputs), by the steps in `int8.py`."""
+    factors = int8.smoothing_factors([weight], seen, recipe)
+    quantized = int8.quantize_weight(weight, factors, seen, recipe)
+    if quantized.bias_shift is not None:
+        bias = bias + quantized.bias_shift
+    scale_of_each_output = np.broadcast_to(quantized.scale.ravel(), bias.shape).copy()
+    return Int8Parameters(quantized.integers, scale_of_each_output, bias, factors)
 
 
 class Int8Linear(torch.nn.Module):
@@ -32,47 +50,62 @@ class Int8Linear(torch.nn.Module):
         """Return a stand-in, because some models ask a layer's weight for its type or device."""
         return self.bias
 
+    def smoothed_tokens(self: Any, x: torch.Tensor) -> torch.Tensor:
+        """Turn x, of shape (..., inputs), into a matrix with a row for each token, after any smoothing."""
+        if self.factors is not None:
+            x = x * self.factors
+        return x.reshape(-1, x.shape[-1])
+
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        rows = (x if self.factors is None else x * self.factors).reshape(-1, x.shape[-1])
-        step = rows.abs().amax(1, keepdim=True).clamp_min(TINY) / 127
-        sums = torch._int_mm((rows / step).round().to(torch.int8), self.integers)
-        return torch.addcmul(self.bias, sums * step, self.scale).reshape(*x.shape[:-1], len(self.bias))
+        tokens = self.smoothed_tokens(x)  # (tokens, inputs)
+        largest = tokens.abs().amax(1, keepdim=True).clamp_min(TINY)  # (tokens, 1)
+        x_scale = largest / 127
+        x_integers = (tokens / x_scale).round().to(torch.int8)
+        sums = torch._int_mm(x_integers, self.integers)  # (tokens, outputs), in int32
+        y = torch.addcmul(self.bias, sums * x_scale, self.scale)  # bias + sums * x_scale * scale
+        return y.reshape(*x.shape[:-1], len(self.bias))
 
 
 class PackedLinear(Int8Linear):
     """PyTorch's own dynamic kernel, which is fast on every CPU, but which only TorchScript can save."""
 
     def __init__(self, integers: np.ndarray, scale: np.ndarray, bias: np.ndarray, factors: np.ndarray | None) -> None:
-        super().__init__(integers[:0], scale[:0], bias, factors)
+        super().__init__(integers[:0], scale[:0], bias, factors)  # the kernel keeps these two in its own form
         self.register_buffer("extremes", torch.linspace(-1, 1, len(integers))[None])
         choose_engine()
         scales = torch.tensor(scale).double()
-        zeros = torch.zeros(len(scale), dtype=torch.long)
+        zero_points = torch.zeros(len(scale), dtype=torch.long)
         self.packed = LinearPackedParams()
-        weight = torch._make_per_channel_quantized_tensor(torch.tensor(integers).T.contiguous(), scales, zeros, 0)
+        weight = torch._make_per_channel_quantized_tensor(torch.tensor(integers).T.contiguous(), scales, zero_points, 0)
         self.packed.set_weight_bias(weight, None)
-        self.packed_bytes = integers.nbytes + scales.nbytes + zeros.nbytes
+        self.packed_bytes = integers.nbytes + scales.nbytes + zero_points.nbytes
         # Without VNNI, one of the two sides must give up a bit.
-        self.narrow_inputs = bool(integers.min() < -64 or integers.max() > 64)
+        self.narrow_inputs = int8.exceeds_reduced_range(integers)
 
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
         """The kernel takes one scale from all its rows. So each token is brought into the range from -1 to 1, and
         one more row holds both ends of that range, which makes the scale the same for every batch."""
-        rows = (x if self.factors is None else x * self.factors).reshape(-1, x.shape[-1])
-        largest = rows.abs().amax(1, keepdim=True).clamp_min(TINY)
-        bounded = torch.cat([rows / largest, self.extremes])
+        tokens = self.smoothed_tokens(x)  # (tokens, inputs)
+        largest = tokens.abs().amax(1, keepdim=True).clamp_min(TINY)  # (tokens, 1)
+        bounded = torch.cat([tokens / largest, self.extremes])  # (tokens + 1, inputs)
         sums = torch.ops.quantized.linear_dynamic(bounded, self.packed._packed_params, self.narrow_inputs)
-        return torch.addcmul(self.bias, sums[:-1], largest).reshape(*x.shape[:-1], len(self.bias))
+        y = torch.addcmul(self.bias, sums[:-1], largest)  # bias + sums * largest, without the extra row
+        return y.reshape(*x.shape[:-1], len(self.bias))
 
 
 class Int8Embedding(torch.nn.Module):
+    """An embedding table with a scale for each row."""
+
     def __init__(self, table: np.ndarray) -> None:
         super().__init__()
-        for name, array in zip(("integers", "weight"), symmetric(table, 127, axis=1), strict=True):
-            self.register_buffer(name, torch.tensor(array))  # the scales stand in as `weight`, for their type
+        integers, scale = symmetric(table, 127, axis=1)
+        self.register_buffer("integers", torch.tensor(integers))
+        self.register_buffer("weight", torch.tensor(scale))  # so named because models ask `weight` for its type
 
     def forward(self: Any, ids: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.embedding(ids, self.integers) * torch.nn.functional.embedding(ids, self.weight)
+        integers = torch.nn.functional.embedding(ids, self.integers)  # (..., width)
+        scale = torch.nn.functional.embedding(ids, self.weight)  # (..., 1)
+        return integers * scale
 
 
 def choose_engine() -> None:
@@ -83,8 +116,16 @@ def choose_engine() -> None:
 
 def quantize(module: TaskModule, recipe: Recipe, calibration: Inputs, linear: type[Int8Linear]) -> None:
     """Swap in INT8 layers for those that calibration sees called. The model reads the others' weights directly."""
-    kinds = (LINEAR if recipe.quantize != "none" else ()) + (torch.nn.Embedding,) * (recipe.embeddings != "fp32")
-    layers = [x for name, x in module.model.named_modules() if type(x) in kinds and not within(name, recipe.keep_float)]
+    kinds: list[type] = []
+    if recipe.quantize != "none":
+        kinds.extend(LINEAR)
+    if recipe.embeddings != "fp32":
+        kinds.append(torch.nn.Embedding)
+    layers = []
+    for name, layer in module.model.named_modules():
+        if type(layer) in kinds and not within(name, recipe.keep_float):
+            layers.append(layer)
+
     seen = _record_inputs(module, layers, calibration) if layers else {}
     replacements: dict[Any, Any] = {}
     for layer, summaries in track(list(seen.items())):
@@ -92,18 +133,25 @@ def quantize(module: TaskModule, recipe: Recipe, calibration: Inputs, linear: ty
             if layer.num_embeddings >= embeddings.MIN_ROWS:
                 replacements[layer] = Int8Embedding(layer.weight.numpy())
         elif len(matrix(layer)) >= MIN_OUTPUTS:
-            bias = np.zeros(len(matrix(layer)), np.float32) if layer.bias is None else layer.bias.numpy()
-            calls = Ranges.of(np.stack(summaries, axis=1))
-            replacements[layer] = linear(*rounded(matrix(layer).T.numpy(), bias, calls, recipe))
+            weight = matrix(layer).T.numpy()  # (inputs, outputs)
+            bias = np.zeros(weight.shape[1], np.float32) if layer.bias is None else layer.bias.numpy()
+            layer_ranges = Ranges.of(np.stack(summaries, axis=1))
+            parameters = rounded(weight, bias, layer_ranges, recipe)
+            replacements[layer] = linear(*parameters)
     swap(module, replacements)
 
 
 def _record_inputs(module: TaskModule, layers: list[Any], inputs: Inputs) -> dict[Any, list[Any]]:
+    """Run the model. For each layer that is called, return a `summary` of each call's input, or None for a table."""
     seen: dict[Any, list[Any]] = defaultdict(list)
 
     def note(layer: Any, args: Any) -> None:
-        x = args[0]
-        seen[layer].append(summary(x.reshape(-1, x.shape[-1]).numpy()) if isinstance(layer, LINEAR) else None)
+        if isinstance(layer, LINEAR):
+            x = args[0]
+            tokens = x.reshape(-1, x.shape[-1])
+            seen[layer].append(summary(tokens.numpy()))
+        else:
+            seen[layer].append(None)
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -119,21 +167,9 @@ def ranges(module: TaskModule, calibration: Inputs) -> dict[str, Ranges]:
     return {names[layer]: Ranges.of(np.stack(summaries, axis=1)) for layer, summaries in seen.items()}
 
 
-def rounded(
-    weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """Return an inputs-by-outputs weight's integers, output scales, corrected bias and any smoothing factors."""
-    factors = choose_factors(weight, seen, *int8.weight_grid(recipe)) if seen and recipe.smooth else None
-    gain = np.ones(len(weight), np.float32) if factors is None else factors
-    scaled = weight / gain[:, None]
-    integers, scale = int8.rounded(scaled, recipe)
-    if seen and recipe.smooth:
-        bias = bias + (seen.mean * gain) @ (scaled - integers * scale)
-    return integers, np.broadcast_to(scale.ravel(), bias.shape).copy(), bias, factors
-
-
 def bytes_by_layer(model: torch.nn.Module) -> dict[str, int]:
     sizes = Counter({name: x.packed_bytes for name, x in model.named_modules() if isinstance(x, PackedLinear)})
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        sizes[name.rpartition(".")[0]] += tensor.nbytes
+        layer, _, _ = name.rpartition(".")
+        sizes[layer] += tensor.nbytes
     return dict(sizes)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -10,13 +11,13 @@ from workbench.core.recipe import AUTO_EMBEDDINGS
 from workbench.graph import edit
 from workbench.graph.edit import layer_of, tidy, weight_products, within
 from workbench.graph.subgraphs import is_nested
-from workbench.quantize import convolutions, embeddings, fp16, int4, int8, tied
+from workbench.quantize import convolutions, embeddings, fp16, int4, int8_graph, tied
 from workbench.quantize.calibrate import Ranges, heavy_convolutions
 from workbench.quantize.recognition import INTEGER_PRODUCTS
 
 SCHEMES = {
-    "int8-dynamic": int8.quantize,
-    "int8-static": int8.quantize,
+    "int8-dynamic": int8_graph.quantize,
+    "int8-static": int8_graph.quantize,
     "int4-weights": int4.quantize,
     "fp16": fp16.quantize,
 }
@@ -37,13 +38,7 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], rounded
 
     products = chosen(candidates(model.graph))
     tables = chosen(embeddings.lookups(model.graph))
-    # A table that is to stay wider than its head keeps a copy of its own.
-    wider = ("fp32",) if recipe.quantize == "fp16" else ("fp32", "fp16")
-    shared = {
-        table: head
-        for table, head in tied.ties(model.graph).items()
-        if recipe.quantize == "none" or head not in products or (table in tables and recipe.embeddings not in wider)
-    }
+    shared = _stored_once(model.graph, products, tables, recipe)
     given = set(_weights(model))
     convs = chosen(heavy_convolutions(model.graph))
     if recipe.quantize == "int8-static":
@@ -67,6 +62,20 @@ def quantize(model: ir.Model, recipe: Recipe, ranges: dict[str, Ranges], rounded
     return [*findings, Finding.info("unused-option", message, "Choose its width with quantize.")]
 
 
+def _stored_once(
+    graph: ir.Graph, products: list[ir.Node], tables: list[ir.Node], recipe: Recipe
+) -> dict[ir.Node, ir.Node]:
+    """Return the tied lookups that can read their head's weight. A table that is to stay wider keeps its own copy."""
+    wider_than_head = ("fp32",) if recipe.quantize == "fp16" else ("fp32", "fp16")
+    shared = {}
+    for table, head in tied.ties(graph).items():
+        head_stays_float = recipe.quantize == "none" or head not in products
+        table_is_as_narrow = table in tables and recipe.embeddings not in wider_than_head
+        if head_stays_float or table_is_as_narrow:
+            shared[table] = head
+    return shared
+
+
 def _with_dynamic_scales(products: list[ir.Node], recipe: Recipe) -> list[ir.Node]:
     """Return the products that static INT8 has no ranges for: those in subgraphs, and any that share their weights."""
     if recipe.quantize != "int8-static":
@@ -88,45 +97,66 @@ def _weights(model: ir.Model) -> list[ir.Value]:
     return [value for graph in model.graphs() for value in graph.initializers.values()]
 
 
-def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> list[Finding]:
-    """Report, by operator, the float weights among those `given` that remain although the recipe did not keep them."""
-    floats = (ir.DataType.FLOAT, ir.DataType.DOUBLE, *[ir.DataType.FLOAT16] * (recipe.quantize != "fp16"))
+class FloatWeight(NamedTuple):
+    size_bytes: int
+    reader: str  # the name of a node
+
+
+def _float_weights(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> dict[str, list[FloatWeight]]:
+    """Return, by operator, the float weights among those `given` that remain although the recipe did not keep them."""
+    floats = [ir.DataType.FLOAT, ir.DataType.DOUBLE]
+    if recipe.quantize != "fp16":
+        floats.append(ir.DataType.FLOAT16)
     spared = {*weight_products(model.graph), *embeddings.lookups(model.graph)}  # by the recipe, or as a small head
-    left: dict[str, list[tuple[int, str]]] = defaultdict(list)
+
+    def is_accounted_for(node: ir.Node) -> bool:
+        return node.op_type in INTEGER_PRODUCTS or node in spared or within(layer_of(node), recipe.keep_float)
+
+    left: dict[str, list[FloatWeight]] = defaultdict(list)
     for value in _weights(model):
         tensor = value.const_value
-        users = [x for x in value.consumers() if x.op_type not in INTEGER_PRODUCTS]
-        users = [node for node in users if node not in spared and not within(layer_of(node), recipe.keep_float)]
-        if users and value in given and tensor.dtype in floats and len(tensor.shape) > 1:
-            left[users[0].op_type].append((tensor.nbytes, users[0].name))
-    sizes = {op_type: sum(size for size, _ in weights) for op_type, weights in left.items()}
+        readers = [node for node in value.consumers() if not is_accounted_for(node)]
+        if readers and value in given and tensor.dtype in floats and len(tensor.shape) > 1:
+            left[readers[0].op_type].append(FloatWeight(tensor.nbytes, readers[0].name))
+    return left
+
+
+def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> list[Finding]:
+    """Report the weights that quantization could not reach, if they are much of the file."""
+    left = _float_weights(model, given, recipe)
+    sizes = {}
+    for op_type, weights in left.items():
+        sizes[op_type] = sum(weight.size_bytes for weight in weights)
     total = max(1, sum(value.const_value.nbytes for value in _weights(model)))
     share = sum(sizes.values()) / total
     if share < WORTH_A_NOTE:
         return []
     order = sorted(sizes, key=sizes.__getitem__, reverse=True)
+    heaviest = order[0]
     parts = ", ".join(f"{len(left[name])} in {name} nodes ({sizes[name] / total:.0%})" for name in order)
     message = f"Weights that stayed in float take {share:.0%} of the file's {total:,} bytes of weights: {parts}."
     fix = "Only the float32 weights of linear layers, convolutions and embedding tables are quantized."
     repairs = []
-    if order[0] == "Conv" and recipe.quantize != "fp16" and any(map(is_nested, edit.convolutions(model.graph))):
+    if heaviest == "Conv" and recipe.quantize != "fp16" and any(map(is_nested, edit.convolutions(model.graph))):
         fix = "INT8 convolutions need fixed ranges, and calibration cannot watch those inside a branch or a loop."
         repairs.append(Repair(label="Store the weights as float16", changes={"quantize": "fp16"}))
-    elif order[0] == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
+    elif heaviest == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
         fix = (
             "Only static INT8 quantizes convolutions. "
             "With ranges found on each call they would be slower than in float."
         )
         repairs.append(Repair(label="Use static INT8", changes={"quantize": "int8-static"}))
     # A table that is sliced holds relative positions, as in DeBERTa, and is in float in every healthy model.
-    make = Finding.warning if share - sizes.get("Slice", 0) / total >= WORTH_A_WARNING else Finding.info
-    return [make("not-smaller", message, fix, f"{order[0]} node {max(left[order[0]])[1]}", repairs=repairs)]
+    unexpected_share = share - sizes.get("Slice", 0) / total
+    make = Finding.warning if unexpected_share >= WORTH_A_WARNING else Finding.info
+    largest = max(left[heaviest])
+    return [make("not-smaller", message, fix, f"{heaviest} node {largest.reader}", repairs=repairs)]
 
 
 def apply(products: list[ir.Node], tables: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
     dynamic = _with_dynamic_scales(products, recipe)
     if dynamic:
-        int8.quantize(dynamic, recipe.replace(quantize="int8-dynamic"), ranges)
+        int8_graph.quantize(dynamic, recipe.replace(quantize="int8-dynamic"), ranges)
     if recipe.quantize != "none":
         SCHEMES[recipe.quantize]([product for product in products if product not in dynamic], recipe, ranges)
     if recipe.embeddings != "fp32":

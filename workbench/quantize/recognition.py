@@ -21,9 +21,15 @@ def how_quantized(graph: ir.Graph) -> str | None:
     """Return the scheme, in words that follow "quantized to", or None for a float32 graph."""
     nodes = list(graph.all_nodes())
     op_types = {node.op_type for node in nodes}
-    widths = {node.attributes.get_int("bits", 4) for node in nodes if node.op_type in ("MatMulNBits", "MatMulBnb4")}
-    unpacked = [x.inputs[0] for x in nodes if x.op_type == "DequantizeLinear" and is_constant(x.inputs[0])]
-    widths |= {4 for weight in unpacked if weight.const_value.dtype.bitwidth == 4}
+    widths = set()
+    dequantizes_weights = False
+    for node in nodes:
+        if node.op_type in ("MatMulNBits", "MatMulBnb4"):
+            widths.add(node.attributes.get_int("bits", 4))
+        elif node.op_type == "DequantizeLinear" and is_constant(node.inputs[0]):
+            dequantizes_weights = True
+            if node.inputs[0].const_value.dtype.bitwidth == 4:
+                widths.add(4)
     if widths:
         return f"{min(widths)}-bit weights"
     roundings = [node for node in nodes if node.op_type == "QuantizeLinear"]
@@ -32,7 +38,7 @@ def how_quantized(graph: ir.Graph) -> str | None:
     if op_types & INTEGER_PRODUCTS:
         is_static = roundings and not any(_follows_a_maximum(node, STEPS_TO_A_SCALE) for node in roundings)
         return "static INT8" if is_static else "dynamic INT8"
-    if unpacked or (roundings and "DequantizeLinear" in op_types):
+    if dequantizes_weights or (roundings and "DequantizeLinear" in op_types):
         return "static INT8 in QDQ form" if roundings else "INT8 weights in QDQ form"
     tables = [node.inputs[0] for node in nodes if node.op_type.startswith("Gather") and _is_weight(node.inputs[0])]
     has_integer_tables = any(table.const_value.dtype in BYTES for table in tables)
@@ -52,8 +58,10 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _half_precision(graph: ir.Graph) -> str | None:
     # An integer table's scales may be stored as halves.
-    weights = [x for x in graph.initializers.values() if _is_weight(x) and not x.name.endswith(".scale")]
-    return next((HALVES[x.const_value.dtype] for x in weights if x.const_value.dtype in HALVES), None)
+    for value in graph.initializers.values():
+        if _is_weight(value) and not value.name.endswith(".scale") and value.const_value.dtype in HALVES:
+            return HALVES[value.const_value.dtype]
+    return None
 
 
 def already_quantized(model: ir.Model) -> list[Finding]:

@@ -7,13 +7,18 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.graph.edit import Builder, layer_of, read, replace, weight_products
-from workbench.quantize.embeddings import lookups
+from workbench.graph.subgraphs import main_graph
+from workbench.quantize import INT8_ZERO_POINT
+from workbench.quantize.embeddings import look_up, lookups, unpack
 
 
 def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
     """Return the head's product for each lookup in a table that is tied to a head."""
     # Of several products with one weight, the first gives its name to the quantized weight.
-    heads = {tuple(node.inputs[1].const_value.shape)[::-1]: node for node in reversed(weight_products(graph))}
+    heads: dict[tuple[int, int], ir.Node] = {}
+    for product in weight_products(graph):
+        width, words = product.inputs[1].const_value.shape
+        heads.setdefault((words, width), product)
     tied = {}
     for node in lookups(graph):
         head = heads.get(tuple(node.inputs[0].const_value.shape))
@@ -24,40 +29,53 @@ def ties(graph: ir.Graph) -> dict[ir.Node, ir.Node]:
 
 def read_from_head(tied: dict[ir.Node, ir.Node]) -> list[ir.Node]:
     """Make tied lookups read their quantized head, and return those changed."""
-    tables = dict[ir.Value, ir.Value]()
+    tables: dict[ir.Value, ir.Value] = {}  # each head's weight, transposed once
     for node, head in tied.items():
         add = Builder(node)
-        ids = node.inputs[1]
-        stored = add.main_graph.initializers
-        names = ("weight.int8", "weight.fp16", "weight.zero_point", "weight.scale", "smoothing")
-        int8, fp16, zero_point, scale, smoothing = (stored.get(f"{layer_of(head)}.{name}") for name in names)
-        groups = stored.get(f"{layer_of(head)}.weight.groups4") or stored.get(f"{layer_of(head)}.weight.groups8")
-        if groups:
-            replace(node.outputs[0], _from_groups(add, groups, scale, ids, node.inputs[0].const_value.shape[1]))
-            continue
-        weight = int8 or fp16 or head.inputs[1]
-        if weight not in tables:
-            tables[weight] = add("Transpose", weight, perm=[1, 0])
-        rows = add("Cast", add("Gather", tables[weight], ids), to=ir.DataType.FLOAT)
-        if weight is int8:
-            zero = read(zero_point)
-            if zero:
-                rows = add("Sub", rows, np.float32(zero))
-            rows = add("Mul", rows, add("Gather", add("Reshape", scale, [-1, 1]), ids) if read(scale).ndim else scale)
-            rows = add("Mul", rows, smoothing) if smoothing else rows
+        table, ids = node.inputs
+        if _stored(head, "weight.groups4") or _stored(head, "weight.groups8"):
+            rows = _from_groups(add, head, ids, width=table.const_value.shape[1])
+        else:
+            integers = _stored(head, "weight.int8")
+            weight = integers or _stored(head, "weight.fp16") or head.inputs[1]
+            if weight not in tables:
+                tables[weight] = add("Transpose", weight, perm=[1, 0])  # (words, width)
+            rows = look_up(add, tables[weight], ids)
+            if integers:
+                rows = _from_int8(add, head, ids, rows)
         replace(node.outputs[0], rows)
     return list(tied)
 
 
-def _from_groups(add: Builder, groups: ir.Value, scales: ir.Value, ids: ir.Value, width: int) -> ir.Value:
+def _stored(head: ir.Node, name: str) -> ir.Value:
+    """Return what quantization stored for the head under this name, or None."""
+    return main_graph(head.graph).initializers.get(f"{layer_of(head)}.{name}")
+
+
+def _from_int8(add: Builder, head: ir.Node, ids: ir.Value, rows: ir.Value) -> ir.Value:
+    """Turn the words' rows of an INT8 head's integers back into the weights that they stand for."""
+    zero_point = read(_stored(head, "weight.zero_point"))
+    if zero_point != 0:
+        rows = add("Sub", rows, np.float32(zero_point))
+    scale = _stored(head, "weight.scale")
+    if read(scale).ndim > 0:  # each word has its own
+        scale = add("Gather", add("Reshape", scale, [-1, 1]), ids)
+    rows = add("Mul", rows, scale)
+    factors = _stored(head, "smoothing")
+    if factors:  # the head's weight was divided by them
+        rows = add("Mul", rows, factors)
+    return rows
+
+
+def _from_groups(add: Builder, head: ir.Node, ids: ir.Value, width: int) -> ir.Value:
     """Return the words' rows of a head that is stored for MatMulNBits, which holds each word's weights together."""
-    levels, steps = (add("Cast", add("Gather", x, ids), to=ir.DataType.FLOAT) for x in (groups, scales))
-    flat = add("Concat", add("Shape", ids), [-1], axis=0)
-    levels = add("Unsqueeze", levels, [-1])
-    steps = add("Unsqueeze", steps, [-2, -1])
-    zero = np.float32(128)
-    if groups.name.endswith("4"):  # each byte holds two neighbours, with the first in its low half
-        high = add("Floor", add("Mul", levels, np.float32(1 / 16)))
-        levels = add("Concat", add("Sub", levels, add("Mul", high, np.float32(16))), high, axis=-1)
-        zero = np.float32(8)
-    return add("Slice", add("Reshape", add("Mul", add("Sub", levels, zero), steps), flat), [0], [width], [-1])
+    four_bit_groups = _stored(head, "weight.groups4")
+    groups = four_bit_groups or _stored(head, "weight.groups8")
+    stored_bytes = add("Unsqueeze", look_up(add, groups, ids), [-1])  # (..., groups, bytes, 1)
+    scales = add("Unsqueeze", look_up(add, _stored(head, "weight.scale"), ids), [-2, -1])  # (..., groups, 1, 1)
+    # At 4 bits, each byte holds two neighbours, with the first in its low half.
+    integers = unpack(add, stored_bytes) if four_bit_groups else add("Sub", stored_bytes, np.float32(INT8_ZERO_POINT))
+    weights = add("Mul", integers, scales)
+    shape = add("Concat", add("Shape", ids), [-1], axis=0)
+    padded_rows = add("Reshape", weights, shape)
+    return add("Slice", padded_rows, [0], [width], [-1])
