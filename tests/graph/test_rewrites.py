@@ -14,7 +14,9 @@ from workbench.measure.verification import load_cases
 
 def transposed(times):
     weight = ir.val("w", const_value=ir.tensor(np.arange(400, dtype=np.float32).reshape(20, 20)))
-    x, nodes, value = ir.val("x", ir.DataType.FLOAT, [1, 20]), [], weight
+    x = ir.val("x", ir.DataType.FLOAT, [1, 20])
+    nodes = []
+    value = weight
     for _ in range(times):
         nodes.append(ir.node("Transpose", [value]))
         value = nodes[-1].outputs[0]

@@ -57,8 +57,18 @@ def _derive_inputs(graph: ir.Graph, folder: Path, task: Task) -> list[str]:
 
 
 def _empty(add: Builder, cache: ir.Value, ids: ir.Value) -> ir.Value:
-    open_sizes = iter([add("Gather", add("Shape", ids), [0])])  # the batch size, and then a length of zero
-    sizes = [[size] if isinstance(size, int) else next(open_sizes, [0]) for size in cache.shape]
+    """Return a cache that holds no tokens. Its first open axis is the batch, and any other has a length of zero."""
+    batch_size = add("Gather", add("Shape", ids), [0])
+    sizes = []
+    has_batch_axis = False
+    for size in cache.shape:
+        if isinstance(size, int):
+            sizes.append([size])
+        elif has_batch_axis:
+            sizes.append([0])
+        else:
+            sizes.append(batch_size)
+            has_batch_axis = True
     zero = ir.tensor(np.zeros(1, cache.dtype.numpy()))
     return add("ConstantOfShape", add("Concat", *sizes, axis=0), value=zero)
 
@@ -70,8 +80,10 @@ def _positions(add: Builder, inputs: dict[str, ir.Value], config: Config) -> ir.
         real = add("Cast", inputs[MASK], to=ir.DataType.INT64)
     else:
         real = add("Expand", [1], add("Shape", inputs["input_ids"]))
-    counted = add("Mul", add("Add", add("CumSum", real, np.int64(1)), np.int64(first - 1)), real)
-    return add("Cast", counted, to=inputs["position_ids"].dtype)
+    count = add("CumSum", real, np.int64(1))  # (batch, tokens), 1 at the first real token
+    positions = add("Add", count, np.int64(first - 1))
+    zero_at_padding = add("Mul", positions, real)
+    return add("Cast", zero_at_padding, to=inputs["position_ids"].dtype)
 
 
 def _choose_output(graph: ir.Graph, folder: Path, task: Task) -> list[str]:

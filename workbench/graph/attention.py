@@ -4,7 +4,6 @@ A block first becomes one stand-in node, which other rewrites can reason about, 
 ONNX Runtime's own MultiHeadAttention is no faster, and its older releases get a padded batch wrong.
 """
 
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,10 @@ def _bias(add: Builder, block: Attention) -> ir.Value | None:
         addends.append(add("Where", holds, np.float32(if_true), np.float32(if_false)))
     if not addends:
         return None
-    return add("Expand", reduce(lambda a, b: add("Add", a, b), addends), [1, 1, 1, 1])
+    total = addends[0]
+    for addend in addends[1:]:
+        total = add("Add", total, addend)
+    return add("Expand", total, [1, 1, 1, 1])
 
 
 def spell_out_attention(graph: ir.Graph) -> None:
@@ -64,10 +66,10 @@ def spell_out_attention(graph: ir.Graph) -> None:
     for node in [node for node in graph.all_nodes() if node.op_type == BLOCK]:
         add = Builder(node)
         split = add.constant([0, 0, node.attributes.get_int("heads"), -1])
-        query, key, value = (
-            add("Transpose", add("Reshape", x, split), perm=list(order))
-            for x, order in zip(node.inputs[:3], (HEADS_FIRST, HEADS_FIRST_TRANSPOSED, HEADS_FIRST), strict=True)
-        )
+        query, key, value = node.inputs[:3]  # each (batch, tokens, width)
+        query = add("Transpose", add("Reshape", query, split), perm=list(HEADS_FIRST))  # (batch, heads, tokens, size)
+        key = add("Transpose", add("Reshape", key, split), perm=list(HEADS_FIRST_TRANSPOSED))  # (..., size, tokens)
+        value = add("Transpose", add("Reshape", value, split), perm=list(HEADS_FIRST))
         bias = node.inputs[3] if len(node.inputs) > 3 else None
         sees_a_key = None
         if bias is not None and node.attributes.get_int("zeroes_blind_queries"):
@@ -78,10 +80,12 @@ def spell_out_attention(graph: ir.Graph) -> None:
         scores = add("Mul", add("MatMul", query, key), np.float32(node.attributes.get_float("scale")))
         if bias is not None:
             scores = add("Add", scores, bias)
-        mixed = add("MatMul", add("Softmax", scores, axis=KEYS), value)
+        probabilities = add("Softmax", scores, axis=KEYS)
+        mixed = add("MatMul", probabilities, value)  # (batch, heads, tokens, size)
         if sees_a_key is not None:
             mixed = add("Mul", mixed, sees_a_key)
-        replace(node.outputs[0], add("Reshape", add("Transpose", mixed, perm=list(HEADS_FIRST)), [0, 0, -1]))
+        tokens_first = add("Transpose", mixed, perm=list(HEADS_FIRST))
+        replace(node.outputs[0], add("Reshape", tokens_first, [0, 0, -1]))
 
 
 def _guard(add: Builder, bias: ir.Value) -> tuple[ir.Value, ir.Value]:

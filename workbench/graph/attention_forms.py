@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,6 +19,14 @@ class Unfused(Exception):
     """Raised with the reason why attention blocks of some form cannot be fused."""
 
 
+class Mask(NamedTuple):
+    """A condition, with what it adds to a score where it holds, and where it does not."""
+
+    condition: ir.Value
+    if_true: float
+    if_false: float
+
+
 @dataclass
 class Attention:
     """The parts of one attention block. The projections and the result are batch by tokens by width."""
@@ -28,8 +37,7 @@ class Attention:
     scale: float = 1.0
     addends: list[ir.Value] = field(default_factory=list)
     """What is added to the scores."""
-    masks: list[tuple[ir.Value, float, float]] = field(default_factory=list)
-    """Conditions, each with what it adds to a score where it holds, and where it does not."""
+    masks: list[Mask] = field(default_factory=list)
     zeroes_blind_queries: bool = False
     """Whether a query from which every key is masked gives zeros, as in PyTorch's scaled_dot_product_attention."""
 
@@ -51,9 +59,10 @@ def match(softmax: ir.Node, value_product: ir.Node) -> Attention:
     product, scalings = _match_scores(softmax.inputs[0], block)
     queries, query_scalings = _without_scalings(product.inputs[0])
     keys, key_scalings = _without_scalings(product.inputs[1])
+    keys, key_axes = _without_swap(keys)
     splits = [
         _match_split(queries, HEADS_FIRST, "queries"),
-        _match_split(*_without_swap(keys), "keys"),
+        _match_split(keys, key_axes, "keys"),
         _match_split(value_product.inputs[1], HEADS_FIRST, "values"),
     ]
     block.projections = [split.inputs[0] for split in splits]
@@ -107,7 +116,10 @@ def _match_mask(where: ir.Node, block: Attention) -> ir.Value:
     shape = expand and source(expand.inputs[1], "Shape")
     if expand and shape and shape.inputs[0] is scores:  # reading the shape would keep the old scores in the graph
         condition = expand.inputs[0]
-    block.masks.append((condition, filling, 0.0) if hides_if_true else (condition, 0.0, filling))
+    if hides_if_true:
+        block.masks.append(Mask(condition, if_true=filling, if_false=0.0))
+    else:
+        block.masks.append(Mask(condition, if_true=0.0, if_false=filling))
     return scores
 
 
@@ -172,8 +184,12 @@ def _sizes(shape: ir.Value) -> list[int]:
     if is_constant(shape, 1):
         return read(shape).tolist()
     joined = source(shape, "Concat")
-    parts = [read(part).tolist() if is_constant(part, 1) else [-1] for part in joined.inputs] if joined else []
-    return [size for part in parts for size in part]
+    if joined is None:
+        return []
+    sizes: list[int] = []
+    for part in joined.inputs:
+        sizes += read(part).tolist() if is_constant(part, 1) else [-1]
+    return sizes
 
 
 def _width(value: ir.Value) -> int:
@@ -196,7 +212,7 @@ def _match_merge(value_product: ir.Node, block: Attention) -> None:
         mixed = regroup.outputs[0]
     blanking = sole_user(mixed, "Where")
     if blanking and _scalar(blanking.inputs[1]) == 0 and _counts_keys(blanking.inputs[0]):
-        block.masks.append((blanking.inputs[0], -math.inf, 0.0))
+        block.masks.append(Mask(blanking.inputs[0], if_true=-math.inf, if_false=0.0))
         block.zeroes_blind_queries = True
         mixed = blanking.outputs[0]
     back = sole_user(mixed, "Transpose")

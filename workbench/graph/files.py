@@ -64,17 +64,24 @@ def _tensor_head(name: str, tensor: ir.TensorProtocol) -> bytes:
 
 def _field(number: int, length: int) -> bytes:
     """Return the bytes that open a protocol buffer's field of this length."""
-    return _varint(number << 3 | 2) + _varint(length)
+    length_delimited = 2  # the wire type, which takes the lowest three bits
+    return _varint((number << 3) | length_delimited) + _varint(length)
 
 
 def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
+    """Write a number seven bits to a byte, the lowest first. A byte's highest bit says that another follows."""
+    if number < 128:
+        return bytes([number])
+    rest, lowest = divmod(number, 128)
+    return bytes([128 + lowest]) + _varint(rest)
 
 
 def bytes_by_layer(graph: ir.Graph) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for value in graph.initializers.values():
-        sizes[next(map(layer_of, value.consumers()), "")] += value.const_value.nbytes
+        readers = value.consumers()
+        layer = layer_of(readers[0]) if readers else ""
+        sizes[layer] += value.const_value.nbytes
     return dict(sizes)
 
 

@@ -12,6 +12,7 @@ TOKENS = -2
 
 def keep_first_token(graph: ir.Graph) -> int:
     """Slice the last layer down to the first token, and return the number of nodes that now work on one token."""
+    # Walk backwards. A node needs only the first token if that is all that its readers want of it.
     wanted: set[tuple[ir.Node, int]] = set()
     narrowed: set[ir.Node] = set()
     for node in reversed(graph):
@@ -24,6 +25,7 @@ def keep_first_token(graph: ir.Graph) -> int:
             narrowed.add(node)
             wanted.update((node, slot) for slot in slots)
 
+    # Cut each value down where it enters those nodes.
     sliced: dict[ir.Value, ir.Value] = {}
     for node in [node for node in graph if node in narrowed]:
         node.outputs[0].shape = None
@@ -42,8 +44,10 @@ def _reads_first_token(node: ir.Node) -> bool:
         return False
     states = node.inputs[0]
     add = source(states, "Add")
-    if add and (gain := source(add.inputs[0], "MatMul") or source(add.inputs[1], "MatMul")):
-        states = gain.inputs[0] if is_constant(gain.inputs[1], 2) else states  # a narrowed model's gain is a matrix
+    if add:  # a narrowed model's normalisation is followed by a gain that is a matrix
+        gain = source(add.inputs[0], "MatMul") or source(add.inputs[1], "MatMul")
+        if gain and is_constant(gain.inputs[1], 2):
+            states = gain.inputs[0]
     return read(node.inputs[1]) == 0 and source(states, "LayerNormalization") is not None
 
 

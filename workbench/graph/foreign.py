@@ -63,9 +63,12 @@ def _find_weights(model: ir.Model, path: Path) -> None:
         fix = f"Put the whole of {name} itself beside {path.name}, under that very name."
         raise Fault("missing-external-data", f"The weights are in {name}, {problem}.", fix, str(path.parent / name))
     folder = os.path.commonpath([file.parent for file in real.values()])
-    for value, x in ((value, value.const_value) for value in values):
-        place = real[x.location].relative_to(folder).as_posix(), x.offset, x.length
-        value.const_value = ir.ExternalTensor(*place, x.dtype, shape=x.shape, name=x.name, base_dir=folder)
+    for value in values:
+        old = value.const_value
+        location = real[old.location].relative_to(folder).as_posix()
+        value.const_value = ir.ExternalTensor(
+            location, old.offset, old.length, old.dtype, shape=old.shape, name=old.name, base_dir=folder
+        )
 
 
 def _module_path(node: ir.Node) -> str:
@@ -95,7 +98,12 @@ def example(graph: ir.Graph, rows: int, length: int) -> Batch:
     batch = {}
     for value in inputs_of(graph):
         sizes = value.shape if value.shape is not None else (None, None)
-        shape = [n if isinstance(n, int) and n > 0 else length if axis else rows for axis, n in enumerate(sizes)]
+        shape = []
+        for axis, size in enumerate(sizes):
+            if isinstance(size, int) and size > 0:
+                shape.append(size)
+            else:
+                shape.append(rows if axis == 0 else length)
         if "mask" in value.name:
             array: np.ndarray = np.ones(shape)
         elif value.dtype.is_floating_point():

@@ -44,7 +44,8 @@ def embedding(add: Builder, states: ir.Value, mask: ir.Value, folder: Path) -> i
 
     states = add("Cast", states, to=FLOAT)
     is_real = add("Reshape", add("Cast", mask, to=FLOAT), [0, 0, 1])  # (batch, tokens, 1)
-    x = add("Concat", *(_pool(add, mode, states, is_real) for mode in _modes(steps[0])), axis=1)
+    pooled = [_pool(add, mode, states, is_real) for mode in _modes(steps[0])]  # each (batch, width)
+    x = add("Concat", *pooled, axis=1)
     for step in steps[1:]:
         x = _dense(add, x, step, folder) if step["kind"] == "Dense" else add("LpNormalization", x, axis=1)
     width = encoder_step(config).get("truncate_dim")

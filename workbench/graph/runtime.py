@@ -89,6 +89,8 @@ def time_nodes(folder: Path, batch: Batch, threads: int, scratch: Path) -> dict[
     sums: dict[str, Any] = {"nodes": Counter(), "layers": Counter(), "operators": Counter()}
     for (name, operator), samples in times.items():
         node = next((known for known in longest_first if known in name), "")
-        for total, key in zip(sums.values(), (node, names.get(node, ""), operator), strict=True):
-            total[key] += statistics.median(samples)
+        milliseconds = statistics.median(samples)
+        sums["nodes"][node] += milliseconds
+        sums["layers"][names.get(node, "")] += milliseconds
+        sums["operators"][operator] += milliseconds
     return sums

@@ -31,14 +31,22 @@ def write_view(outline: Path, out: Path, measured: dict[str, Any], section: str 
         if error is not None:
             node.metadata_props.add(key="error", value=f"{error:.2f} % of the output, with this layer alone quantized")
     if section:
-        inside = [f"{_layer(node)}.".startswith(f"{section}.") for node in graph.node]
-        nodes = [node for node, keep in zip(graph.node, inside, strict=True) if keep]
-        made = dict.fromkeys(name for node in nodes for name in node.output)
-        read = dict.fromkeys(name for node in nodes for name in node.input if name)
-        wanted = {name for node, keep in zip(graph.node, inside, strict=True) if not keep for name in node.input}
-        wanted |= {value.name for value in graph.output}
-        weights = {tensor.name: tensor for tensor in graph.initializer if tensor.name in read}
-        inputs = [onnx.ValueInfoProto(name=name) for name in read if name not in made and name not in weights]
-        outputs = [onnx.ValueInfoProto(name=name) for name in made if name in wanted]
-        graph.CopyFrom(onnx.helper.make_graph(nodes, section, inputs, outputs, list(weights.values())))
+        graph.CopyFrom(_cut_out(graph, section))
     out.write_bytes(model.SerializeToString())
+
+
+def _cut_out(graph: onnx.GraphProto, section: str) -> onnx.GraphProto:
+    """Return a graph of one section's nodes. What crosses its border becomes an input or an output."""
+    nodes = []
+    read_outside = {value.name for value in graph.output}
+    for node in graph.node:
+        if f"{_layer(node)}.".startswith(f"{section}."):
+            nodes.append(node)
+        else:
+            read_outside.update(node.input)
+    made = dict.fromkeys(name for node in nodes for name in node.output)
+    read = dict.fromkeys(name for node in nodes for name in node.input if name)
+    weights = {tensor.name: tensor for tensor in graph.initializer if tensor.name in read}
+    inputs = [onnx.ValueInfoProto(name=name) for name in read if name not in made and name not in weights]
+    outputs = [onnx.ValueInfoProto(name=name) for name in made if name in read_outside]
+    return onnx.helper.make_graph(nodes, section, inputs, outputs, list(weights.values()))

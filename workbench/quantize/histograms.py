@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.core import Histogram, Recipe, track
-from workbench.graph.edit import layer_of, read
+from workbench.graph.edit import layer_of
 from workbench.graph.runtime import open_session
 from workbench.inputs import Batch
 from workbench.quantize import asymmetric_grid, four_bits, int4, int8, int8_graph, symmetric

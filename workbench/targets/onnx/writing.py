@@ -59,7 +59,8 @@ def float_graph(exported: Written, fuse: bool) -> tuple[ir.Model, list[Finding]]
     model = ir.load(exported.folder / files.MODEL)
     subgraphs.link(model)
     written_out = any(value.name.startswith(PAST) for value in model.graph.inputs)  # by hand, and so tuned already
-    return model, tune(model) if fuse and not written_out else []
+    findings = tune(model) if fuse and not written_out else []
+    return model, findings
 
 
 def _as_it_came(model: ir.Model) -> list[Finding]:
@@ -72,10 +73,17 @@ def _as_it_came(model: ir.Model) -> list[Finding]:
 
 def oldest_runtime(model: ir.Model) -> str:
     """Return the first ONNX Runtime known to give the file's answers. For what is untried, that is the one in use."""
-    unknown = any(node.domain and node.op_type not in ITS_OPERATORS for node in model.graph.all_nodes())
-    unknown |= any(x.op_type == "MatMulNBits" and x.attributes.get_int("bits") != 4 for x in model.graph.all_nodes())
-    newer = model.opset_imports.get("", 0) > ITS_OPSET or model.ir_version > ITS_IR_VERSION
-    return ".".join(version("onnxruntime").split(".")[:2]) if unknown or newer else OLDEST_RUNTIME
+    is_untried = model.opset_imports.get("", 0) > ITS_OPSET or model.ir_version > ITS_IR_VERSION
+    if is_untried or any(_is_untried(node) for node in model.graph.all_nodes()):
+        major, minor, *_ = version("onnxruntime").split(".")
+        return f"{major}.{minor}"
+    return OLDEST_RUNTIME
+
+
+def _is_untried(node: ir.Node) -> bool:
+    if node.op_type == "MatMulNBits":
+        return node.attributes.get_int("bits") != 4
+    return bool(node.domain) and node.op_type not in ITS_OPERATORS
 
 
 def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:

@@ -1,0 +1,29 @@
+"""The pure functions, against what their definitions give by another route."""
+
+import numpy as np
+
+import workbench as wb
+from workbench.quantize import compensation, int8
+from workbench.quantize.calibrate import Ranges, summary
+
+
+def test_a_column_s_shares_are_its_least_squares_fit_from_the_later_inputs():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 6)) @ rng.normal(size=(6, 6))
+    shares = compensation.error_shares(x.T @ x / len(x))
+    for i in range(5):
+        fit, *_ = np.linalg.lstsq(x[:, i + 1 :], x[:, i], rcond=None)
+        np.testing.assert_allclose(shares[i, i + 1 :], fit, rtol=1e-5)
+
+
+def test_a_smoothed_and_corrected_layer_keeps_its_mean_output():
+    rng = np.random.default_rng(0)
+    weight = rng.normal(size=(32, 16)).astype(np.float32)
+    x = rng.normal(loc=1, size=(4, 20, 32)).astype(np.float32)
+    x[..., 0] *= 100
+    seen = Ranges.of(summary(x))
+    recipe = wb.Recipe(quantize="int8-dynamic")
+    factors = int8.smoothing_factors([weight], seen, recipe)
+    quantized = int8.quantize_weight(weight, factors, seen, recipe)
+    y = (x * factors) @ (quantized.integers * quantized.scale) + quantized.bias_shift
+    np.testing.assert_allclose(y.mean(axis=(0, 1)), (x @ weight).mean(axis=(0, 1)), atol=1e-3)
