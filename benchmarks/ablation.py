@@ -54,6 +54,7 @@ SWITCHES = {
     "int8-static": {
         "Bias correction": without("quantize.int8_graph._correct_bias"),
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
+        "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
         "Smoothing": without("quantize.int8.smoothing_factors"),
     },
     "int4-weights": {
