@@ -57,6 +57,7 @@ def exported(module, inputs, path, **options):
     return path
 
 
+@pytest.mark.slow
 def test_a_healthy_module_on_every_target(open_bench):
     assert wb.diagnose(Net(), X) == wb.diagnose(Net(), X, target="torch-export") == []
     run = open_bench(Net(), example_inputs=(X,)).run(INT8)

@@ -72,6 +72,7 @@ def test_a_custom_softmax_is_inlined(open_bench):
     torch.testing.assert_close(torch.jit.load(run.folder / "model.pt")(ids, mask), model(ids, mask), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["torchscript", "onnx"])
 def test_bigbird_is_right_at_its_length_and_refuses_others(open_bench, target):
     model = encoder("big_bird", initializer_range=0.1, **SPARSE)

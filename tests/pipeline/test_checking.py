@@ -226,6 +226,7 @@ def test_a_timm_model_gets_timms_pixels(tmp_path):
     np.testing.assert_allclose(found, picture[6:230, 39:263].transpose(2, 0, 1) / 255, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_image_model_with_one_channel_reads_grey_pictures(open_bench, tmp_path):
     config = transformers.ViTConfig(**tiny.BERT, image_size=32, patch_size=8, num_channels=1, initializer_range=0.2)
     model = transformers.ViTForImageClassification(config).eval()

@@ -54,6 +54,7 @@ def test_it_fits_chooses_and_reports_on_separate_rows_and_resumes(bench, stages)
     assert stages == []
 
 
+@pytest.mark.slow
 def test_one_file_is_split_and_the_size_objective_prunes(trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     file = write(tmp_path / "one.tsv", tiny.sample("calibration").take(range(100)))
@@ -70,6 +71,7 @@ def test_one_file_is_split_and_the_size_objective_prunes(trained, tmp_path, monk
     assert (tmp_path / "out" / "model.onnx").read_bytes() == (tmp_path / "o" / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_it_says_when_nothing_meets_the_budget(bench):
     run = bench.search(-20)
     assert not run.ok
@@ -105,6 +107,7 @@ def test_with_no_time_for_a_trial_there_is_no_result(bench, stages):
     assert "write_export" not in stages
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fastest", [0, -1])
 def test_the_winner_is_the_fastest_of_the_final_race(bench, monkeypatch, fastest):
     raced, tried = [], []
@@ -170,6 +173,7 @@ def test_the_smaller_file_wins_within_three_percent():
     assert trials.smallest_of_the_fastest(runs, [1.0, 1.02, 1.04], dict.fromkeys(range(3), 0)) is runs[1]
 
 
+@pytest.mark.slow
 def test_a_wide_enough_encoder_is_narrowed_and_distilled_and_that_resumes_too(open_bench, tmp_path, stages):
     bench, tried = open_bench(tiny.save(tiny.trained(hidden_size=128), tmp_path / "wide"), max_rows=60), []
     run = bench.search(15, objective="size", on_run=tried.append)

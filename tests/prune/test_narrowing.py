@@ -133,6 +133,7 @@ def test_a_narrowed_run_is_smaller_and_can_be_fine_tuned_and_run_again(bench, op
     assert again.quality.baseline == pytest.approx(run.quality.value, abs=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["torchscript", "torch-export", pytest.param("tvm", marks=pytest.mark.slow)])
 def test_it_goes_to_every_target(bench, target):
     run = bench.run(NARROW.replace(target=target, quantize="int8-dynamic"))
@@ -140,6 +141,7 @@ def test_it_goes_to_every_target(bench, target):
     assert run.quality.value == pytest.approx(bench.run(NARROW).quality.value, abs=2)
 
 
+@pytest.mark.slow
 def test_an_embedder_keeps_its_size_and_its_space(open_bench, tmp_path):
     folder = tiny.save(tiny.build("mpnet", transformers.AutoModel, initializer_range=0.05), tmp_path / "model")
     bench = open_bench(folder, task="embeddings", max_rows=40)

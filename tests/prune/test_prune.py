@@ -120,6 +120,7 @@ def test_every_family_is_pruned_saved_and_loaded(open_bench, family, name, tmp_p
         np.testing.assert_allclose(model(**tensors(batch)).logits.detach(), expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_pruned_model_is_a_model_like_any_other(bench, open_bench, tmp_path):
     folder = bench.save_pytorch(bench.run(wb.Recipe(prune="structured")), tmp_path / "pruned")
     model, ids = wb.load_pruned(folder), torch.arange(5, 25).reshape(2, 10)

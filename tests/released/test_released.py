@@ -78,7 +78,9 @@ def test_a_workspace_opens_whole(stored):
     assert "Pareto front" in stored.report("report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("target", ["onnx", "torchscript", "torch-export", "tvm"])
+@pytest.mark.parametrize(
+    "target", ["onnx", *(pytest.param(x, marks=pytest.mark.slow) for x in ("torchscript", "torch-export", "tvm"))]
+)
 def test_a_stored_run_is_saved_and_gives_its_stored_answers(stored, target):
     run = next(run for run in stored.runs if run.recipe.target == target)
     try:

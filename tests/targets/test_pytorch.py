@@ -32,8 +32,9 @@ def test_int8_has_integer_products_and_runs_in_a_fresh_process(bench, target, tm
     assert tiny.troubles(wb.diagnose(script.with_name(TARGETS[target].file), trust=True)) == []
 
 
+@pytest.mark.slow
 @BOTH
-@pytest.mark.parametrize("name", [pytest.param("roberta", marks=pytest.mark.slow), "gpt2"])
+@pytest.mark.parametrize("name", ["roberta", "gpt2"])
 def test_float_with_zeros(open_bench, family, target, name):
     run = open_bench(family(name), max_rows=20).run(wb.Recipe(target=target, prune="magnitude", sparsity=0.02))
     assert set(tiny.troubles(run.findings)) <= {"no-signal"}  # its weights are random

@@ -74,6 +74,7 @@ def test_families(open_bench, family, name):
     assert run.verification.max_error < 1e-3
 
 
+@pytest.mark.slow
 def test_lengths_follow_the_data_and_all_72_weights_are_found(open_bench, tmp_path):
     bench = open_bench(tiny.save(tiny.build("bert", num_hidden_layers=12, initializer_range=0.05), tmp_path / "deep"))
     run = bench.run(wb.Recipe(target="tvm", prune="block", sparsity=0.9, calibration_tokens=500))
@@ -84,6 +85,7 @@ def test_lengths_follow_the_data_and_all_72_weights_are_found(open_bench, tmp_pa
     assert sum(weight.size_bytes for weight in encoder_weights(run)) < 12 * 4 * 8 * 64 * 64 / 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sparsity", "quantize", "layout"),
     [(0.94, "none", "scattered"), (0.98, "int8-dynamic", "scattered"), (0.3, "none", "dense")],
@@ -107,6 +109,7 @@ def test_weights_behind_transposes(open_bench, turns):
     assert ("hidden-weights" in [finding.code for finding in run.findings]) == bool(turns)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["tvm", "onnx"])
 def test_a_module_that_pytorch_quantized_with_ids_alone(open_bench, target):
     model = torch.ao.quantization.quantize_dynamic(tiny.build("bert", initializer_range=0.05), {torch.nn.Linear})
@@ -116,6 +119,7 @@ def test_a_module_that_pytorch_quantized_with_ids_alone(open_bench, target):
     assert run.quality.agreement > 99
 
 
+@pytest.mark.slow
 def test_a_quantization_aware_checkpoint_offers_its_float_weights(open_bench, tmp_path):
     model = tiny.build("bert")
     for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
@@ -144,6 +148,7 @@ def test_without_a_compiler_it_says_so(bench, monkeypatch):
         bench.run(TVM)
 
 
+@pytest.mark.slow
 def test_the_curve_is_measured_at_each_sparsity(bench):
     points = bench.sparsity_curve([0.9, 0])
     assert [point.sparsity for point in points] == [0, 0.9]

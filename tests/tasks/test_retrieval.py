@@ -87,6 +87,7 @@ def test_without_data_damage_to_the_top_ten_is_noticed(open_bench, embedder):
     assert {"quality-drop", "bundled-sample", "index"} <= {finding.code for finding in run.findings}
 
 
+@pytest.mark.slow
 def test_a_search_chooses_and_reports_on_different_queries(open_bench, embedder, beir):
     bench = open_bench(embedder, task="embeddings", data=beir)
     run = bench.search(100, time_budget=600)

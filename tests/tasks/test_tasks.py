@@ -88,6 +88,7 @@ def test_perplexity_is_that_of_transformers_and_a_tied_head_is_stored_once(open_
     assert "unused-option" in [finding.code for finding in bench.run(INT8.replace(embeddings="int4")).findings]
 
 
+@pytest.mark.slow
 def test_a_pruned_question_answerer_through_tvm_and_as_an_onnx_file(open_bench, tmp_path):
     model = tiny.build("bert", transformers.AutoModelForQuestionAnswering)
     for weight in (weight.data for weight in model.bert.encoder.parameters() if weight.ndim == 2):
@@ -109,6 +110,7 @@ def test_the_metrics():
     assert next(iter(spans(tokens, "a b c"))) == "b c"  # the best end lies before the best start
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["embeddings", "text-generation", "module"])
 def test_search(open_bench, tmp_path, monkeypatch, task):
     monkeypatch.setattr("workbench.pipeline.search.trials.PRUNING_TRIALS", 1)

@@ -122,6 +122,7 @@ def test_a_finding_has_an_apply_button(app):
     assert app.results.current.recipe.quantize == "int8-static"
 
 
+@pytest.mark.slow
 def test_block_pruning_through_tvm_shows_its_zeros_and_its_relax_text(app):
     controls = app.controls
     controls.quantize.on.value, controls.prune.on.value, controls.prune.kind.value = False, True, "block"

@@ -32,7 +32,9 @@ def test_each_way_of_using_the_script_says_what_to_install(run):
     assert 'pip install "onnxruntime>=1.19" tokenizers\npython run_model.py' in readme.text(run, "flat")
     pictures = readme.text(with_task(run, "image-classification"), "flat")
     assert "pip install transformers pillow pillow-heif\npython run_model.py picture.jpg" in pictures
-    assert "pip install torch numpy" in readme.text(run.replace(recipe=wb.Recipe(target="torchscript")), "flat")
+    assert "pip install torch numpy" in readme.text(
+        run.replace(recipe=wb.Recipe(target="torchscript"), oldest_runtime=None), "flat"
+    )
 
 
 def test_a_task_that_no_client_knows_gets_the_script_alone(run):
