@@ -134,7 +134,7 @@ def test_a_narrowed_run_is_smaller_and_can_be_fine_tuned_and_run_again(bench, op
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["torchscript", "torch-export", pytest.param("tvm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("target", ["torchscript", "torch-export", "tvm"])
 def test_it_goes_to_every_target(bench, target):
     run = bench.run(NARROW.replace(target=target, quantize="int8-dynamic"))
     assert run.ok

@@ -58,7 +58,7 @@ def _named_roles(cells: list[str], wanted: ReadOptions) -> dict[str, list[int]]:
                 return found
         return []
 
-    roles = {"text": matching(task.reader.text_column, "text", TEXT), "pair": matching(PAIR)}
+    roles = {"text": matching(task.reader.text_column, "text", TEXT), "pair": matching(task.reader.pair_column, PAIR)}
     both = next((names for names in PAIRS if set(names) <= set(header)), None)
     if both and (task.reader.needs_pair or "text" not in header):
         roles["text"], roles["pair"] = map(matching, both)

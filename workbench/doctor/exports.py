@@ -39,6 +39,8 @@ def explain(target: Target, request: ExportRequest, recipe: Recipe, error: str) 
         repair = add_repair(recipe, "cast-bools", "Pass the bool as a number")
         return Finding.error("unsupported-op", message, "Give it 0 or 1.", where, repairs=(repair,))
 
+    if not target.attempt:
+        return None
     module = load(model, task)
     rewritten = exportable(module.model) if target.name == "onnx" else nullcontext()
     with rewritten, module.repaired():  # or a fault that is already cured would be blamed

@@ -53,6 +53,8 @@ class Reader(ABC):
     """The most rows that a search scores each trial on. It is enough to resolve half a point."""
     text_column = ""
     """A pattern for the header of the column of texts, in lower case and letters only."""
+    pair_column = ""
+    """The same for the column of second texts."""
     needs_pair = False
     long_pair = False
     """Whether the second text is the longer one, which helps to tell the columns apart."""

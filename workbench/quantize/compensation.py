@@ -27,7 +27,8 @@ GROUP = 32
 BLOCK = 32
 """So many columns are rounded before their errors are passed on to the rest. It changes only the speed."""
 PEAK_LEVELS = np.linspace(6.8, 9.6, 8, dtype=np.float32)
-"""How many steps from zero a group's largest weight is tried at. Past 8 it is clipped, and the rest get finer steps."""
+"""How many steps from zero a group's largest weight is tried at. Past 8 it is clipped, and the rest get finer steps.
+They reach to either side of 8, the level at which the largest weight just fits."""
 
 
 class Compensated(NamedTuple):
@@ -40,7 +41,7 @@ def compensated(weight: np.ndarray, hessian: np.ndarray) -> Compensated:
     """Round a weight of shape (outputs, inputs) to 4 bits.
 
     `hessian` has the shape (inputs, inputs). The caller damps it, by adding a little to its diagonal, so that it has
-    an inverse.
+    an inverse (see `prune.ranking.damp`). The errors that are returned are measured with that damped hessian.
     """
     inputs = weight.shape[1]
     activity = hessian.diagonal()  # (inputs,), the mean square of each input
@@ -74,7 +75,9 @@ def error_shares(hessian: np.ndarray) -> np.ndarray:
         shares[i, j] = -inverse_hessian[i, j] / inverse_hessian[i, i]
 
     This would take a new inverse for every column. But row i of the Cholesky factor of the whole inverse is the very
-    row that is needed, times a number that cancels in the division. So one factor serves all the columns.
+    row that is needed, times a number that cancels in the division: to drop an input from a hessian's inverse
+    is one step of Gaussian elimination, and a Cholesky factorisation takes those same steps in the same order.
+    So one factor serves all the columns.
     """
     factor = cholesky_of_inverse(hessian)  # (inputs, inputs), zero below the diagonal
     shares = factor / -factor.diagonal()[:, None]
@@ -134,7 +137,7 @@ def best_scales(weight: np.ndarray, importance: np.ndarray) -> np.ndarray:
     importance = np.pad(importance, (0, padding)).reshape(-1, GROUP, 1)  # (groups, GROUP, 1)
     weighted_groups = importance * groups
 
-    peak = furthest_from_zero(groups, axis=1)  # (groups, 1, outputs)
+    peak = furthest_from_zero(groups, axis=1)  # (groups, 1, outputs), with its sign
     peak = np.where(peak == 0, 1, peak)  # a group of zeros must not divide by zero
     best_scale = np.ones_like(peak[:, 0])  # (groups, outputs)
     best_gain = np.zeros_like(best_scale)

@@ -79,16 +79,16 @@ class Classes(Scorer):
             )
             return summarise(marks, {})
 
-        answers, originals, divergences = _best_labels(outputs)
+        answers, originals, divergences = best_labels(outputs)
         changed = np.flatnonzero(answers != originals)
         rows = len(answers)
         labels = examples.labels
         if labels is None:
             truth = originals
-            figures = _agreement_figures(len(changed), rows)
+            figures = agreement_figures(len(changed), rows)
         else:
             truth = np.array(labels)
-            figures = _accuracy_figures(answers, originals, truth)
+            figures = accuracy_figures(answers, originals, truth)
         quality = Quality(
             rows=rows,
             changed=len(changed),
@@ -119,7 +119,7 @@ class Classes(Scorer):
         return best - second
 
 
-def _best_labels(outputs: OutputPairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def best_labels(outputs: OutputPairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return, for each row, the run's answer, the original's answer, and how far apart their probabilities are."""
     answers = []
     originals = []
@@ -131,7 +131,7 @@ def _best_labels(outputs: OutputPairs) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return np.array(answers), np.array(originals), np.array(divergences)
 
 
-def _agreement_figures(changed: int, rows: int) -> dict[str, Any]:
+def agreement_figures(changed: int, rows: int) -> dict[str, Any]:
     """Return the figures for data with no labels, where every changed answer counts as a loss."""
     return {
         "metric": "agreement",
@@ -142,7 +142,7 @@ def _agreement_figures(changed: int, rows: int) -> dict[str, Any]:
     }
 
 
-def _accuracy_figures(answers: np.ndarray, originals: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+def accuracy_figures(answers: np.ndarray, originals: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     right = answers == labels
     was_right = originals == labels
     lost = int((was_right & ~right).sum())

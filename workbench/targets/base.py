@@ -81,12 +81,17 @@ class Target(ABC):
     """Whether loading a file can run code in it, so that one from an archive must be trusted first."""
     outline: str = ""
     """The file that Netron draws. Its name begins with "graph.", and it stays out of the saved folder."""
+    about_graph = "Click a node for its layer."
+    """One line for the Graph tab."""
     listing: str | None = None
     """A file with the graph as text."""
     attempt: str = ""
     """The plainest Python that exports `module` with the tuple `inputs`. The doctor narrows failures with it."""
     accepts: tuple[str, ...] = ("int8-dynamic", "int8")
-    """The values of a recipe's `quantize` and `embeddings` that it has kernels for, beyond float32."""
+    """The values of a recipe's `quantize` and `embeddings` that it has kernels for, beyond float32.
+
+    It must follow both fields, each by itself.
+    """
     max_lengths = 1
     """How many fixed lengths one file can hold. With more than one, it pads its input to the next of them."""
     needs_torch = True

@@ -14,7 +14,7 @@ from workbench.ui.widgets import Netron, hint, on_change, show, styled
 from workbench.workspace import Run
 
 WHOLE = ("the whole graph", "")
-TEXT = ("the Relax text", "<text>")
+TEXT = ("the graph as text", "<text>")
 
 
 class Graph(w.VBox):
@@ -69,7 +69,8 @@ class Graph(w.VBox):
     def _offer_sections(self, run: Run | None) -> None:
         from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
 
-        names = sections(_outline(run)) if run and _has_sections(run) else []
+        outline = _outline(run) if run and _has_sections(run) else None
+        names = sections(outline) if outline else []
         text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
         options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
         chosen = self.section.value
@@ -83,18 +84,17 @@ class Graph(w.VBox):
 def _hint_for(run: Run | None) -> str:
     if run is None:
         return "Make a run to see its graph."
-    if run.recipe.target == "onnx":
-        return "Click a node for its layer, and for its time and error once Layers has analysed the run."
-    if run.recipe.target == "torch-export" and _has_sections(run):
-        return "The program's operators, without its weights. Click a node for its layer."
-    if _has_sections(run):
-        return "The graph that TVM is handed. Click a product for its kernel. Show has the Relax text."
-    return "Weights are left out and show as zeros. This format cannot be cut to one layer."
+    if _outline(run) is None:
+        return "This format has no graph to draw."
+    if not _has_sections(run):
+        return "Weights are left out and show as zeros. This format cannot be cut to one layer."
+    return TARGETS[run.recipe.target].about_graph
 
 
 def _has_sections(run: Run) -> bool:
-    return _outline(run).suffix == ".onnx"
+    outline = _outline(run)
+    return outline is not None and outline.suffix == ".onnx"
 
 
-def _outline(run: Run) -> Path:
-    return next(run.folder.glob("graph.*"), run.folder / TARGETS[run.recipe.target].outline)
+def _outline(run: Run) -> Path | None:
+    return next(run.folder.glob("graph.*"), None)

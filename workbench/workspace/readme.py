@@ -134,7 +134,7 @@ def _script(run: RunRecord) -> str:
     elif run.generation:
         lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]
         lines += ["pip install transformers jinja2", 'python run_model.py "A question" --chat  # by its chat template']
-    elif has_tokenizer:
+    elif has_tokenizer and _task(run).reader.checks():
         lines += ['python run_model.py "A text"', 'python run_model.py "A first text" --pair "A second text"']
     return "\n".join(lines)
 

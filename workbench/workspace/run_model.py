@@ -134,7 +134,8 @@ def answer(run: Callable[[Inputs], Any], texts: list[str], example: Inputs) -> I
     has_picture = (FOLDER / "preprocessor_config.json").exists() and "pixel_values" in example and bool(sys.argv[1:])
     if has_picture and not Path(texts[0]).is_file():
         sys.exit(f"There is no picture {texts[0]}. Give the path of one.")
-    if not has_picture and not (FOLDER / "tokenizer_config.json").exists():
+    reads_text = (FOLDER / "tokenizer_config.json").exists() and next(iter(example.values())).ndim == 2
+    if not has_picture and not reads_text:
         return example
     config = json.loads((FOLDER / "config.json").read_bytes())
     if has_picture:

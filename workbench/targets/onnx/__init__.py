@@ -27,6 +27,7 @@ class Onnx(Target):
     runs_in_parallel = True
     ships_export = False
     may_run_code = False
+    about_graph = "Click a node for its layer, and for its time and error once Layers has analysed the run."
     install = "onnxruntime"
 
     def calibration_length(self, recipe: Recipe) -> int:
@@ -52,7 +53,7 @@ class Onnx(Target):
 
         if request.weights.is_graph:
             save_apart(adopt(request.weights, request.task), out)
-        elif request.options["kv_cache"]:
+        elif request.options.get("kv_cache"):
             from workbench.models.loading import shared
             from workbench.targets.onnx.decoder import Decoder
 

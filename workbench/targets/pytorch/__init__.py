@@ -72,6 +72,7 @@ class TorchExport(PyTorch):
     outline = "graph.onnx"
     about = "For torch.export.load."
     attempt = "torch.export.save(torch.export.export(module, inputs), io.BytesIO())"
+    about_graph = "The program's operators, without its weights. Click a node for its layer."
     format_module = "exported"
 
     @staticmethod

@@ -25,6 +25,7 @@ class Tvm(Target):
     file = "model.so"
     outline = "graph.onnx"
     listing = "relax.txt"
+    about_graph = "The graph that TVM is handed. Click a product for its kernel. Show has it as Relax text too."
     install = '"apache-tvm>=0.27,<0.28" numpy'
     code_files = ("model.so", "tvm_model.py")
     about = "Compiled; skips zeros."
