@@ -30,7 +30,6 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("sst2-dev.tsv", 100, EVERY_RECIPE),
     "distilbert/distilgpt2": ("wikitext2-valid.txt", 6, EVERY_RECIPE),
     "facebook/dinov2-small": ("imagenet", 16, EVERY_RECIPE),
-    "sentence-transformers/all-mpnet-base-v2": ("sst2-dev.tsv", 40, ("int8-dynamic",)),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("wikitext2-valid.txt", 2, ("int4-weights",)),
 }
 
@@ -49,14 +48,10 @@ SWITCHES = {
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
         "First token only": without("graph.tune.keep_first_token", 0),
         "Smoothing": without("quantize.int8.smoothing_factors"),
-        "Bias correction": without("quantize.int8_graph._correct_bias"),
-        "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
         "Tied head stored once": without("quantize.tied.ties", {}),
     },
     "int8-static": {
-        "Bias correction": without("quantize.int8_graph._correct_bias"),
         "Simplified attention": without("graph.tune.fuse_attention", (0, [])),
-        "Residual apart from normalisation": without("graph.tune.keep_normalisation_apart"),
         "Smoothing": without("quantize.int8.smoothing_factors"),
     },
     "int4-weights": {

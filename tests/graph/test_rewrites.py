@@ -7,7 +7,7 @@ import tiny
 import workbench as wb
 from workbench.graph import files
 from workbench.graph.clean import clean
-from workbench.graph.edit import read, tidy, weight_products
+from workbench.graph.edit import read, weight_products
 from workbench.graph.runtime import time_nodes
 from workbench.measure.verification import load_cases
 
@@ -60,15 +60,9 @@ def test_every_family_is_tuned_and_verified(open_bench, family, name):
     assert ("because" in fusion) == (not fused)
 
 
-@pytest.mark.parametrize("apart", [True, False])
-def test_what_the_runtime_makes_of_the_graph(open_bench, family, apart, tmp_path):
+def test_the_runtime_joins_a_dynamic_layer_into_one_kernel(open_bench, family, tmp_path):
     folder = open_bench(family("mpnet"), max_rows=5).run(wb.Recipe(quantize="int8-dynamic")).folder
-    model = ir.load(folder / "model.onnx")
-    for node in [node for node in model.graph if node.op_type == "LayerNormalization" and not apart]:
-        node.inputs[0].producer().op_type = "Add"  # it was written as Sum
-    tidy(model)
-    files.save(model, tmp_path)
+    files.save(ir.load(folder / "model.onnx"), tmp_path)
     operators = time_nodes(tmp_path, load_cases(folder / "cases.npz")[1][0], 1, tmp_path)["operators"]
-    assert ("SkipLayerNormalization" in operators) == (not apart)
     assert "MatMulIntegerToFloat" in operators
     assert "MatMulInteger" not in operators

@@ -16,7 +16,7 @@ def test_a_column_s_shares_are_its_least_squares_fit_from_the_later_inputs():
         np.testing.assert_allclose(shares[i, i + 1 :], fit, rtol=1e-5)
 
 
-def test_a_smoothed_and_corrected_layer_keeps_its_mean_output():
+def test_a_smoothed_layer_computes_what_the_float_one_does():
     rng = np.random.default_rng(0)
     weight = rng.normal(size=(32, 16)).astype(np.float32)
     x = rng.normal(loc=1, size=(4, 20, 32)).astype(np.float32)
@@ -24,6 +24,7 @@ def test_a_smoothed_and_corrected_layer_keeps_its_mean_output():
     seen = Ranges.of(summary(x))
     recipe = wb.Recipe(quantize="int8-dynamic")
     factors = int8.smoothing_factors([weight], seen, recipe)
-    quantized = int8.quantize_weight(weight, factors, seen, recipe)
-    y = (x * factors) @ (quantized.integers * quantized.scale) + quantized.bias_shift
-    np.testing.assert_allclose(y.mean(axis=(0, 1)), (x @ weight).mean(axis=(0, 1)), atol=1e-3)
+    quantized = int8.quantize_weight(weight, factors, recipe)
+    y = (x * factors) @ (quantized.integers * quantized.scale)
+    assert factors[0] < 0.5 * np.median(factors)
+    assert np.linalg.norm(y - x @ weight) < 0.02 * np.linalg.norm(x @ weight)

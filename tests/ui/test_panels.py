@@ -133,7 +133,7 @@ def test_block_pruning_through_tvm_shows_its_zeros_and_its_relax_text(app):
     press(app, app.zeros.find)
     assert "90% zeros" in app.zeros.plot.value
     app.tabs.selected_index = app.tabs.children.index(app.graph)
-    app.graph.section.label = "the Relax text"
+    app.graph.section.label = "the graph as text"
     assert "block_sparse" in app.graph.text.value
 
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from workbench.core import Finding
 from workbench.graph.attention import fuse_attention, spell_out_attention
-from workbench.graph.edit import is_constant, source, tidy
+from workbench.graph.edit import tidy
 from workbench.graph.first_token import keep_first_token
 
 
@@ -15,19 +15,9 @@ def tune(model: ir.Model) -> list[Finding]:
     tidy(model)
     narrowed = keep_first_token(model.graph)
     spell_out_attention(model.graph)
-    keep_normalisation_apart(model.graph)
     tidy(model)
     sentences = [f"{fused} of {fused + len(reasons)} attention blocks were simplified."] if fused or reasons else []
     sentences += [f"{count} stayed as they were because {reason}." for reason, count in Counter(reasons).items()]
     if narrowed:
         sentences.append("The last layer is computed for the first token only.")
     return [Finding.info("fusion", " ".join(sentences))] if sentences else []
-
-
-def keep_normalisation_apart(graph: ir.Graph) -> None:
-    """Write the Add before a LayerNormalization as Sum, which computes the same. The runtime would otherwise fuse the
-    two into SkipLayerNormalization, which takes twice as long as they do."""
-    for node in [node for node in graph.all_nodes() if node.op_type == "LayerNormalization"]:
-        add = source(node.inputs[0], "Add")
-        if add and not any(map(is_constant, add.inputs)):
-            add.op_type = "Sum"

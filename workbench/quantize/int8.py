@@ -1,15 +1,14 @@
 """The arithmetic of an INT8 linear layer, `y = x @ weight + bias`. A weight here has the shape (inputs, outputs).
 
-The weight is prepared once, in three steps:
+The weight is prepared once, in two steps:
 
 1. Smooth: where a few input channels are far larger than the rest, move part of their size into the weight.
 2. Round the weight to integers, with a scale for each output.
-3. Correct the bias by the mean error that the rounding leaves in each output.
 
 On every call, the layer then rounds its activations too, and multiplies integers:
 
     x_integers = round(x * factors / x_scale)
-    y = (x_integers @ integers) * x_scale * scale + bias + bias_shift
+    y = (x_integers @ integers) * x_scale * scale + bias
 
 Dynamic INT8 measures `x_scale` for each token as it comes. Static INT8 fixes it beforehand, with `static_grid`.
 `int8_graph.py` writes those two lines as ONNX operators, and `modules.py` as PyTorch modules.
@@ -34,12 +33,6 @@ class WeightGrid(NamedTuple):
     axis: int | None  # the axis along which weights share a scale, or None if all do
 
 
-class Int8Weight(NamedTuple):
-    integers: np.ndarray  # (inputs, outputs)
-    scale: np.ndarray  # (1, outputs), or (1, 1) with one scale for the layer
-    bias_shift: np.ndarray | None  # (outputs,), to be added to the bias
-
-
 def smoothing_factors(weights: list[np.ndarray], seen: Ranges | None, recipe: Recipe) -> np.ndarray | None:
     """Return what to multiply each input channel by, in the shape (inputs,), or None to leave them as they are.
 
@@ -51,21 +44,12 @@ def smoothing_factors(weights: list[np.ndarray], seen: Ranges | None, recipe: Re
     return choose_factors(np.hstack(weights), seen, grid.limit, grid.axis)
 
 
-def quantize_weight(weight: np.ndarray, factors: np.ndarray | None, seen: Ranges | None, recipe: Recipe) -> Int8Weight:
-    """Smooth a weight by `factors`, round it, and work out the correction of its bias."""
-    # 1. The activations will be multiplied by the factors, so dividing the weight by them keeps the product the same.
+def quantize_weight(weight: np.ndarray, factors: np.ndarray | None, recipe: Recipe) -> Quantized:
+    """Smooth a weight by `factors`, and round it. The scale has the shape (1, outputs), or (1, 1) for one in all."""
+    # The activations will be multiplied by the factors, so dividing the weight by them keeps the product the same.
     if factors is not None:
         weight = weight / factors[:, None]
-
-    # 2. Round.
-    integers, scale = rounded(weight, recipe)
-    if seen is None or not recipe.smooth:
-        return Int8Weight(integers, scale, bias_shift=None)
-
-    # 3. An input whose mean is not zero turns a weight's error into a constant error, which the bias can take back.
-    mean_input = seen.mean if factors is None else seen.mean * factors  # (inputs,)
-    error = weight - integers * scale  # (inputs, outputs)
-    return Int8Weight(integers, scale, bias_shift=mean_input @ error)
+    return rounded(weight, recipe)
 
 
 def rounded(weight: np.ndarray, recipe: Recipe) -> Quantized:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from workbench.core import Recipe
 from workbench.core.progress import in_lanes
 from workbench.graph.edit import CONTRIB, Builder, bias_of, layer_of, read, replace
-from workbench.quantize import INT8_ZERO_POINT, Grid, int8, unsigned
+from workbench.quantize import INT8_ZERO_POINT, Grid, Quantized, int8, unsigned
 from workbench.quantize.calibrate import Ranges
 
 STEP = np.float32(1 / 127)
@@ -34,7 +34,7 @@ class RoundedGroup(NamedTuple):
 
     seen: Ranges | None
     factors: np.ndarray | None
-    weights: dict[ir.Value, int8.Int8Weight]
+    weights: dict[ir.Value, Quantized]
 
 
 def quantize(products: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]) -> None:
@@ -71,7 +71,7 @@ def _round_group(group: list[ir.Node], recipe: Recipe, ranges: dict[str, Ranges]
     seen = ranges.get(layer_of(group[0]))
     floats = read_weights(group)
     factors = int8.smoothing_factors(list(floats.values()), seen, recipe)
-    weights = {weight: int8.quantize_weight(array, factors, seen, recipe) for weight, array in floats.items()}
+    weights = {weight: int8.quantize_weight(array, factors, recipe) for weight, array in floats.items()}
     return RoundedGroup(seen, factors, weights)
 
 
@@ -98,11 +98,7 @@ def _rewrite_group(group: list[ir.Node], rounded: RoundedGroup, recipe: Recipe) 
                 activations[x] = _round_each_token(add, smoothed)
 
         if weight not in weights:
-            quantized = rounded.weights[weight]
-            weights[weight] = _store_weight(product, quantized, recipe)
-            if quantized.bias_shift is not None:
-                calls = [call for call in group if call.inputs[1] is weight]
-                _correct_bias(calls, quantized.bias_shift)
+            weights[weight] = _store_weight(product, rounded.weights[weight], recipe)
 
         if is_static:
             _static_product(product, activations[x], weights[weight])
@@ -132,7 +128,7 @@ def _round_each_token(add: Builder, x: ir.Value) -> Operand:
     return Operand(integers, scale, zero_point)
 
 
-def _store_weight(product: ir.Node, weight: int8.Int8Weight, recipe: Recipe) -> Operand:
+def _store_weight(product: ir.Node, weight: Quantized, recipe: Recipe) -> Operand:
     """Put a weight's integers, scales and zero point into the graph."""
     integers = weight.integers
     zero_point: np.integer = np.int8(0)
@@ -147,20 +143,6 @@ def _store_weight(product: ir.Node, weight: int8.Int8Weight, recipe: Recipe) -> 
         scale=add.constant(weight.scale.squeeze(), f"{layer}.weight.scale"),
         zero_point=add.constant(zero_point, f"{layer}.weight.zero_point"),
     )
-
-
-def _correct_bias(calls: list[ir.Node], shift: np.ndarray) -> None:
-    """Add `shift` to the bias of each call of a layer. A layer without a bias stays as it is."""
-    corrected: dict[ir.Value, ir.Value] = {}
-    for call in calls:
-        bias = bias_of(call)
-        if bias is None:
-            continue
-        if bias.vector not in corrected:
-            name = f"{layer_of(bias.node)}.bias.corrected"
-            corrected[bias.vector] = Builder(bias.node).constant(read(bias.vector) + shift, name)
-        slot = list(bias.node.inputs).index(bias.vector)
-        bias.node.replace_input_with(slot, corrected[bias.vector])
 
 
 def _static_product(product: ir.Node, x: Operand, weight: Operand) -> None:

@@ -30,9 +30,7 @@ class Int8Parameters(NamedTuple):
 def rounded(weight: np.ndarray, bias: np.ndarray, seen: Ranges | None, recipe: Recipe) -> Int8Parameters:
     """Quantize one layer, whose weight has the shape (inputs, outputs), by the steps in `int8.py`."""
     factors = int8.smoothing_factors([weight], seen, recipe)
-    quantized = int8.quantize_weight(weight, factors, seen, recipe)
-    if quantized.bias_shift is not None:
-        bias = bias + quantized.bias_shift
+    quantized = int8.quantize_weight(weight, factors, recipe)
     scale_of_each_output = np.broadcast_to(quantized.scale.ravel(), bias.shape).copy()
     return Int8Parameters(quantized.integers, scale_of_each_output, bias, factors)
 

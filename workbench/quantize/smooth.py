@@ -53,7 +53,7 @@ def expected_error(magnitudes: np.ndarray, ranges: Ranges, factors: np.ndarray, 
     squared_weights = np.einsum("io,io", smoothed, smoothed)  # sum(smoothed ** 2)
     from_activations = np.mean(activation_steps**2) * squared_weights
 
-    # A weight's error is multiplied by its input. Only the variance counts, since the bias takes back the mean.
+    # A weight's error is multiplied by its input. Only the variance is counted: the mean shifts all tokens alike.
     weight_steps = np.broadcast_to(smoothed.max(axis=axis) / limit, outputs)
     input_variances = (ranges.square - ranges.mean**2) * factors**2  # (inputs,)
     from_weights = np.sum(weight_steps**2) * np.sum(input_variances)
