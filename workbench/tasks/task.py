@@ -58,6 +58,13 @@ class Task:
     """For each kind of pruning, a sparsity that such models survive. docs/benchmarks.md has the measurements."""
     clients: Clients = field(default_factory=Clients)
 
+    def __eq__(self, other: object) -> bool:
+        """A task goes by its name, so that a worker's copy of it is the same task."""
+        return isinstance(other, Task) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def cache_key(self) -> object:
         return self.name, self.head, added_code(self.reader, self.head, self.scorer)
