@@ -53,6 +53,10 @@ def test_the_search_keeps_its_budget_in_it(open_bench, trained):
     def closeness(outputs, labels, original):
         return 1 - np.abs(outputs - original).mean()
 
-    runs = [open_bench(trained, metric=closeness, max_rows=100).search(x, objective="size") for x in (0.002, 0.5)]
-    assert runs[0].quality.drop < 0.003 < runs[1].quality.drop
+    bench = open_bench(trained, metric=closeness, max_rows=100)
+    runs = [bench.search(budget, objective="size") for budget in (0.002, 0.5)]
+    chosen = next(run for run in bench.runs if run.recipe == runs[0].recipe and not run.trials)
+    assert chosen.quality.drop <= 0.002 < 0.1 < runs[1].quality.drop
+    # The model was trained on the rows that choose, so it can lose more on the reported ones. It must then say so.
+    assert ("budget-missed" in [x.code for x in runs[0].findings]) == (runs[0].quality.interval[0] > 0.002)
     assert runs[1].size_bytes < runs[0].size_bytes
