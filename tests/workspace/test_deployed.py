@@ -30,7 +30,7 @@ def test_saved_folders_give_their_answers_on_every_runtime(open_bench, family, t
     runs.append(open_bench(tmp_path / "resnet").run(RECIPES[2]))
     assert {run.oldest_runtime for run in runs} == {"1.19"}
     folders = [run.save(tmp_path / run.id) for run in runs]
-    assert "pip install tokenizers, and onnxruntime" in (folders[0] / "run_model.py").read_text()
+    assert 'pip install "onnxruntime>=1.19" tokenizers' in (folders[0] / "README.md").read_text()
     for index, runtime in enumerate(("onnxruntime==1.19.*", "onnxruntime==1.21.*", "onnxruntime")):
         venv.create(environment := tmp_path / f"environment-{index}", symlinks=True)
         python = environment / "bin" / "python"
