@@ -106,6 +106,7 @@ def test_saving_replaces_an_export_but_no_file_of_the_users(bench, tmp_path):
     assert (tmp_path / "config.json").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_copied_python_makes_the_same_model(bench, tmp_path, monkeypatch):
     run = bench.run(wb.Recipe(prune="structured", quantize="int8-dynamic"))
     monkeypatch.chdir(tmp_path)

@@ -65,6 +65,7 @@ def test_a_healthy_module_on_every_target(open_bench):
     assert 0 < run.quality.drop < 0.1
 
 
+@pytest.mark.slow
 def test_a_function_that_builds_the_module(open_bench):
     assert open_bench(lambda: (Net(), X)).run(INT8).job.model.name == "Net"
     with pytest.raises(wb.WorkbenchError, match="as a pair"):
@@ -198,6 +199,7 @@ def test_too_large_a_model_is_refused_before_it_is_loaded(bench, stages, monkeyp
     assert "would fit" in finding.fix
 
 
+@pytest.mark.slow
 def test_an_onnx_file_as_the_model(open_bench, bench, tmp_path):
     ours = open_bench(bench.run(wb.Recipe(fuse=False)).save(tmp_path / "out") / "model.onnx").run(INT8)
     assert (ours.quality.metric, ours.operators["MatMulInteger"]) == ("accuracy", 13)

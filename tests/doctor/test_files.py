@@ -125,6 +125,7 @@ def test_overflow_in_float16(saved):
     assert only(saved(graph(body, np.float16("inf"))), "non-finite").where == "Cast node node_0"
 
 
+@pytest.mark.slow
 def test_weights_behind_transposes(saved):
     path = saved(graph("a = Transpose(w) b = Transpose(a) h = MatMul(x, w) y = MatMul(h, b)"))
     assert "finds 1 of the 2" in only(path, "hidden-weights").message

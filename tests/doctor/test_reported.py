@@ -24,6 +24,7 @@ def distance(output, model, inputs):
     return float((torch.as_tensor(output)[real] - expected).norm() / expected.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deberta", "deberta-v2"])
 def test_deberta_quantized_traced_and_reloaded(open_bench, family, tmp_path):
     model = encoder(family, type_vocab_size=2, initializer_range=0.1)
@@ -100,6 +101,7 @@ def test_bigbird_is_right_at_its_length_and_refuses_others(open_bench, target):
     assert call(full, tiny.inputs(2, 128)).shape == (2, 128, 64)
 
 
+@pytest.mark.slow
 def test_a_bigbird_checkpoint_is_exported_with_sparse_attention_in_use(open_bench, tmp_path):
     model = encoder("big_bird", **SPARSE)
     run = open_bench(tiny.save(model, tmp_path / "bigbird")).run()

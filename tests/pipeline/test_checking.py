@@ -99,6 +99,7 @@ def test_a_fault_in_our_own_loading_is_caught(family, tmp_path, monkeypatch):
     KEPT.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_a_setfit_head_is_exported_only_if_it_is_trusted(open_bench, tmp_path, multi_label):
     import joblib

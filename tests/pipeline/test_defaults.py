@@ -14,7 +14,7 @@ from workbench.scoring.classes import chance
 from workbench.targets import TARGETS
 
 
-@pytest.mark.parametrize("target", ["onnx", "torchscript", "torch-export"])
+@pytest.mark.parametrize("target", ["onnx", "torchscript", pytest.param("torch-export", marks=pytest.mark.slow)])
 def test_a_texts_answer_is_the_same_alone_and_among_others(open_bench, family, target):
     run = open_bench(family("bert"), max_rows=5).run(wb.Recipe(quantize="int8-dynamic", target=target))
     model = TARGETS[target].load(run.folder, 1)

@@ -81,6 +81,7 @@ def test_it_can_be_cancelled(bench):
         bench.run(RECIPE.replace(distill_tokens=10**9), progress=lambda text, _: "loss" in text and bench.cancel())
 
 
+@pytest.mark.slow
 def test_with_nothing_removed_it_is_skipped_and_says_so(bench):
     run = bench.run(wb.Recipe(distill_tokens=10**9))
     assert run.training is None

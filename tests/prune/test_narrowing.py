@@ -111,6 +111,7 @@ def test_what_cannot_be_narrowed_is_refused_with_the_reason(open_bench, family, 
         open_bench(family(name)).run(wb.Recipe(width=width))
 
 
+@pytest.mark.slow
 def test_a_narrowed_run_is_smaller_and_can_be_fine_tuned_and_run_again(bench, open_bench, tmp_path):
     run = bench.run(NARROW.replace(prune="structured", sparsity=0.3, quantize="int8-dynamic"))
     assert run.ok

@@ -12,7 +12,7 @@ from workbench.targets import TARGETS
 BOTH = pytest.mark.parametrize("target", ["torchscript", "torch-export"])
 
 
-@BOTH
+@pytest.mark.parametrize("target", ["torchscript", pytest.param("torch-export", marks=pytest.mark.slow)])
 def test_int8_has_integer_products_and_runs_in_a_fresh_process(bench, target, tmp_path):
     run = bench.run(wb.Recipe(target=target, quantize="int8-dynamic", prune="structured"))
     assert tiny.troubles(run.findings) == []

@@ -101,6 +101,7 @@ def test_a_pruned_checkpoint_gets_its_layout_from_its_zeros(open_bench, tmp_path
     assert {(x.layout, "too few zeros" in x.reason) for x in encoder_weights(run)} == {(layout, layout == "dense")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turns", [0, 1, 2, 5])
 def test_weights_behind_transposes(open_bench, turns):
     run = open_bench(Turned(turns), example_inputs=torch.randn(2, 7, 64)).run(wb.Recipe(target="tvm"))

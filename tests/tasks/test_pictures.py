@@ -58,6 +58,7 @@ def test_a_resnet_is_kept_in_integers_scored_tried_and_saved(open_bench, tmp_pat
     assert len(bench.preview().pictures) == 8
 
 
+@pytest.mark.slow
 def test_a_vision_transformer_is_pruned_on_all_its_patches_and_shows_what_changed(open_bench, tmp_path):
     tiny.seeing("vit", tmp_path / "model")
     bench = open_bench(tmp_path / "model", data=by_class(tmp_path / "data", ["."] * 36))
