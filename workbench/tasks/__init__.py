@@ -1,7 +1,7 @@
 """The tasks, and how a checkpoint's is found. No file outside this folder compares a task's name."""
 
 from workbench.checkpoints import POOLING, Config
-from workbench.core import WorkbenchError
+from workbench.core import RunRecord, WorkbenchError
 from workbench.tasks.answering import QUESTION_ANSWERING
 from workbench.tasks.classification import SETFIT_CLASSIFICATION, TEXT_CLASSIFICATION
 from workbench.tasks.embeddings import EMBEDDINGS, FEATURE_EXTRACTION
@@ -43,6 +43,11 @@ def task_named(name: object) -> Task:
         if plain in (task.name, *task.aliases):
             return task
     raise WorkbenchError(f"There is no task {name!r}. Choose from {', '.join(TASKS)}.")
+
+
+def task_of(run: RunRecord) -> Task:
+    """Return a stored run's task. One that another notebook added is unknown here, and counts as any model's."""
+    return TASKS.get(run.job.task, ANY_MODEL)
 
 
 def find_task(config: Config, model: str, name: str | None) -> Task:

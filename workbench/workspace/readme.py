@@ -8,7 +8,7 @@ from workbench.core import RunRecord, card
 from workbench.read_input import needs_transformers
 from workbench.scoring.classes import Classes
 from workbench.targets import TARGETS
-from workbench.tasks import ANY_MODEL, TASKS, Task
+from workbench.tasks import task_of
 from workbench.workspace.shared_record import is_from_hub, public_name, repository_of, shared
 
 WITH_TENSORS = """import {{ AutoModel, AutoTokenizer }} from "@huggingface/transformers";
@@ -66,7 +66,7 @@ def _section(run: RunRecord, client: str, language: str, code: str) -> str:
 
 def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
     """Return the name, the language and the lines of each client that can load this folder."""
-    task = _task(run)
+    task = task_of(run)
     known = task.clients
     found = []
     pooled = not task.head.follows_steps or "modules.json" in run.files  # 0.1.0 left it out
@@ -89,7 +89,7 @@ def clients(run: RunRecord, layout: str) -> list[tuple[str, str, str]]:
 
 def _optimum(run: RunRecord, layout: str, kind: str, pipeline: str, question: str) -> str:
     options = ', subfolder="onnx"' if layout == "hub" else ""
-    if _task(run).head.writes_text and not run.generation:
+    if task_of(run).head.writes_text and not run.generation:
         options += ", use_cache=False"
     reader = "image_processor" if _takes_pictures(run) else "tokenizer"
     asking = f"print(ask({question}))"
@@ -105,7 +105,7 @@ def _optimum(run: RunRecord, layout: str, kind: str, pipeline: str, question: st
 
 def _javascript_pipeline(run: RunRecord) -> str:
     """Return the lines for transformers.js. Its pipeline has a sigmoid for a text's labels, but not for a picture's."""
-    known = _task(run).clients
+    known = task_of(run).clients
     answer = f"await ask({known.javascript})"
     if _is_multi_label(run):
         every_label = f"await ask({known.javascript}, {{ top_k: {_label_count(run)} }})"
@@ -134,17 +134,13 @@ def _script(run: RunRecord) -> str:
     elif run.generation:
         lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]
         lines += ["pip install transformers jinja2", 'python run_model.py "A question" --chat  # by its chat template']
-    elif has_tokenizer and _task(run).reader.checks():
+    elif has_tokenizer and task_of(run).reader.checks():
         lines += ['python run_model.py "A text"', 'python run_model.py "A first text" --pair "A second text"']
     return "\n".join(lines)
 
 
-def _task(run: RunRecord) -> Task:
-    return TASKS.get(run.job.task, ANY_MODEL)  # another notebook may have added its task
-
-
 def _takes_pictures(run: RunRecord) -> bool:
-    return _task(run).reader.folder == "pictures"
+    return task_of(run).reader.folder == "pictures"
 
 
 def _config(run: RunRecord) -> dict[str, Any]:
@@ -152,7 +148,7 @@ def _config(run: RunRecord) -> dict[str, Any]:
 
 
 def _is_multi_label(run: RunRecord) -> bool:
-    classifies = isinstance(_task(run).scorer, Classes)
+    classifies = isinstance(task_of(run).scorer, Classes)
     return classifies and _config(run).get("problem_type") == "multi_label_classification"
 
 
@@ -164,7 +160,7 @@ def _label_count(run: RunRecord) -> int:
 def _hub_fields(run: RunRecord, base_model: str | None) -> str:
     from huggingface_hub import ModelCardData
 
-    known = _task(run).clients
+    known = task_of(run).clients
     library = "sentence-transformers" if known.sentence_transformers else "transformers"
     found = [name for name, _, _ in clients(run, "hub")]
     fields = ModelCardData(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench.core import RunRecord, card
 from workbench.generation import cache
-from workbench.tasks import ANY_MODEL, TASKS, TEXT_CLASSIFICATION
+from workbench.tasks import TEXT_CLASSIFICATION, task_of
 from workbench.workspace import saved_folder
 
 
@@ -30,7 +30,7 @@ class Run(RunRecord):
         if self.unreadable:
             return f"# {self.findings[0].message}\n"
         job = self.job
-        task = TASKS.get(job.task, ANY_MODEL)  # another notebook may have added its task
+        task = task_of(self)
         workspace = self.folder.parent.parent
         data, calibration = (rows.file(workspace) for rows in (job.data, job.calibration))
         options = {
