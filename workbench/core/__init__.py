@@ -21,3 +21,4 @@ from workbench.core.progress import Listener, report, track
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record
 from workbench.core.run import RunRecord
+from workbench.core.traces import Cause, Detail, Mending, Rounding, TracedLayer, TraceRecord
