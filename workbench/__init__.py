@@ -10,6 +10,7 @@ from workbench.core import (
     Quality,
     Recipe,
     Repair,
+    TracedLayer,
     Weight,
     WorkbenchError,
 )
@@ -17,10 +18,11 @@ from workbench.core.differences import compare
 from workbench.data import Preview
 from workbench.models import load_pruned, save_pruned
 from workbench.pipeline.diagnosis import diagnose
-from workbench.ui.display import Workbench
+from workbench.ui.display import Trace, Workbench, trace
 from workbench.workspace import Run
 
 __all__ = [
     "Cancelled", "Finding", "Generation", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe", "Repair",
-    "Run", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned", "save_pruned",
+    "Run", "Trace", "TracedLayer", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned",
+    "save_pruned", "trace",
 ]  # fmt: skip

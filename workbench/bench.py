@@ -18,7 +18,7 @@ from workbench.engine.cache import RESULT
 from workbench.generation.original import Texts
 from workbench.models.fingerprints import MODEL_FILE, RARER_FILE
 from workbench.models.local import local_source
-from workbench.pipeline import generating, predicting, run_recipe, warm_up, zeros
+from workbench.pipeline import generating, predicting, run_recipe, subjects, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
@@ -27,6 +27,7 @@ from workbench.pipeline.timing import measure_again
 from workbench.pipeline.transforming import transform
 from workbench.targets import TARGETS
 from workbench.tasks import TASKS
+from workbench.tracing import Trace
 from workbench.workspace import Run, Session, Store, archive, saved_folder
 from workbench.workspace.packed_inputs import ModelFolders
 
@@ -35,6 +36,8 @@ OnRun = Callable[[Run], Any]
 
 class Bench:
     """All that `Workbench` does, apart from drawing. Nothing is loaded until the first run."""
+
+    trace_class = Trace
 
     def __init__(
         self,
@@ -112,6 +115,7 @@ class Bench:
         if found is None:
             raise WorkbenchError(f"There is no run with the id {run!r} in {self.store.folder}. Check workspace=.")
         found.require_readable()
+        found.require_recipe()
         with self.working(progress) as session:
             return run_recipe(session, self.settings.job_of(session, found.job), found.recipe.replace(**changes))
 
@@ -138,12 +142,29 @@ class Bench:
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
         """Return a run's linear layers and embedding tables, the most sensitive to quantization first."""
         require_run(run).require_ok("analyse")
+        run.require_recipe()
         with self.working(progress) as session:
             return analyse_layers(session, self.settings.job_of(session, run.job), run.recipe, run.folder)
+
+    def trace(self, run: Run, original: Any = None, *, progress: Listener | None = None) -> Trace:
+        """Run an ONNX run beside its original, and return where they part and why.
+
+        The run of someone's ONNX file needs the `original` that the file was made from.
+        """
+        require_run(run).require_ok("trace")
+        with self.working(progress) as session:
+            return self.trace_class.made(self, session, subjects.of_run(session, self.settings, run, original))
+
+    def trace_file(self, subject: Any, original: Any = None, *, progress: Listener | None = None) -> Trace:
+        """Trace any model against `original`, or else against this workbench's model, on this workbench's data."""
+        with self.working(progress) as session:
+            settings = subjects.with_original(self.settings, original)
+            return self.trace_class.made(self, session, subjects.of_any(session, settings, subject))
 
     def patterns(self, run: Run, *, progress: Listener | None = None) -> Mapping[str, Any]:
         """Return a mask for each of a run's linear layers: outputs by inputs, and false where a weight is zero."""
         require_run(run).require_ok("analyse")
+        run.require_recipe()
         with self.working(progress) as session:
             return zeros.patterns(session, self.settings.job_of(session, run.job), run.recipe)
 

@@ -28,21 +28,26 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 
 KV_CACHE = "Whether a language model gets a key-value cache. It does by default, where it can."
 Model = Annotated[str, typer.Argument(help="A Hub name, a folder, or an .onnx file.")]
+Task = Annotated[str | None, Option(help="Found from the checkpoint if not given.")]
+Data = Annotated[str | None, Option(help="The file or folder that quality is reported on.")]
+Columns = Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")]
+Labels = Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")]
+MaxRows = Annotated[int | None, Option(help="Score a seeded sample of at most this many rows.")]
 Workspace = Annotated[Path, Option(help="Where runs and the cache are kept.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def _shared_options(
-    task: Annotated[str | None, Option(help="Found from the checkpoint if not given.")] = None,
-    data: Annotated[str | None, Option(help="The file or folder that quality is reported on.")] = None,
+    task: Task = None,
+    data: Data = None,
     calibration: Annotated[str | None, Option(help="What pruning and INT8 are fitted on.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub name or folder, for a checkpoint that has none.")] = None,
-    columns: Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")] = None,
-    labels: Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")] = None,
+    columns: Columns = None,
+    labels: Labels = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook; the longest if not given.")] = None,
     header_row: Annotated[int | None, Option(help="The row that names the columns, or 0 if none does.")] = None,
     encoding: Annotated[str | None, Option(help="For text that is not UTF-8, such as cp1250.")] = None,
-    max_rows: Annotated[int | None, Option(help="Score a seeded sample of at most this many rows.")] = None,
+    max_rows: MaxRows = None,
     batch_size: Annotated[int, Option(help="For timing and scoring.")] = 1,
     length: Annotated[int | None, Option(help="Tokens to time at; the data's median if not given.")] = None,
     threads: Annotated[int | None, Option(help="Every core if not given.")] = None,
@@ -124,15 +129,54 @@ def search(
 
 
 @app.command()
+def trace(
+    subject: Annotated[str, typer.Argument(help="The model at fault: an .onnx file, a folder or a Hub name.")],
+    original: Annotated[str, Option(help="The model that it was made from: a Hub name, a folder or an .onnx file.")],
+    data: Data = None,
+    max_drop: Annotated[float | None, Option(help="The points that the mended file may lose; 1 if not given.")] = None,
+    out: Annotated[Path | None, Option(help="Mend the model, and save the result to this folder.")] = None,
+    task: Task = None,
+    columns: Columns = None,
+    labels: Labels = None,
+    max_rows: MaxRows = None,
+    workspace: Workspace = Path("workbench-runs"),
+    as_json: Json = False,
+) -> None:
+    """Find the layers at which a model departs from its original, say why, and mend them in a copy."""
+    options = {"data": data, "task": task, "columns": columns, "labels": labels, "max_rows": max_rows}
+    with _exit_on_error(as_json):
+        if max_drop is not None and out is None:
+            raise WorkbenchError("--max-drop is the budget for mending. Give --out too, for the mended file.")
+        progress = _stage_printer()
+        found = _bench(original, options | {"workspace": workspace}).trace_file(subject, progress=progress)
+        if not as_json:
+            print(found, flush=True)
+        if out and found.has_bug_report:
+            print(f"The bug report is in {found.save_bug_report(out / 'bug-report')}.", file=sys.stderr)
+        mended = found.mend(1.0 if max_drop is None else max_drop, progress=progress) if out and found.layers else None
+        if out and mended and mended.ok:
+            mended.save(out)
+    ok = mended.ok if mended else found.ok
+    if as_json:
+        no_detail = {"__all__": {"detail"}}
+        report = found.model_dump(mode="json", exclude={"layers": no_detail, "suspects": no_detail})
+        print(json.dumps({"ok": ok, **report, "mended": mended and _summary(mended)}))
+    elif mended:
+        print(f"\n{mended}")
+    raise typer.Exit(0 if ok else 1)
+
+
+@app.command()
 def doctor(
     path: Annotated[str, typer.Argument(help="A model file or folder, or the text of an error.")],
-    original: Annotated[str | None, Option(help="The Hub name or folder to compare an export with.")] = None,
+    original: Annotated[str | None, Option(help="The Hub name, folder or .onnx file to compare it with.")] = None,
+    data: Data = None,
     trust: Annotated[bool, Option("--trust", help="Load a TorchScript or .pt2 file, which can run its code.")] = False,
     as_json: Json = False,
 ) -> None:
     """Say what is wrong with a model's files. No code in them is run without --trust."""
     with _exit_on_error(as_json):
-        findings = diagnose(path, original=original, trust=trust)
+        findings = diagnose(path, original=original, data=data, trust=trust)
     report = {"findings": [finding.model_dump() for finding in findings]}
     print(json.dumps(report) if as_json else "\n".join(map(finding_text, findings)) or HEALTHY)
     raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
@@ -200,9 +244,12 @@ def _exit_on_error(as_json: bool) -> Iterator[None]:
 def _save_and_report(result: Run, options: dict[str, Any]) -> None:
     if options["out"] and result.ok:
         result.save(options["out"], layout=options["layout"])
+    print(json.dumps(_summary(result)) if options["as_json"] else result)
+    raise typer.Exit(0 if result.ok else 1)
+
+
+def _summary(result: Run) -> dict[str, Any]:
     latency_ms = result.latency and result.latency.median_ms
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes, "latency_ms": latency_ms}
     fields = {"id", "recipe", "quality", "latency", "generation", "findings", "stage", "trials"}
-    summary |= result.model_dump(mode="json", include=fields)
-    print(json.dumps(summary) if options["as_json"] else result)
-    raise typer.Exit(0 if result.ok else 1)
+    return summary | result.model_dump(mode="json", include=fields)

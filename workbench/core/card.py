@@ -8,6 +8,7 @@ from pathlib import Path
 from workbench.core.errors import Finding
 from workbench.core.job import EXAMPLE, SAMPLE
 from workbench.core.run import RunRecord
+from workbench.core.traces import Mending
 
 MUTED = "color:var(--wb-muted,var(--jp-ui-font-color2,#666))"
 COLOURS = {
@@ -44,20 +45,35 @@ def verdict(run: RunRecord) -> str:
         return f"This run failed at the step \u201c{run.stage}\u201d."
     source = "your ONNX file" if run.job.model.is_graph else "PyTorch"
     matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
+    if run.mended and not run.verification:
+        matches = "In the mended file, no layer computes anything but a rounded form of the original's."
     quality = run.quality
     if not quality:
         return matches
     if any(finding.code == "no-signal" for finding in run.findings):
         return f"{matches} The {quality.metric} tells nothing on this data."
-    if run.job.model.is_graph and any(finding.code == "already-quantized" for finding in run.findings):
+    if not run.mended and run.job.model.is_graph and any(x.code == "already-quantized" for x in run.findings):
         return f"{matches} That file is quantized already, and only its original can show what that cost."
     cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
+    cause = "It" if run.mended else cause
     if quality.drop < 0.05 * quality.point:
         return f"{matches} {cause} loses no {quality.metric} on this data."
     if quality.unit == "%":
         return f"{matches} {cause} raises {quality.metric} by {quality.drop:.1f}%."
     return f"{matches} {cause} costs {quality.loss}."
+
+
+def mending_text(mending: Mending) -> str:
+    """Return what was done to a faulty file."""
+    ways = {
+        "The original's layer in float stands at": mending.in_float,
+        "The original's layer, quantized with a scale for each channel and token, stands at": mending.rounded_afresh,
+    }
+    sentences = [f"{way} {', '.join(layers)}." for way, layers in ways.items() if layers]
+    count = len(mending.in_float) + len(mending.rounded_afresh)
+    changed = {0: "no layer changed", 1: "one layer changed"}.get(count, f"{count} layers changed")
+    return " ".join([f"This is {mending.file} with {changed}.", *sentences])
 
 
 def warnings_of(run: RunRecord) -> list[Finding]:

@@ -180,6 +180,8 @@ class Change(Record):
     answer: str
     picture: str = ""
     """A thumbnail of the example, as a JPEG in base64."""
+    row: int | None = None
+    """The example's index in the data. A query has none."""
 
 
 class Histogram(Record):

@@ -22,6 +22,7 @@ from workbench.core.measurements import (
 )
 from workbench.core.recipe import Recipe
 from workbench.core.record import Record
+from workbench.core.traces import Mending
 
 LEFT_OUT = "weights-left-out"
 DEFAULT_WORKSPACE = Path("workbench-runs")
@@ -50,6 +51,8 @@ class RunRecord(Record):
     training: Training | None = None
     weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
+    mended: Mending | None = None
+    """Set if its file was made by mending another, and so not by its recipe."""
     files: dict[str, int] = {}
     """The size of each file in its folder, so that damage shows."""
     checksums: dict[str, str] = {}
@@ -108,11 +111,16 @@ class RunRecord(Record):
         """What every list and view calls it: its number and its recipe."""
         if self.unreadable:
             return f"#{self.number} cannot be read: {self.unreadable}"
-        given = self.job.model.is_graph and not self.recipe.quantizes
-        label = "as given" if given else self.recipe.label  # such a file may be quantized already
         kind = "trial: " if self.job.data.part == "choosing" else "search result: " if self.trials else ""
         number = f"#{self.number} " if self.number else ""
-        return number + ("search" if self.fits_no_budget else kind + label)
+        return number + ("search" if self.fits_no_budget else kind + self.label)
+
+    @property
+    def label(self) -> str:
+        if self.mended:
+            return f"{self.mended.file}, mended"
+        is_as_given = self.job.model.is_graph and not self.recipe.quantizes  # such a file may be quantized already
+        return "as given" if is_as_given else self.recipe.label
 
     @property
     def timed_alike(self) -> tuple[object, ...]:
@@ -141,6 +149,13 @@ class RunRecord(Record):
     def require_readable(self) -> None:
         if self.unreadable:
             raise WorkbenchError(f"{self.findings[0].message} {self.findings[0].fix}")
+
+    def require_recipe(self) -> None:
+        if self.mended:
+            raise WorkbenchError(
+                "This run was made by mending a file, so it has no recipe to go by. Trace it to see its layers, "
+                "or trace the faulty file and mend it again."
+            )
 
     def require_ok(self, verb: str) -> None:
         self.require_readable()

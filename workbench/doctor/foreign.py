@@ -65,7 +65,8 @@ def compare(path: Path, target: Target, quantized: bool, model: Source, task: Ta
         return [finding]
     problems = problems_of(run, cases)
     if quantized and problems and all(finding.code == "output-mismatch" for _, finding in problems):
-        return [_quantization_error(max(error_of(run(case[0]), case) for case, _ in problems))]
+        error = max(error_of(run(case[0]), case) for case, _ in problems)
+        return [] if target.name == "onnx" else [_quantization_error(error)]  # an ONNX file is traced
     return [cause(load(model, task), run, cases, problems, target, path, feed)] if problems else []
 
 

@@ -38,6 +38,12 @@ def keep_first_token(graph: ir.Graph) -> int:
     return len(narrowed)
 
 
+def keeps_first_token(graph: ir.Graph) -> bool:
+    """Return whether `keep_first_token` has been applied to the graph."""
+    slices = (node for node in graph if node.op_type == "Slice" and all(map(is_constant, node.inputs[1:])))
+    return any([read(value).tolist() for value in node.inputs[1:]] == [[0], [1], [TOKENS]] for node in slices)
+
+
 def _reads_first_token(node: ir.Node) -> bool:
     """Return whether the node is hidden[:, 0] straight after a normalisation, which shows that axis 1 is tokens."""
     if node.op_type != "Gather" or node.attributes.get_int("axis", 0) != 1 or not is_constant(node.inputs[1], 0):

@@ -1,5 +1,6 @@
 """Runs a model on the data. Outputs are streamed, so that memory does not grow with the data."""
 
+import heapq
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -16,6 +17,7 @@ from workbench.tasks import Task
 
 OUTPUTS = "outputs.npz"
 MAX_KEPT_BYTES = 200_000_000
+MAX_FURTHEST = 16
 
 
 def outputs(
@@ -90,6 +92,22 @@ def keeping(pairs: OutputPairs, kept: list[tuple[np.ndarray, np.ndarray]]) -> It
             raise Fault("out-of-memory", message, "Score fewer rows, with max_rows=.")
         kept.append((ours.copy(), theirs))
         yield ours, theirs
+
+
+class Furthest:
+    """Remembers the few rows whose outputs differ most from the original's."""
+
+    def __init__(self) -> None:
+        self._heap = [(0.0, -1)] * MAX_FURTHEST
+
+    def watching(self, pairs: OutputPairs) -> OutputPairs:
+        for row, (ours, theirs) in enumerate(pairs):
+            if ours.shape == theirs.shape and ours.size:
+                heapq.heappushpop(self._heap, (float(np.abs(np.subtract(ours, theirs, dtype=float)).mean()), row))
+            yield ours, theirs
+
+    def rows(self) -> tuple[int, ...]:
+        return tuple(row for difference, row in sorted(self._heap, reverse=True) if difference)
 
 
 def by_example(scored: Scored, kept: list[tuple[np.ndarray, np.ndarray]], examples: Examples) -> dict[str, Any]:

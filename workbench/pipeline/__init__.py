@@ -61,7 +61,7 @@ def run_recipe(session: Session, job: Job, recipe: Recipe, trials: tuple[Trial, 
         run = run.replace(id=digest(run.id)[:12])
         held = session.store.get(run.id)
     for stored in session.store.runs():
-        usable = stored.ok and not stored.untrusted and not stored.lacks_weights and not stored.lacks_rows
+        usable = stored.ok and not (stored.untrusted or stored.lacks_weights or stored.lacks_rows or stored.mended)
         if usable and (stored.id == run.id or (not trials and _same(stored, run))):
             return _with_present_names(session, stored, job)
     start = time.perf_counter()

@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench.core import Cancelled, Finding, Recipe, StageFailed, WorkbenchError
+from workbench.core import Cancelled, Finding, Job, Recipe, StageFailed, WorkbenchError
+from workbench.data import Data
 from workbench.doctor import formats
 from workbench.doctor.messages import explain, recognise
 from workbench.engine import machine
@@ -21,8 +22,10 @@ from workbench.models.local import local_source
 from workbench.pipeline.exporting import after_repair, cases_for, export, verify
 from workbench.pipeline.loading import examine_files, load
 from workbench.pipeline.settings import Settings
+from workbench.pipeline.subjects import of_any, task_of_file, with_original
+from workbench.pipeline.tracing import record_of, run_stages
 from workbench.targets import TARGETS, Target
-from workbench.tasks import EMBEDDINGS, FEATURE_EXTRACTION, HEADLESS, TASKS, Task
+from workbench.tasks import TASKS
 from workbench.workspace import Session, Store
 
 HEALTHY = "Nothing wrong was found."
@@ -39,6 +42,7 @@ def diagnose(
     example_inputs: Any = None,
     *,
     original: Any = None,
+    data: Data = None,
     target: str | None = None,
     trust: bool = False,
     cancel: threading.Event | None = None,
@@ -46,8 +50,11 @@ def diagnose(
     """Return findings on a model file, folder or Hub name, on a module with example inputs, or on an error's text.
 
     A module is exported to `target`, or else to TorchScript and ONNX. A file is compared with `original`: a Hub name,
-    a folder, or a module with example inputs. TorchScript and .pt2 can run code, so they are loaded only with `trust`.
+    a folder, an ONNX file, or a module with example inputs. An ONNX file is also scored and traced, on `data` or on
+    the bundled sample. TorchScript and .pt2 can run code, so they are loaded only with `trust`.
     """
+    if data is not None and original is None:
+        raise WorkbenchError("The data shows what a file loses against its original. Name the original too.")
     if is_module(subject):
         with _scratch_session(cancel) as session:
             return _diagnose_module(session, subject, example_inputs, [target] if target else ["torchscript", "onnx"])
@@ -74,7 +81,7 @@ def diagnose(
                 raise WorkbenchError(f"{absent} It was tried as a Hub name too: {error}") from None
             path = source.folder / source.file
         try:
-            return _diagnose_file(session, path, original, example_inputs, trust)
+            return _diagnose_file(session, path, original, Settings(data=data, example_inputs=example_inputs), trust)
         except StageFailed as failure:
             return [explain(failure)]
 
@@ -127,7 +134,7 @@ def _diagnose_module(session: Session, module: Any, example_inputs: Any, targets
     return list({(finding.code, finding.where): finding for finding in findings}.values())
 
 
-def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: Any, trust: bool) -> list[Finding]:
+def _diagnose_file(session: Session, path: Path, original: Any, settings: Settings, trust: bool) -> list[Finding]:
     if original is not None and path.is_dir():
         source = local_source(str(path), weights=False)
         if source:
@@ -149,18 +156,26 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
             return findings + failed
     if original is None:
         return findings
-    model = os.fspath(original) if isinstance(original, os.PathLike) else original
-    settings = Settings(model, example_inputs=example_inputs)
+    settings = with_original(settings, original)
     job = settings.job(session)
-    if job.model.is_graph:
-        raise WorkbenchError("The original is a PyTorch model: a Hub name, a folder, or a module with example_inputs.")
-    if kind == "onnx":
-        name = session.call("Reading the graph", partial(_task_of_file, path, TASKS[job.task]))
-        if name:
-            job = replace(settings, task=name).job(session)
-    cases = cases_for(session, load(session, job, Recipe().resolved()))
+    if kind != "onnx" and job.model.is_graph:
+        raise WorkbenchError("Only an ONNX file can be compared with an ONNX original. Give the PyTorch model.")
     quantized = any(finding.code == "already-quantized" for finding in findings)
-    target = TARGETS[kind]
+    compared = [] if job.model.is_graph else _probed(session, settings, job, path, TARGETS[kind], quantized)
+    if kind == "onnx" and all(x.severity != "error" or x.code == "output-mismatch" for x in compared):
+        compared = _with_trace(session, settings, path, compared)
+    codes = {finding.code for finding in compared}
+    return compared + [finding for finding in findings if finding.code not in codes]
+
+
+def _probed(
+    session: Session, settings: Settings, job: Job, path: Path, target: Target, quantized: bool
+) -> list[Finding]:
+    """Return what comparing the file's outputs with PyTorch's shows, at many shapes."""
+    headless = task_of_file(session, path, job) if target.name == "onnx" else None
+    if headless:
+        job = replace(settings, task=headless.name, data=None).job(session)
+    cases = cases_for(session, load(session, job, Recipe().resolved()))
     task = TASKS[job.task]
 
     def compare() -> list[Finding]:
@@ -168,22 +183,20 @@ def _diagnose_file(session: Session, path: Path, original: Any, example_inputs: 
 
         return foreign.compare(path, target, quantized, job.model, task, cases.folder)
 
-    compared = [*session.call("Comparing", compare, torch=True), *cases.findings]
-    codes = {finding.code for finding in compared}
-    return compared + [finding for finding in findings if finding.code not in codes]
+    return [*session.call("Comparing", compare, torch=True), *cases.findings]
 
 
-def _task_of_file(path: Path, task: Task) -> str | None:
-    """Return the task to compare by, if the file is a pretrained model's encoder with or without its pooling."""
-    from workbench.graph import adapt, foreign
-
-    outputs = {value.name for value in foreign.load(path).graph.outputs}
-    has_no_trained_head = task in HEADLESS or task.head.predicts_tokens
-    if not has_no_trained_head or task.head.output in outputs:
-        return None
-    if outputs & set(adapt.HIDDEN_STATES):
-        return FEATURE_EXTRACTION.name
-    return EMBEDDINGS.name if EMBEDDINGS.head.output in outputs else None
+def _with_trace(session: Session, settings: Settings, path: Path, probed: list[Finding]) -> list[Finding]:
+    """Return the findings with those of a trace, whose account of a mismatch takes the place of the probes'."""
+    try:
+        request = of_any(session, settings, path)
+        traced = list(record_of(request, run_stages(session, request)).findings)
+    except StageFailed:
+        if any(finding.severity == "error" for finding in probed):  # it needs no export of the original
+            return probed
+        raise
+    errors = {finding.code for finding in traced if finding.severity == "error"}
+    return traced + [finding for finding in probed if finding.code not in errors and finding not in traced]
 
 
 def _loads(path: Path, target: Target) -> list[Finding]:

@@ -75,6 +75,17 @@ def after_repair(model: Model, failure: StageFailed) -> Model:
     raise failure
 
 
+def verified_export(session: Session, model: Model) -> tuple[Model, Written]:
+    """Return the model with any repairs that it needed, and its float export, once that is known to be right."""
+    while True:
+        try:
+            exported = export(session, model)
+            verify(session, model, exported)
+            return model, exported
+        except StageFailed as failure:
+            model = after_repair(model, failure)
+
+
 def quantize(session: Session, model: Model, exported: Written) -> Written:
     """Write the file to ship, with its weights in as few bits as the recipe says."""
     target = model.target

@@ -66,19 +66,24 @@ def measure_size(session: Session, model: Model, built: Written, run: Run) -> Ru
     return run.with_findings(*built.findings, *outcomes.review_size(run, built.findings, model.original.convolutional))
 
 
-def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
+def scores_of(session: Session, model: Model, built: Written) -> "Scores":
+    """Score a file on the model's data, against the original."""
     job = model.job
     task = model.task
     data = fitted_to_shape(session, model, model.data)
-    whole = (
-        model.data if task.reader.reads_data else data
-    )  # a fixed length cuts the run's texts, and not the original's
+    whole = model.data if task.reader.reads_data else data  # a fixed length cuts the run's texts, not the original's
     alike = job.batch_size if job.model.is_graph else None  # a graph may be quantized, and then depends on its batch
     rows = session.file_of(job.data)
     answers = answer(session, job.model, task, whole, alike)
     reference = Reference(model.original, rows, data, answers, cases_for(session, model), job.metric is not None)
     score_file = score.using(torch=model.target.needs_torch)
-    scored = score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
+    return score_file(session, model.target, built, task, reference, job.batch_size, job.threads)
+
+
+def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
+    job = model.job
+    data = fitted_to_shape(session, model, model.data)
+    scored = scores_of(session, model, built)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
     if not job.model.on_disk:
         run = _with_made_up_cases(session, model, built, scored, run)
@@ -149,6 +154,8 @@ class Scores(Output):
     quality: Quality
     changes: tuple[Change, ...]
     batch_dependence: float | None
+    furthest: tuple[int, ...] = ()
+    """The rows of inputs whose outputs are furthest from the original's, the furthest first."""
 
 
 @stage("Scoring", per_cpu=True)
@@ -173,7 +180,8 @@ def score(
     both = quality.beside_saved(run, task, inputs, groups, lanes, reference.answers.folder)
     files = ModelFiles(reference.original.folder / "files")
     examples = reference.rows.load()
-    pairs = task.scorer.completed(both, files)
+    furthest = quality.Furthest()
+    pairs = furthest.watching(task.scorer.completed(both, files))
     kept: list[tuple[np.ndarray, np.ndarray]] = []
     keeps = reference.keep_answers and not examples.queries
     scored = task.scorer.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)
@@ -183,7 +191,13 @@ def score(
         reference.answers.folder
     )
     findings = (*scored.findings, *outcomes.no_signal(scored.quality, constant))
-    return Scores(quality=scored.quality, changes=tuple(scored.changes), findings=findings, batch_dependence=change)
+    return Scores(
+        quality=scored.quality,
+        changes=tuple(scored.changes),
+        findings=findings,
+        batch_dependence=change,
+        furthest=furthest.rows(),
+    )
 
 
 @stage("Making up cases", per_cpu=True)

@@ -103,7 +103,9 @@ class Classes(Scorer):
             label = names[labels[row]] if labels else None
             original = names[originals[row]]
             answer = names[answers[row]]
-            changes.append(Change(text=examples.shown(row), label=label, original=original, answer=answer))
+            changes.append(
+                Change(text=examples.shown(row), label=label, original=original, answer=answer, row=int(row))
+            )
         findings = []
         if labels and rows >= 3 * len(set(labels)):
             findings = swapped(originals, truth, names)

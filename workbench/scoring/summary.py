@@ -50,12 +50,12 @@ def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled:
     kept = []
     changes: list[Change] = []
     changed = 0
-    for mark in marks:
+    for row, mark in enumerate(marks):
         kept.append((mark.ours, mark.theirs, mark.same, mark.out_of, mark.divergence))
         if mark.change is not None:
             changed += 1
             if len(changes) < MAX_CHANGES:
-                changes.append(mark.change)
+                changes.append(mark.change.model_copy(update={"row": row}))
     columns = (np.array(column, float) for column in zip(*kept, strict=True))
     ours, theirs, same, out_of, divergences = columns
 

@@ -1,18 +1,30 @@
-"""`Workbench`: the state in `bench.py`, with the two things that draw. It imports widgets only when it is shown."""
+"""`Workbench` and `Trace` as users get them, with the methods that draw. They import widgets only when shown."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from workbench import tracing
 from workbench.bench import Bench, require_run
-from workbench.core import WorkbenchError
+from workbench.core import Listener, WorkbenchError
+from workbench.pipeline import subjects
 from workbench.workspace import Run
+
+
+class Trace(tracing.Trace):
+    """Where a model departs from its original. It shows on the model's graph when it is the last line of a cell."""
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        from workbench.ui.tracing import standalone
+
+        return standalone(self, self._bench)._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
 
 class Workbench(Bench):
     """A model, its data and its runs. It shows as the panels when it is the last line of a cell."""
 
+    trace_class = Trace
     _panels: Any = None
 
     def report(self, path: str | os.PathLike[str] = "report.html", runs: Sequence[Run] | None = None) -> Path:
@@ -31,3 +43,12 @@ class Workbench(Bench):
         self._panels.refresh()
         self.warm_up()
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
+
+
+def trace(subject: Any, original: Any, *, progress: Listener | None = None, **options: Any) -> Trace:
+    """Run two models on the same examples, and return where the subject departs from the original, and why.
+
+    Each is an ONNX file, a run, a Hub name, a folder or a PyTorch module. The options are those of `Workbench`,
+    such as `data=`. A module needs `example_inputs=` if it is the original.
+    """
+    return Workbench(subjects.as_model(original), **options).trace_file(subject, progress=progress)

@@ -38,8 +38,9 @@ def text(run: RunRecord, layout: str) -> str:
     placeholders = "Below, `folder` is the path of this folder, or its name on the Hub."
     if _takes_pictures(run):
         placeholders += " `picture` is the path of a picture."
+    recipe = run.recipe.model_dump_json(exclude_defaults=True)
     parts = [
-        f"# {_plain(name)}: {_plain(run.recipe.label)}",
+        f"# {_plain(name)}: {_plain(run.label)}",
         *(f"> **Warning:** {_plain(f'{finding.message} {finding.fix}')}" for finding in warnings),
         f"{_plain(card.verdict(public))} The licence of the original model applies to this one.",
         f"| Measured | Against the original | Setting |\n|---|---|---|\n{figures}".strip(),
@@ -47,8 +48,8 @@ def text(run: RunRecord, layout: str) -> str:
         "\n".join(f"- {_plain(finding.message)}" for finding in notes),
         f"## Use it\n\n{placeholders}",
         *(_section(run, *client) for client in clients(run, layout)),
-        "## The recipe\n\nIt was made with Transformer Workbench.",
-        f"```json\n{run.recipe.model_dump_json(exclude_defaults=True)}\n```",
+        "## How it was made\n\nIt was made with Transformer Workbench.",
+        _plain(card.mending_text(run.mended)) if run.mended else f"```json\n{recipe}\n```",
     ]
     body = "\n\n".join(filter(None, parts)) + "\n"
     if layout != "hub":

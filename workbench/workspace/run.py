@@ -4,7 +4,8 @@ import warnings
 from os import PathLike
 from pathlib import Path
 
-from workbench.core import RunRecord, card
+from workbench.core import RunRecord, WorkbenchError, card
+from workbench.core.files import checksum
 from workbench.generation import cache
 from workbench.tasks import TEXT_CLASSIFICATION, task_of
 from workbench.workspace import saved_folder
@@ -18,6 +19,9 @@ class Run(RunRecord):
 
         With `layout="hub"` the graph goes in `onnx/`, and the README is a model card.
         """
+        present = Path(folder).expanduser() / "model.onnx"
+        if self.mended and present.is_file() and checksum(present) == self.mended.checksum:
+            raise WorkbenchError(f"{present} is the file that was traced, and stays as it is. Choose another folder.")
         with saved_folder.contents(self, layout) as files:
             written = saved_folder.write(files, Path(folder).expanduser(), self.job.model)
         for finding in self.findings:
@@ -29,6 +33,8 @@ class Run(RunRecord):
         """Return the Python that gives this run: the stored one in its own workspace, and a new one elsewhere."""
         if self.unreadable:
             return f"# {self.findings[0].message}\n"
+        if self.mended:
+            return f"# {card.mending_text(self.mended)!r}\n# To make it again, call wb.trace(file, original).mend().\n"
         job = self.job
         task = task_of(self)
         workspace = self.folder.parent.parent

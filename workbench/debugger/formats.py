@@ -1,0 +1,46 @@
+"""How much error a layer's number format explains."""
+
+import numpy as np
+import onnx_ir as ir
+
+from workbench.debugger.flow import operands
+from workbench.debugger.rounding import ROUNDS
+from workbench.graph.edit import is_constant
+from workbench.measure.verification import TOLERANCE
+from workbench.quantize import symmetric
+from workbench.quantize.int8 import REDUCED_RANGE
+
+EXPLAINED = {32: TOLERANCE, 16: 0.02, 8: 0.05, 4: 0.3}
+"""The error that weights of so many bits may always add to a layer.
+
+Rounding adds 0.29 steps. At 8 bits, that allows for a largest weight that is 20 times the typical one. At 4 bits,
+a group's largest is about 4 times the typical one, and the limit is twice what that costs.
+"""
+FEWEST_WEIGHTS = 16
+"""A constant with fewer different numbers is part of a formula or a mask, and was not learned."""
+
+
+def weight_bits(nodes: list[ir.Node]) -> int:
+    """Return the width of the narrowest numbers that these nodes' weights are stored in, or that they cast to."""
+    widths = [32]
+    for node in nodes:
+        if node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"):
+            widths.append(node.attributes.get_int("bits", 4))
+        elif node.op_type == "Floor":  # it unpacks an embedding table with two weights in each byte
+            widths.append(4)
+        elif node.op_type == "Cast" and node.attributes.get_int("to") in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            widths.append(16)
+        elif node.op_type in ROUNDS and is_constant(node.inputs[0]):  # as after training with quantization
+            widths.append(8)
+        for tensor in (value.const_value for value in operands(node) if is_constant(value)):
+            if tensor.size >= FEWEST_WEIGHTS and tensor.dtype != ir.DataType.BOOL:
+                widths.append(tensor.dtype.bitwidth)
+    return max(4, min(widths))
+
+
+def coarsest_int8_error(weight: np.ndarray) -> float:
+    """Return the error of the crudest INT8 that tools make: one scale for a whole matrix, and the reduced range."""
+    largest = max(-float(weight.min()), float(weight.max()))
+    sample = weight[:: max(1, len(weight) // 256)].ravel()
+    integers, scale = symmetric(np.append(sample, largest), REDUCED_RANGE, axis=None)
+    return float(np.linalg.norm(integers[:-1] * scale - sample) / (np.linalg.norm(sample) or 1))

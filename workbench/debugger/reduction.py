@@ -1,0 +1,104 @@
+"""Cuts a graph that the runtime fails on, or that its optimizations get wrong, down to the fewest nodes that show it."""
+
+import shutil
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from workbench.debugger.distance import Ruler, is_float
+from workbench.debugger.flow import Flow, Part, Tensors, operands
+from workbench.inputs import Batch
+
+Symptom = Callable[[Part, Tensors], bool]
+SCRIPT = Path(__file__).with_name("reproduce.py")
+MOST_TO_THIN = 100
+"""Trying to do without each single node takes a run for each."""
+
+
+def fails(part: Part, tensors: Tensors) -> bool:
+    try:
+        part(tensors)
+    except Exception:
+        return True
+    return False
+
+
+def optimizations_change(by: float, ruler: Ruler) -> Symptom:
+    """Return the test of whether the runtime's graph optimizations move any of a part's outputs by so much."""
+
+    def symptom(part: Part, tensors: Tensors) -> bool:
+        plain = Part(part.flow, part.nodes, part.outputs, optimized=False)
+        with suppress(Exception):
+            results = zip(part(tensors), plain(tensors), strict=True)
+            return any(on.shape != off.shape or ruler.error(on, off) > by for on, off in results if is_float(off))
+        return False
+
+    return symptom
+
+
+def smallest_part(flow: Flow, batch: Batch, symptom: Symptom) -> tuple[Part, Tensors]:
+    """Return a part that shows what the whole graph shows, with its inputs.
+
+    Bisection finds the last node that is needed, and then the first. Then single nodes between them are left out.
+    """
+
+    def shows(nodes: list[ir.Node]) -> bool:
+        with suppress(Exception):  # its inputs cannot be computed if the fault lies ahead of it
+            return bool(nodes) and symptom(*_cut_out(flow, nodes, batch))
+        return False
+
+    nodes = [node for node in flow.nodes_for(flow.graph.outputs, ()) if node.outputs[0] not in flow.stored]
+    nodes = nodes[: _fewest(len(nodes), lambda count: shows(nodes[:count]))]
+    nodes = nodes[-_fewest(len(nodes), lambda count: shows(nodes[-count:])) :]
+    if shows(_leading_to_last(nodes)):
+        nodes = _leading_to_last(nodes)
+    for spared in nodes if len(nodes) <= MOST_TO_THIN else ():
+        fewer = [node for node in nodes if node is not spared]
+        if shows(fewer):
+            nodes = fewer
+    return _cut_out(flow, nodes, batch)
+
+
+def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
+    return bisect_left(range(most), True, lo=1, key=is_enough)
+
+
+def _leading_to_last(nodes: list[ir.Node]) -> list[ir.Node]:
+    needed = {nodes[-1]}
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(value.producer() for value in operands(node))
+    return [node for node in nodes if node in needed]
+
+
+def _cut_out(flow: Flow, nodes: list[ir.Node], batch: Batch) -> tuple[Part, Tensors]:
+    """Return the nodes as a part, and its inputs as the graph computes them with no optimizations.
+
+    Only what leaves the part becomes an output, since marking any other tensor could stop the fusion at fault.
+    """
+    inside = set(nodes)
+    made = [value for node in nodes for value in node.outputs if value.name]
+    outputs = [value for value in made if value.is_graph_output() or not inside.issuperset(value.consumers())]
+    stored = [value for node in nodes for value in operands(node) if value in flow.stored]
+    with_weights = sorted({*nodes, *flow.nodes_for(stored, ())}, key=flow.position.__getitem__)
+    part = Part(flow, with_weights, outputs)
+    tensors = flow.feed(batch)
+    missing = [value for value in part.inputs if value not in tensors]
+    if missing:
+        tensors |= zip(missing, flow.part(missing, optimized=False)(tensors), strict=True)
+    return part, tensors
+
+
+def write_report(part: Part, tensors: Tensors, folder: Path) -> None:
+    """Write the part with its weights, its inputs, and a script that shows the fault without this package."""
+    folder.mkdir()
+    model = part.model(tensors)
+    onnx.load_external_data_for_model(model, str(part.flow.folder))
+    onnx.save(model, folder / "subgraph.onnx")
+    np.savez(folder / "inputs.npz", *part.feed(tensors).values())
+    shutil.copyfile(SCRIPT, folder / SCRIPT.name)

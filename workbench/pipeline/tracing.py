@@ -1,0 +1,280 @@
+"""The stages of a trace: export the original, prepare the subject, score it, and compare the two layer by layer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench.core import Change, Examples, Finding, Job, Recipe, Source, StageFailed, TracedLayer, TraceRecord
+from workbench.core.recipe import RepairName
+from workbench.data import sources
+from workbench.debugger.links import Link
+from workbench.doctor import traces
+from workbench.engine import Output, stage
+from workbench.inputs import Batch, Encoded, FixedShape
+from workbench.measure.verification import CASES, load_cases, place_of
+from workbench.pipeline.exporting import cases_for, fitted_to_shape, verified_export
+from workbench.pipeline.loading import Description, Model, encode, examine_files, load
+from workbench.pipeline.measuring import Scores, scores_of
+from workbench.targets import Written
+from workbench.tasks import Task
+from workbench.workspace import Run, Session
+
+if TYPE_CHECKING:
+    from workbench.debugger.flow import Flow
+
+BATCH = "batch.npz"
+LINKS = "links.json"
+NAMES = "names.json"
+BUG_REPORT = "bug-report"
+MOST_PROBE_VALUES = 10**7
+
+
+class Subject(Written):
+    """The traced file, with its ends fitted to the original's. Its outline is the graph as it was given."""
+
+    scheme: str | None
+    """How it is quantized, if it is."""
+    fixed: FixedShape
+    first_token_only: bool
+
+
+class Compared(Output):
+    """Its folder holds the batch that was traced, the pairs of tensors, and any subgraph for a bug report."""
+
+    error: float
+    examples: str
+    layers: tuple[TracedLayer, ...] = ()
+    unpaired: tuple[str, ...] = ()
+    in_runtime: tuple[str, ...] = ()
+    """The nodes of the smallest subgraph that the runtime fails on or gets wrong."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to trace. The job's model is the original."""
+
+    job: Job
+    subject: Source
+    subject_job: Job | None = None
+    """If the subject is a PyTorch model, the job that exports it."""
+    repairs: tuple[RepairName, ...] = ()
+    row: Change | None = None
+    run: Run | None = None
+    """The run whose file the subject is, if it is one of ours."""
+
+
+@dataclass(frozen=True)
+class Both:
+    """The two graphs of a trace."""
+
+    subject: Subject
+    exported: Written
+    """The original's float export."""
+    tuned: bool
+    threads: int
+
+    def flows(self) -> tuple["Flow", "Flow"]:
+        from workbench.debugger.flow import Flow
+        from workbench.graph import files, foreign
+        from workbench.targets.onnx.writing import float_graph
+
+        original, _ = float_graph(self.exported, self.tuned)
+        files.part_spans(original.graph)
+        subject = foreign.load(self.subject.folder / files.MODEL)
+        return Flow(subject, self.subject.folder, self.threads), Flow(original, self.exported.folder, self.threads)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What the stages of a trace have left in the cache."""
+
+    model: Model
+    both: Both
+    scores: Scores | None
+    compared: Compared
+
+
+def run_stages(session: Session, request: Request) -> Traced:
+    job = request.job
+    recipe = Recipe(repairs=request.repairs).resolved()
+    model = load(session, job, recipe)
+    subject = _prepared(session, request, model)
+    if any(subject.fixed):
+        lengths = (subject.fixed.length,) if subject.fixed.length else ()
+        model = load(session, job, recipe.replace(lengths=lengths, fixed_batch=subject.fixed.batch_size).resolved())
+    model, exported = _original_graph(session, model)
+    both = Both(subject, exported, subject.first_token_only and model.recipe.fuse, job.threads)
+    return score_and_compare(session, model, both, request.row)
+
+
+def score_and_compare(session: Session, model: Model, both: Both, row: Change | None = None) -> Traced:
+    try:
+        scores = scores_of(session, model, both.subject)
+    except StageFailed as failure:
+        if not (failure.finding and failure.finding.code in ("shape-frozen", "non-finite")):
+            raise
+        scores = None  # the comparison finds the node
+    if row:
+        data = fitted_to_shape(session, model, _one_row(session, model, row))
+        compared = compare(session, both, model.task, model.original, data, None, None)
+    else:
+        data = fitted_to_shape(session, model, model.data)
+        furthest = scores.furthest if scores else ()
+        compared = compare(session, both, model.task, model.original, data, furthest, cases_for(session, model))
+    return Traced(model, both, scores, compared)
+
+
+def record_of(request: Request, traced: Traced) -> TraceRecord:
+    compared = traced.compared
+    subject = traced.both.subject
+    quality = traced.scores.quality if traced.scores else None
+    judged = compared.error, subject.scheme is not None, quality, traced.model.task
+    suspects = traces.suspects_among(compared.layers, *judged)
+    if compared.in_runtime:
+        suspects = traces.with_runtime_suspect(suspects, compared.in_runtime, compared.error, not compared.layers)
+    verdict = traces.verdict(suspects, *judged) if compared.layers else compared.findings[0].message
+    findings = compared.findings or traces.findings_of(verdict, suspects, *judged)
+    return TraceRecord(
+        subject=request.subject.name,
+        original=request.job.model.name,
+        verdict=verdict,
+        error=compared.error,
+        examples=f"the example “{request.row.text[:80]}”" if request.row else compared.examples,
+        layers=compared.layers,
+        suspects=suspects,
+        unpaired=compared.unpaired,
+        quality=quality,
+        changes=traced.scores.changes if traced.scores else (),
+        findings=(*findings, *subject.findings, *(traced.scores.findings if traced.scores else ()), *request.job.notes),
+    )
+
+
+def _prepared(session: Session, request: Request, model: Model) -> Subject:
+    """Return the subject as a graph. If its file cannot be read, the doctor says why."""
+    source = request.subject
+    if request.subject_job:
+        _, exported = verified_export(session, load(session, request.subject_job, Recipe().resolved()))
+        where = {"folder": exported.folder, "file": "model.onnx", "fingerprint": exported.cache_key}
+        source = source.model_copy(update=where)
+    try:
+        return prepare(session, source, model.job.model, model.task, model.original)
+    except StageFailed as failure:
+        if failure.finding is None:
+            findings = examine_files(session, prepare.title, source.folder / source.file)
+            failure.finding = next((finding for finding in findings if finding.severity == "error"), None)
+        raise
+
+
+def _original_graph(session: Session, model: Model) -> tuple[Model, Written]:
+    try:
+        return verified_export(session, model)
+    except StageFailed as failure:
+        if failure.finding:
+            message = f"A trace needs a true export of the original, and none can be made. {failure.finding.message}"
+            failure.finding = failure.finding.model_copy(update={"message": message})
+        raise
+
+
+def _one_row(session: Session, model: Model, change: Change) -> Encoded:
+    examples = session.file_of(model.job.data).load()
+    one = Examples(texts=[change.text]) if examples.queries or change.row is None else examples.take([change.row])
+    rows = sources.keep(session, model.job.data.name, one)
+    return encode(session, model.job.model, model.task, session.file_of(rows))
+
+
+@stage("Reading the file")
+def prepare(out: Path, source: Source, original: Source, task: Task, described: Description) -> Subject:
+    import onnx_ir as ir
+
+    from workbench.debugger.preparing import fit_ends, fixed_shape, unpack
+    from workbench.graph import files
+    from workbench.graph.edit import tidy
+    from workbench.graph.first_token import keeps_first_token
+    from workbench.quantize.recognition import already_quantized, how_quantized
+
+    inputs = task.inputs.load(described.folder)
+    model = unpack(source.folder / source.file, out)
+    given = {value: value.name for node in model.graph for value in node.outputs if value.name}
+    notes = fit_ends(model, original.folder, task, inputs.example())
+    tidy(model)
+    ir.save(model, out / files.MODEL)
+    (out / NAMES).write_text(json.dumps({value.name: name for value, name in given.items()}))
+    return Subject(
+        scheme=how_quantized(model.graph),
+        fixed=fixed_shape(model.graph, inputs.axes),
+        first_token_only=keeps_first_token(model.graph),
+        findings=(*already_quantized(model), *(Finding.info("data", note) for note in notes)),
+    )
+
+
+@stage("Tracing", per_cpu=True)
+def compare(
+    out: Path,
+    both: Both,
+    task: Task,
+    described: Description,
+    data: Encoded,
+    furthest: tuple[int, ...] | None,
+    cases: Output | None,
+) -> Compared:
+    """Compare the layers on the `furthest` rows of the data and some others. With None, the data is one example."""
+    from workbench.debugger import examples, reduction, symptoms
+    from workbench.debugger.comparison import Comparison
+    from workbench.doctor.folder import read_tokenizer
+
+    subject, original = both.flows()
+    inputs = task.inputs.load(data.folder)
+    batch = inputs.batch(inputs.by_length()[0]) if furthest is None else examples.telling_batch(inputs, furthest)
+    probes = [case for case in load_cases(cases.folder / CASES) if case[1].size < MOST_PROBE_VALUES] if cases else []
+    seen = symptoms.observe(subject, (batch, symptoms.Whole(original)(batch)), probes)
+    del probes
+    np.savez(out / BATCH, **seen.batch)
+    which = f"{len(next(iter(batch.values())))} rows of the data, among them those that go most wrong"
+    compared = Compared(error=100 * seen.error, examples=which if seen.batch is batch else place_of(seen.batch))
+    names = json.loads((both.subject.folder / NAMES).read_bytes())
+
+    if seen.in_runtime:
+        part, tensors = reduction.smallest_part(subject, seen.batch, seen.in_runtime)
+        reduction.write_report(part, tensors, out / BUG_REPORT)
+        nodes = tuple(names[value.name] for node in part.nodes for value in node.outputs if value.name in names)
+        operators = [node.op_type for node in part.nodes]
+        finding = traces.runtime_finding(seen.failure, operators, nodes[-1], reduction.SCRIPT.read_text())
+        compared = compared.model_copy(update={"in_runtime": nodes, "findings": (finding,)})
+    if seen.failure:
+        return compared
+
+    comparison = Comparison(subject, original, seen.batch)
+    (out / LINKS).write_text(json.dumps([link.model_dump() for link in comparison.links()]))
+    words = examples.words_of(seen.batch, read_tokenizer(described.folder / "files"))
+    layers, error = comparison.traced_layers(words, names)
+    update = {"layers": tuple(layers), "unpaired": tuple(comparison.unpaired()), "error": max(compared.error, error)}
+    return compared.model_copy(update=update)
+
+
+def traced_batch(compared: Compared) -> Batch:
+    with np.load(compared.folder / BATCH) as arrays:
+        return dict(arrays)
+
+
+def links_of(compared: Compared) -> list[Link]:
+    return [Link(**fields) for fields in json.loads((compared.folder / LINKS).read_bytes())]
+
+
+def arrays_of(both: Both, compared: Compared, index: int) -> dict[str, np.ndarray]:
+    """Return one layer's output in both models. This runs in a worker."""
+    subject, original = both.flows()
+    batch = traced_batch(compared)
+    links = links_of(compared)[: index + 1]
+    ours = [subject.named[link.ours] for link in links]
+    theirs = [original.named[link.theirs] for link in links]
+    *earlier, expected = original.part(theirs)(original.feed(batch))
+    fed = subject.feed(batch)
+    for value, array, link in zip(ours, earlier, links, strict=False):
+        fed[value] = array.reshape(link.our_shape).astype(link.our_type)
+    (as_it_runs,) = subject.part(ours[-1:])(subject.feed(batch))
+    (when_fed,) = subject.part(ours[-1:], fed)(fed)
+    shape = expected.shape
+    return {"original": expected, "subject": as_it_runs.reshape(shape), "fed": when_fed.reshape(shape), **batch}

@@ -1,0 +1,98 @@
+"""The trace that users hold: what was found, and what can be done with it."""
+
+import shutil
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+from pydantic import PrivateAttr
+
+from workbench.core import Change, Listener, TracedLayer, TraceRecord, WorkbenchError, trace_card
+from workbench.pipeline import mending, tracing
+from workbench.pipeline.tracing import Request
+from workbench.targets.onnx import Onnx
+from workbench.workspace import Run, Session
+
+
+class Owner(Protocol):
+    """The workbench whose workspace a trace was made in."""
+
+    def working(self, progress: Listener | None = None) -> AbstractContextManager[Session]: ...
+
+
+class Trace(TraceRecord):
+    """Where a model, the subject, departs from its original. Every error is in percent."""
+
+    _bench: Owner = PrivateAttr()
+    _request: Request = PrivateAttr()
+    _outline: Path = PrivateAttr()
+
+    @classmethod
+    def made(cls, bench: Owner, session: Session, request: Request) -> Self:
+        """Carry out a trace. This is for internal use."""
+        traced = tracing.run_stages(session, request)
+        trace = cls(**dict(tracing.record_of(request, traced)))
+        trace._bench = bench
+        trace._request = request
+        trace._outline = traced.both.subject.folder / Onnx.outline
+        return trace
+
+    @property
+    def outline(self) -> Path:
+        """The subject's graph, for Netron. It lies in the workspace's cache."""
+        return self._outline
+
+    def row(self, change: Change, *, progress: Listener | None = None) -> Self:
+        """Return the trace of one of `changes`: a row whose answer is not the original's."""
+        if not isinstance(change, Change):
+            raise WorkbenchError("row() takes one of the trace's changes, as in trace.row(trace.changes[0]).")
+        with self._bench.working(progress) as session:
+            return self.made(self._bench, session, replace(self._request, row=change))
+
+    def arrays(self, layer: TracedLayer | str) -> dict[str, np.ndarray]:
+        """Return a layer's output in the "original", in the "subject", and in the subject when "fed" the original's input.
+
+        The traced inputs are there too, by their names. Give the layer, or its name.
+        """
+        names = [each.name for each in self.layers]
+        name = layer.name if isinstance(layer, TracedLayer) else layer
+        if name not in names:
+            raise WorkbenchError(f"This trace has no layer {name!r}. Give one of trace.layers, or its name.")
+        with self._bench.working() as session:
+            traced = tracing.run_stages(session, self._request)
+            work = partial(tracing.arrays_of, traced.both, traced.compared, names.index(name))
+            return session.call("Computing the arrays", work)
+
+    def mend(self, max_drop: float = 1.0, *, progress: Listener | None = None) -> Run:
+        """Return the run of a repaired copy of the subject, which loses at most `max_drop` points."""
+        if not (isinstance(max_drop, Real) and max_drop >= 0):
+            raise WorkbenchError(f"max_drop={max_drop!r} cannot work. Give the points that may be lost, such as 1.")
+        request = replace(self._request, row=None)
+        with self._bench.working(progress) as session:
+            return mending.mend(session, request, tracing.run_stages(session, request), float(max_drop))
+
+    @property
+    def has_bug_report(self) -> bool:
+        """Whether the runtime itself fails on the subject, or gets it wrong by optimizing it."""
+        return any(finding.script for finding in self.findings)
+
+    def save_bug_report(self, folder: str | PathLike[str]) -> Path:
+        """Write the smallest subgraph that the runtime fails on or gets wrong, its inputs, and a script that runs it."""
+        folder = Path(folder).expanduser()
+        if not self.has_bug_report:
+            raise WorkbenchError("ONNX Runtime runs this file as it is written, so there is no bug of its to report.")
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise WorkbenchError(f"{folder} is in use. Choose a new or empty folder for the bug report.")
+        with self._bench.working() as session:
+            report = tracing.run_stages(session, self._request).compared.folder / tracing.BUG_REPORT
+            return shutil.copytree(report, folder, dirs_exist_ok=True)
+
+    def __repr__(self) -> str:
+        return trace_card.as_text(self)
+
+    __str__ = __repr__
