@@ -20,6 +20,7 @@ class Activity(w.VBox):
     """Runs one piece of work at a time. `cancel.disabled` is true exactly when there is none."""
 
     def __init__(self, bench: Bench) -> None:
+        self.bench = bench
         self.bar = w.FloatProgress(min=0, max=1, layout={"height": "10px", "visibility": "hidden"})
         self.status = styled(w.HTML(), "status")
         self.cancel = button("Cancel", "Stop the work in progress", bench.cancel, disabled=True)

@@ -9,14 +9,15 @@ from workbench.bench import Bench
 from workbench.core import Repair
 from workbench.models.hub import config_at_hand
 from workbench.pipeline.search.trials import DEFAULT_SECONDS
+from workbench.tracing import Trace
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.data import DataPanel
 from workbench.ui.doctor import Doctor
-from workbench.ui.graph import Graph
 from workbench.ui.inputs import Inputs
 from workbench.ui.layers import Layers
 from workbench.ui.results import Results
+from workbench.ui.traced_graph import TracedGraph
 from workbench.ui.try_it import TryIt
 from workbench.ui.widgets import button, heading, hint, on_change, show, styled, stylesheet
 from workbench.ui.zeros import Zeros
@@ -46,11 +47,11 @@ class App(w.HBox):
         self.controls = Controls()
         self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
         self.results = Results(bench, activity, self.refresh, self._apply)
-        self.graph = Graph()
+        self.graph = TracedGraph(activity, self._show_trace, self._show_mended)
         self.try_it = TryIt(bench, activity)
         self.layers = Layers(bench, activity, self.controls)
         self.goal = GoalPanel(self._search)
-        self.doctor = Doctor(activity, self._apply)
+        self.doctor = Doctor(activity, self._apply, self._show_trace)
         self.zeros = Zeros(bench, activity, self.controls)
         self.data = DataPanel(bench, activity, self.refresh)
         model_choices = self.inputs.model, self.inputs.other
@@ -67,7 +68,7 @@ class App(w.HBox):
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages], titles=titles), "main")
         self.tabs.observe(lambda _: self._open_tab(), "selected_index")
         buttons = [self.run, self.goal.start, self.layers.analyse, self.try_it.ask]
-        buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine]
+        buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine, self.doctor.trace]
         buttons += [self.data.look, self.data.use, self.data.workspace.clear, self.data.workspace.add]
         for control in buttons:  # none can be pressed while work is in progress
             w.dlink((activity.cancel, "disabled"), (control, "disabled"), lambda idle: not idle)
@@ -80,7 +81,9 @@ class App(w.HBox):
         export = [heading("Export"), self.controls.target, self.controls.about_target]
         side = [styled(w.VBox([basic, advanced]), "scroll"), *export, w.HBox([self.run, activity.cancel]), activity]
         self.title = styled(w.HTML(), "title")
-        super().__init__([stylesheet(), styled(w.VBox(side), "side"), styled(w.VBox([self.title, self.tabs]), "right")])
+        self.side = styled(w.VBox(side), "side")
+        super().__init__([stylesheet(), self.side, styled(w.VBox([self.title, self.tabs]), "right")])
+        self.graph.observe(lambda _: self._make_room(), "children")
         self.results.table.observe(lambda _: self._name_run(self.results.current), "current")
         self.graph.choices[0].observe(lambda change: self._choose(change.new), "value")
         activity.on_end += [self._after_work, self._follow_model]
@@ -121,6 +124,23 @@ class App(w.HBox):
         page = self.tabs.children[self.tabs.selected_index or 0]
         if page is not self.results:
             page.enter(self.results.runs, self.results.current)
+        self._make_room()
+
+    def _make_room(self) -> None:
+        """Give a trace the whole width. It names its own models, which need not be those of the chosen run."""
+        is_trace_in_view = self.graph.shows_trace and self.tabs.children[self.tabs.selected_index or 0] is self.graph
+        show(self.side, not is_trace_in_view)
+        show(self.title, not is_trace_in_view)
+
+    def _show_trace(self, trace: Trace, run: Run | None = None) -> None:
+        if run:
+            self.results.table.current = run.id  # another may have been chosen while this one was traced
+        self.graph.show_trace(trace, self.results.runs, self.results.current)
+        self.tabs.selected_index = self.tabs.children.index(self.graph)
+
+    def _show_mended(self, run: Run) -> None:
+        self.tabs.selected_index = 0
+        self.refresh(run)
 
     def _forget_columns(self) -> None:
         settings = self.bench.settings

@@ -7,10 +7,11 @@ from typing import Any
 
 import ipywidgets as w
 
-from workbench.core import Repair
+from workbench.core import Repair, WorkbenchError
 from workbench.core.card import finding_html, traceback_html, worst_first
 from workbench.core.errors import ROUTINE
 from workbench.pipeline.diagnosis import HEALTHY, diagnose
+from workbench.tracing import Trace
 from workbench.ui.activity import Activity
 from workbench.ui.widgets import button, heading, hint, on_change
 from workbench.workspace import Run
@@ -19,11 +20,13 @@ Apply = Callable[[Run, Repair], None]
 
 
 class Doctor(w.VBox):
-    def __init__(self, activity: Activity, apply: Apply) -> None:
+    def __init__(self, activity: Activity, apply: Apply, on_trace: Callable[[Trace], None]) -> None:
         self._activity = activity
+        self._on_trace = on_trace
         self.subject = w.Textarea(placeholder="A path, or the text of an error", rows=2, layout={"flex": "1"})
         self.examine = activity.button("Diagnose", "Look for the cause", self._examine)
-        self.original = w.Text(description="Original", placeholder="Optional: a Hub name or folder to compare with")
+        self.trace = activity.button("Trace", "Find the layers where this file departs from its original", self._trace)
+        self.original = w.Text(description="Original", placeholder="A Hub name, folder or .onnx to compare with")
         self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
         self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
         self.verdict = w.HTML()
@@ -33,9 +36,10 @@ class Doctor(w.VBox):
         on_change(activity.forget_complaint, self.subject, self.original)
         about = hint(
             "An ONNX, safetensors, TorchScript or .pt2 file, or a model folder. "
-            "Loading TorchScript or .pt2 can run code, so those are only inspected unless you trust them."
+            "Loading TorchScript or .pt2 can run code, so those are only inspected unless you trust them. "
+            "Trace runs an ONNX file and its original on your data, and shows on the graph where they part."
         )
-        rows = [w.HBox([self.subject, self.examine]), w.HBox([self.original, self.trust]), about]
+        rows = [w.HBox([self.subject, self.examine, self.trace]), w.HBox([self.original, self.trust]), about]
         super().__init__([*rows, self.verdict, self.title, self.findings])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
@@ -50,6 +54,15 @@ class Doctor(w.VBox):
         cancel = self._activity.cancelled
         findings = diagnose(self.subject.value, original=original, trust=self.trust.value, cancel=cancel)
         self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
+
+    def _trace(self) -> None:
+        path = self.subject.value.strip(' "\n')
+        original = self.original.value.strip(' "')
+        if not path:
+            raise WorkbenchError("Type the path of the ONNX file that you want to trace.")
+        if not original:
+            raise WorkbenchError("A trace compares two models. In Original, type the one that this file was made from.")
+        self._on_trace(self._activity.bench.trace_file(path, original, progress=self._activity.progress))
 
 
 class Findings(w.VBox):

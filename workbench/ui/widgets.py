@@ -14,12 +14,13 @@ from workbench.ui.links import publish
 FRONT = Path(__file__).with_name("front")
 
 
-def _script(name: str) -> str:
-    return "\n".join((FRONT / f"{part}.js").read_text(encoding="utf-8") for part in ("common", name))
+def script(*names: str) -> str:
+    """Join these files of `front/` into one module, since a widget's script cannot import its neighbours."""
+    return "\n".join((FRONT / f"{part}.js").read_text(encoding="utf-8") for part in ("common", *names))
 
 
 class Netron(anywidget.AnyWidget):
-    _esm = _script("netron")
+    _esm = script("netron_frame", "netron")
     link = t.Unicode().tag(sync=True)
     path = t.Unicode().tag(sync=True)
 
@@ -27,7 +28,7 @@ class Netron(anywidget.AnyWidget):
 class Download(anywidget.AnyWidget):
     """Sends a message when pressed, and saves the file whose link comes back."""
 
-    _esm = _script("download")
+    _esm = script("download")
     label = t.Unicode("Download").tag(sync=True)
     hint = t.Unicode().tag(sync=True)
     disabled = t.Bool().tag(sync=True)
@@ -37,13 +38,13 @@ class Download(anywidget.AnyWidget):
 
 
 class Copy(anywidget.AnyWidget):
-    _esm = _script("copy")
+    _esm = script("copy")
     texts: Any = t.Dict().tag(sync=True)
     current = t.Unicode().tag(sync=True)
 
 
 class Upload(anywidget.AnyWidget):
-    _esm = _script("upload")
+    _esm = script("upload")
     hint = t.Unicode().tag(sync=True)
     limit = t.Int().tag(sync=True)
 
@@ -51,7 +52,7 @@ class Upload(anywidget.AnyWidget):
 class Table(anywidget.AnyWidget):
     """Each row is an id and then its cells. One row is current, and any may be ticked."""
 
-    _esm = _script("table")
+    _esm = script("table")
     columns: Any = t.List().tag(sync=True)
     rows: Any = t.List().tag(sync=True)
     current = t.Unicode().tag(sync=True)
