@@ -55,9 +55,9 @@ class Trace(TraceRecord):
             return self.made(self._bench, session, replace(self._request, row=change))
 
     def arrays(self, layer: TracedLayer | str) -> dict[str, np.ndarray]:
-        """Return a layer's output in the "original", in the "subject", and in the subject when "fed" the original's input.
+        """Return a layer's output in the "original" and the "subject", and the subject's when "fed" the right input.
 
-        The traced inputs are there too, by their names. Give the layer, or its name.
+        The traced batch is there too, by its inputs' names. Give the layer, or its name.
         """
         names = [each.name for each in self.layers]
         name = layer.name if isinstance(layer, TracedLayer) else layer
@@ -82,7 +82,7 @@ class Trace(TraceRecord):
         return any(finding.script for finding in self.findings)
 
     def save_bug_report(self, folder: str | PathLike[str]) -> Path:
-        """Write the smallest subgraph that the runtime fails on or gets wrong, its inputs, and a script that runs it."""
+        """Write the smallest subgraph that the runtime fails on or gets wrong, with its inputs and a script."""
         folder = Path(folder).expanduser()
         if not self.has_bug_report:
             raise WorkbenchError("ONNX Runtime runs this file as it is written, so there is no bug of its to report.")

@@ -106,7 +106,7 @@ def test_a_quantized_file_says_so(encoder, open_bench):
     finding = tiny.finding(run.findings, "already-quantized")
     assert finding.severity == "warning"
     assert "quantized to dynamic INT8. This run scores it against itself" in finding.message
-    assert "workbench doctor FILE --original MODEL" in finding.fix
+    assert "workbench trace FILE --original MODEL" in finding.fix
 
 
 class Probabilities(Named):

@@ -46,7 +46,7 @@ def verdict(run: RunRecord) -> str:
     source = "your ONNX file" if run.job.model.is_graph else "PyTorch"
     matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
     if run.mended and not run.verification:
-        matches = "In the mended file, no layer computes anything but a rounded form of the original's."
+        matches = "Traced again, the mended file differs from the original only by rounding."
     quality = run.quality
     if not quality:
         return matches
@@ -67,10 +67,10 @@ def verdict(run: RunRecord) -> str:
 def mending_text(mending: Mending) -> str:
     """Return what was done to a faulty file."""
     ways = {
-        "The original's layer in float stands at": mending.in_float,
-        "The original's layer, quantized with a scale for each channel and token, stands at": mending.rounded_afresh,
+        "Returned to float": mending.in_float,
+        "Quantized again, with a scale for each channel and each token": mending.rounded_afresh,
     }
-    sentences = [f"{way} {', '.join(layers)}." for way, layers in ways.items() if layers]
+    sentences = [f"{way}: {', '.join(layers)}." for way, layers in ways.items() if layers]
     count = len(mending.in_float) + len(mending.rounded_afresh)
     changed = {0: "no layer changed", 1: "one layer changed"}.get(count, f"{count} layers changed")
     return " ".join([f"This is {mending.file} with {changed}.", *sentences])

@@ -55,6 +55,8 @@ class TracedLayer(Record):
     """The error of the model's output when every other layer is the original's."""
     from_weights: float
     """The part of `added` that remains when no activation is rounded."""
+    bits: int = 32
+    """The width of its weights."""
     cause: Cause
     why: str
     """The cause in a few words, such as "its weights are transposed"."""

@@ -11,14 +11,13 @@ from workbench.core import Cause
 from workbench.debugger import wording
 from workbench.debugger.distance import LARGEST_ERROR, NOISE
 from workbench.debugger.effects import Experiment, Layer, Side, State
-from workbench.debugger.flow import operands
 from workbench.debugger.formats import EXPLAINED, FEWEST_WEIGHTS, coarsest_int8_error, weight_bits
 from workbench.debugger.matching import ALIKE, is_transposed, likeness
 from workbench.debugger.naming import CONVOLUTION, LINEAR
 from workbench.debugger.pairing import CLEARLY
 from workbench.debugger.products import Product
 from workbench.debugger.rounding import Rounded, roundings, without_rounding
-from workbench.graph.edit import is_constant, read
+from workbench.graph.edit import read
 
 OPTIMIZED_WRONGLY = "ONNX Runtime's graph optimizations change its result"
 WRONG_GAIN = 0.1
@@ -64,7 +63,7 @@ class Inquiry:
             is_wrong = any(likeness(ours.corner, theirs.corner) < ALIKE for ours, theirs in self.products.items())
             from_weights = self.added if is_wrong else 0.0
         else:
-            from_weights = self._error(unrounded)
+            from_weights = min(self._error(unrounded), self.added)
             is_wrong = from_weights > EXPLAINED[self.bits] and not self._is_only_coarse()
         if not is_wrong and 2 * from_weights**2 < self.added**2:  # errors add as squares
             return Blame("activations", wording.about_rounding(rounded), from_weights, has_wrong_range, rounded)
@@ -80,12 +79,12 @@ class Inquiry:
     def _worst_rounding(self, all_rounded: list[Rounded]) -> tuple[Rounded | None, bool]:
         """Return the rounding that loses most, and whether its range is wrong and is most of the layer's error.
 
-        A range can be wrong and do no harm, as when it clips a mask from -1e38 to -128.
+        A range can be wrong and do no harm, as when it clips values that a softmax would ignore.
         """
         wrong = [rounded for rounded in all_rounded if rounded.has_wrong_range]
         result = self._unrounded(self.trial.expected, [rounded.node for rounded in wrong]) if wrong else None
         if result is not None and CLEARLY * self._error(result) < self.added:
-            return wrong[-1], True
+            return wrong[0], True  # the later ones may only be given what that one has spoilt
         others = [rounded for rounded in all_rounded if not rounded.has_wrong_range]
         return max(others or wrong, key=lambda rounded: rounded.error, default=None), False
 
@@ -110,6 +109,10 @@ class Inquiry:
     def _weights_or_export(self, is_wrong: bool) -> tuple[Cause, str]:
         if self.added >= LARGEST_ERROR and self.bits == 16:
             return "export", "its result overflows float16"
+        given = {value.name for value in self.layer.ours.part.flow.graph.inputs}
+        lacking = [x.name for x in self.layer.theirs.part.inputs if x.is_graph_input() and x.name not in given]
+        if lacking and is_wrong:
+            return "export", f"the file lacks the input {lacking[0]}, which the original reads here"
         if any(is_transposed(ours, theirs) for ours, theirs in self.products.items()):
             return "weights", "its weights are transposed"
         if self.kind not in (LINEAR, CONVOLUTION) and _has_the_weights(self.layer.ours, self.layer.theirs):
@@ -124,9 +127,13 @@ class Inquiry:
 
 
 def _learned(side: Side) -> list[np.ndarray]:
-    values = dict.fromkeys(value for node in side.own_nodes() for value in operands(node) if is_constant(value))
-    arrays = (read(value) for value in values if value.const_value.dtype.is_floating_point())
-    return [x for x in arrays if len(np.unique(x.ravel()[:: x.size // 2048 * 2 + 1])) >= FEWEST_WEIGHTS]
+    arrays = (read(value) for value in side.own_weights() if value.const_value.dtype.is_floating_point())
+    return [array for array in arrays if array.size >= FEWEST_WEIGHTS and not _is_mask(array)]
+
+
+def _is_mask(array: np.ndarray) -> bool:
+    sample = array.ravel()[:: array.size // 2048 * 2 + 1]
+    return array.ndim > 1 and len(np.unique(sample)) <= 2
 
 
 def _has_the_weights(ours: Side, theirs: Side) -> bool:

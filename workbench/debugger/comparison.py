@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from workbench.core import Fault, TracedLayer, track
+from workbench.core import Fault, TracedLayer
+from workbench.core.progress import in_lanes
 from workbench.debugger.blame import Inquiry
 from workbench.debugger.details import detail_of
 from workbench.debugger.distance import Ruler
 from workbench.debugger.effects import Experiment, Layer, cut_into_layers
 from workbench.debugger.flow import Flow
 from workbench.debugger.landmarks import landmarks, shared_outputs
-from workbench.debugger.links import Link
 from workbench.debugger.matching import match
 from workbench.debugger.naming import name_layers
 from workbench.debugger.pairing import Pair, pair_up
@@ -30,44 +30,35 @@ class Comparison:
         self.matches = match(self.our_products, self.their_products)
         self.pairs = pair_up(subject, original, landmarks(subject, original, self.matches), batch)
 
-    def links(self) -> list[Link]:
-        return [
-            Link(
-                ours=pair.ours.name,
-                theirs=pair.theirs.name,
-                our_shape=pair.our_shape,
-                their_shape=pair.expected.shape,
-                our_type=pair.our_type.name,
-            )
-            for pair in self.pairs
-        ]
-
     def traced_layers(self, words: list[list[str]], given_names: Mapping[str, str]) -> tuple[list[TracedLayer], float]:
         """Measure and judge each layer. Return them, and the percentage of error in the worst of the outputs.
 
         `given_names` has the name that each of the subject's values has in its file.
         """
         layers = cut_into_layers(self.subject, self.original, self.pairs, self.batch)
-        ruler = Ruler.of(self.batch)
-        trial = Experiment(layers, self._outputs(), ruler)
-        traced = []
-        for layer, name in zip(track(layers, "swapping one layer at a time"), name_layers(layers), strict=True):
+        trial = Experiment(layers, self._outputs(), Ruler.of(self.batch))
+        names = name_layers(layers)
+
+        def examine(index: int) -> TracedLayer:
+            layer = layers[index]
             fed = trial.fed(layer)
             effects = trial.effects(layer, fed)
-            inquiry = Inquiry(layer, name.kind, fed, trial, self.matches)
-            cause, why, from_weights, is_faulty, rounded = inquiry.blame()
-            record = TracedLayer(
-                **name._asdict(),
+            inquiry = Inquiry(layer, names[index].kind, fed, trial, self.matches)
+            blame = inquiry.blame()
+            return TracedLayer(
+                **names[index]._asdict(),
                 **{figure: 100 * error for figure, error in effects._asdict().items()},
                 nodes=_output_names(_shown_nodes(layer), given_names),
-                from_weights=100 * from_weights,
-                cause=cause,
-                why=why,
-                is_faulty=is_faulty,
-                detail=detail_of(fed, layer.pair.expected, rounded, ruler, words),
+                from_weights=100 * blame.from_weights,
+                bits=inquiry.bits,
+                cause=blame.cause,
+                why=blame.why,
+                is_faulty=blame.is_faulty,
+                detail=detail_of(fed, layer.pair.expected, blame.rounded, trial.ruler, words),
             )
-            traced.append(record)
-        return traced, 100 * trial.error
+
+        traced = in_lanes(examine, range(len(layers)), self.subject.threads, "swapping one layer at a time")
+        return list(traced), 100 * trial.error
 
     def _outputs(self) -> list[Pair]:
         outputs = shared_outputs(self.subject, self.original)
@@ -76,7 +67,7 @@ class Comparison:
             raise Fault("output-mismatch", "The two models have no output of floats to compare.", "Export the scores.")
         return paired
 
-    def unpaired(self) -> list[str]:
+    def unpaired(self) -> tuple[str, ...]:
         """Return a sentence on the products of each graph whose results have no counterpart."""
         ours = _without_pair(self.our_products, {pair.ours for pair in self.pairs})
         theirs = _without_pair(self.their_products, {pair.theirs for pair in self.pairs})
@@ -90,7 +81,7 @@ class Comparison:
                     f"counterpart, as happens when layers are fused or pruned: {listed}. "
                     "Each is judged together with the nodes that follow it."
                 )
-        return sentences
+        return tuple(sentences)
 
 
 def _without_pair(products: list[Product], paired: set[ir.Value]) -> list[Product]:

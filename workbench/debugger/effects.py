@@ -11,8 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.debugger.distance import NOISE, Ruler
-from workbench.debugger.flow import Flow, Part
+from workbench.debugger.flow import Flow, Part, operands
 from workbench.debugger.pairing import Pair
+from workbench.graph.edit import is_constant
 from workbench.inputs import Batch
 
 State = dict[Pair, np.ndarray]
@@ -37,9 +38,16 @@ class Side:
     def __call__(self, state: State) -> np.ndarray:
         return self.part(self.tensors(state))[0]
 
+    def open(self, state: State) -> None:
+        """Start its session now, so that several threads can then run it."""
+        self.part.open(self.tensors(state))
+
     def own_nodes(self) -> list[ir.Node]:
         """Return its nodes, without those of earlier layers that it needs only for a shape."""
         return self.part.flow.nodes_for(self.part.outputs, self.reads, shapes=False)
+
+    def own_weights(self) -> list[ir.Value]:
+        return list(dict.fromkeys(x for node in self.own_nodes() for x in operands(node) if is_constant(x)))
 
 
 class Layer(NamedTuple):
@@ -78,6 +86,7 @@ class Experiment:
         self.expected: State = {layer.pair: layer.pair.expected for layer in layers}
         self.actual: State = {}
         for layer in layers:
+            layer.theirs.open(self.expected)
             self.actual[layer.pair] = layer.pair.as_theirs(layer.ours(self.actual))
         self.error = self._output_error(self.actual)
 

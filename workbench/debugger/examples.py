@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from workbench.debugger.distance import Ruler
 from workbench.inputs import MASK, Batch, FixedShape, Inputs, shape_of
 
-LENGTH = 320
+LENGTH = 256
 """The most that the batch's rows add up to, with their padding."""
 LONGEST_TEXT = 128
 MOST_ROWS = 16

@@ -74,10 +74,10 @@ class Flow:
         """Return a stored value, as it is after any nodes that unpack or transpose it."""
         return read(value) if is_constant(value) else self.part([value], optimized=False)({})[0]
 
-    def open(self, model: onnx.ModelProto, optimized: bool) -> ort.InferenceSession:
+    def open(self, model: onnx.ModelProto, optimized: bool, threads: int = 1) -> ort.InferenceSession:
         """Return a session that keeps no spare memory, since hundreds are open at once."""
         options = ort.SessionOptions()
-        options.intra_op_num_threads = self.threads
+        options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = False
         options.log_severity_level = FATAL
         options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -95,6 +95,7 @@ class Part:
     nodes: list[ir.Node]
     outputs: list[ir.Value]
     optimized: bool = True
+    threads: int = 1
     session: ort.InferenceSession | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -104,10 +105,13 @@ class Part:
         self.inputs = [value for value in read_values if not is_constant(value)]
 
     def __call__(self, tensors: Tensors) -> list[np.ndarray]:
-        """Return the outputs. Every call must give tensors of the shapes that the first one gave."""
+        return self.open(tensors).run(None, self.feed(tensors))
+
+    def open(self, tensors: Tensors) -> ort.InferenceSession:
+        """Return its session. Apart from the graph's own inputs, that takes only the shapes that it first met."""
         if self.session is None:
-            self.session = self.flow.open(self.model(tensors), self.optimized)
-        return self.session.run(None, self.feed(tensors))
+            self.session = self.flow.open(self.model(tensors), self.optimized, self.threads)
+        return self.session
 
     def feed(self, tensors: Tensors) -> Batch:
         return {value.name: tensors[value] for value in self.inputs}

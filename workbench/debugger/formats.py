@@ -17,7 +17,7 @@ Rounding adds 0.29 steps. At 8 bits, that allows for a largest weight that is 20
 a group's largest is about 4 times the typical one, and the limit is twice what that costs.
 """
 FEWEST_WEIGHTS = 16
-"""A constant with fewer different numbers is part of a formula or a mask, and was not learned."""
+"""A constant with fewer numbers is part of a formula, and was not learned."""
 
 
 def weight_bits(nodes: list[ir.Node]) -> int:

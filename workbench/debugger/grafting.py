@@ -40,6 +40,7 @@ def graft(
         copies = copier.copy(nodes, values, add)
         link = links[index]
         result = _converted(add, values[their_ends[index]], link.their_shape, link.our_shape, "float32", link.our_type)
+        result = add("Identity", result)  # it keeps the tensor's name, whatever quantizing does to the nodes ahead
         replace(our_ends[index], result)
         our_ends[index].name = f"{link.ours}_replaced"
         result.name = link.ours
@@ -66,8 +67,7 @@ class _Copier:
                 message = f"The layer to restore holds a {node.op_type} node, which cannot be copied between graphs."
                 raise Fault("unsupported-op", message, "Run the original here, which exports it afresh.")
             inputs = [value and (values.get(value) or self._outer(value, add)) for value in node.inputs]
-            attributes = {name: attribute for name, attribute in node.attributes.items()}
-            outputs = add.many(node.op_type, inputs, len(node.outputs), node.domain, **attributes)
+            outputs = add.many(node.op_type, inputs, len(node.outputs), node.domain, **node.attributes)
             values |= zip(node.outputs, outputs, strict=True)
             copies.append(outputs[0].producer())
             copies[-1].metadata_props.update(node.metadata_props)

@@ -4,6 +4,7 @@ Error grows downstream, until no tensor resembles its counterpart. So the graphs
 the subject goes on from the original's tensor. It is then never more than one layer away from the right values.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,12 +13,16 @@ import onnx_ir as ir
 
 from workbench.core import track
 from workbench.debugger.distance import NOISE, Ruler, is_float, same_layout
-from workbench.debugger.flow import Flow, Tensors
+from workbench.debugger.flow import READ_ONLY_THE_SHAPE, Flow, Tensors, operands
 from workbench.debugger.landmarks import Landmark
+from workbench.debugger.links import Link
 from workbench.inputs import Batch
+from workbench.measure.verification import TOLERANCE
 
 CLEARLY = 2
 """One error is clearly larger than another if it is so many times as large."""
+HEALED = 1e-3
+"""An error that shrinks to this share of itself in one layer was none."""
 UNRELATED = 0.5
 """Tensors that are further apart than this are paired only if the structure says that they correspond."""
 
@@ -30,8 +35,10 @@ class Pair:
     """What the original computes here."""
     our_shape: tuple[int, ...]
     our_type: np.dtype
-    added: float
-    """The subject's error here, when it goes on from the original's tensors at the earlier pairs."""
+
+    def link(self) -> Link:
+        shapes = {"our_shape": self.our_shape, "their_shape": self.expected.shape}
+        return Link(ours=self.ours.name, theirs=self.theirs.name, our_type=self.our_type.name, **shapes)
 
     def as_ours(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(self.our_shape).astype(self.our_type, copy=False)
@@ -46,6 +53,16 @@ def pair_up(subject: Flow, original: Flow, landmarks: list[Landmark], batch: Bat
     for landmark in track(landmarks, "pairing tensors"):
         walk.visit(landmark)
     return walk.pairs
+
+
+def paired_again(subject: Flow, original: Flow, links: Sequence[Link], batch: Batch) -> list[Pair]:
+    """Return the pairs that an earlier walk has found."""
+    theirs = [original.named[link.theirs] for link in links]
+    arrays = original.part(theirs)(original.feed(batch))
+    return [
+        Pair(subject.named[link.ours], value, array, link.our_shape, np.dtype(link.our_type))
+        for link, value, array in zip(links, theirs, arrays, strict=True)
+    ]
 
 
 class _Walk:
@@ -63,6 +80,10 @@ class _Walk:
         if any(value in self.expected for value in landmark.theirs):
             return
         theirs = _compute(self.original, landmark.theirs, self.expected)
+        if not theirs:
+            return
+        as_read = list(theirs.values())[-1]  # an earlier form may still be split into heads
+        theirs = {value: array for value, array in theirs.items() if same_layout(array, as_read)}
         ours = _compute(self.subject, [value for value in landmark.ours if value not in self.fed], self.fed)
         errors = {
             (our, their): self.ruler.error(ours[our], theirs[their])
@@ -74,31 +95,33 @@ class _Walk:
         good_enough = CLEARLY * min(errors.values()) + NOISE
         our, their = next(option for option, error in errors.items() if error <= good_enough)
 
-        pair = Pair(our, their, theirs[their], ours[our].shape, ours[our].dtype, errors[our, their])
+        pair = Pair(our, their, theirs[their], ours[our].shape, ours[our].dtype)
         computed = self._without_false_pairs(pair, ours[our])
         self.pairs.append(pair)
         self.expected[their] = pair.expected
         self.fed[our] = pair.as_ours(pair.expected)
-        if pair.added > 100 * NOISE:
+        if self.ruler.error(computed, pair.expected) > TOLERANCE:
             self.unlike[our] = computed
 
     def _without_false_pairs(self, pair: Pair, computed: np.ndarray) -> np.ndarray:
-        """Drop the pairs just ahead of this one if the subject does clearly better with its own tensors there.
+        """Drop the pairs just ahead of this one if the subject's own tensors there prove to be right for it.
 
-        A tool may move a factor from one layer to the next. The tensor between them then differs, and nothing is wrong.
+        A tool may move a factor from one layer to another. The tensors between them then differ, and nothing is wrong.
         """
-        part = self.subject.part([pair.ours], self.fed, optimized=False)
-        own = {value: self.unlike[value] for value in part.inputs if value in self.unlike}
-        if not own or pair.added <= 100 * NOISE:
+        nodes = self.subject.nodes_for([pair.ours], self.fed, shapes=False)
+        read = {value for node in nodes if node.op_type not in READ_ONLY_THE_SHAPE for value in operands(node)}
+        own = {value: array for value, array in self.unlike.items() if value in read}
+        if not own:
             return computed
-        (again,) = part(self.fed | own)
+        (again,) = self.subject.part([pair.ours], self.fed, optimized=False)(self.fed | own)
         error = self.ruler.error(again, pair.expected)
-        if CLEARLY * error >= pair.added:
+        does_better = CLEARLY * error + TOLERANCE < self.ruler.error(computed, pair.expected)
+        heals = error < HEALED * min(self.ruler.error(array, self.fed[value]) for value, array in own.items())
+        if not (does_better or heals):
             return computed
         for false in [earlier for earlier in self.pairs if earlier.ours in own]:
             self.pairs.remove(false)
             del self.fed[false.ours], self.expected[false.theirs], self.unlike[false.ours]
-        pair.added = error
         return again
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.debugger.flow import Flow, operands
-from workbench.graph.edit import other_input, sole_user
+from workbench.graph.edit import other_input, sole_user, source
 
 CORNER = 64
 """Weights are recognised by their first so many rows and columns."""
@@ -133,15 +133,13 @@ def earlier_forms(value: ir.Value) -> list[ir.Value]:
 def input_forms(product: Product, flow: Flow) -> list[ir.Value]:
     """Return the values that may be a product's input as the model's author meant it, the likeliest first.
 
-    The last ones lie ahead of a division by a token's scale, or ahead of smoothing factors.
+    The last may lie ahead of a product with a vector, which is either smoothing factors or a normalization's gain.
     """
     forms = earlier_forms(product.node.inputs[0])
-    for op_type in ("Div", "Mul"):
-        node = min(forms, key=lambda value: flow.position.get(value.producer(), -1)).producer()
-        if node is None or node.op_type != op_type:
-            continue
-        if op_type == "Div":
-            forms.append(node.inputs[0])
-        elif node.inputs[1] in flow.stored and flow.weight(node.inputs[1]).size > 1:
-            forms.append(node.inputs[0])
+    by_token = source(forms[0], "Div")
+    if by_token and source(by_token.inputs[1], "ReduceMax"):  # this is how each token gets a scale of its own
+        forms = earlier_forms(by_token.inputs[0])
+    smoothing = source(forms[0], "Mul")
+    if smoothing and smoothing.inputs[1] in flow.stored and flow.weight(smoothing.inputs[1]).size > 1:
+        forms.append(smoothing.inputs[0])
     return [value for value in forms if value.producer() is not None]

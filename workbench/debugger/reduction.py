@@ -1,8 +1,8 @@
-"""Cuts a graph that the runtime fails on, or that its optimizations get wrong, down to the fewest nodes that show it."""
+"""Cuts a graph that the runtime fails on, or optimizes wrongly, down to the fewest nodes that show it."""
 
 import shutil
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,8 +41,8 @@ def optimizations_change(by: float, ruler: Ruler) -> Symptom:
     return symptom
 
 
-def smallest_part(flow: Flow, batch: Batch, symptom: Symptom) -> tuple[Part, Tensors]:
-    """Return a part that shows what the whole graph shows, with its inputs.
+def smallest_part(flow: Flow, batch: Batch, symptom: Symptom, within: Collection[str] = ()) -> tuple[Part, Tensors]:
+    """Return a part that shows what the whole graph shows, or the nodes with the outputs `within`, and its inputs.
 
     Bisection finds the last node that is needed, and then the first. Then single nodes between them are left out.
     """
@@ -53,6 +53,7 @@ def smallest_part(flow: Flow, batch: Batch, symptom: Symptom) -> tuple[Part, Ten
         return False
 
     nodes = [node for node in flow.nodes_for(flow.graph.outputs, ()) if node.outputs[0] not in flow.stored]
+    nodes = [node for node in nodes if node.outputs[0].name in within or not within]
     nodes = nodes[: _fewest(len(nodes), lambda count: shows(nodes[:count]))]
     nodes = nodes[-_fewest(len(nodes), lambda count: shows(nodes[-count:])) :]
     if shows(_leading_to_last(nodes)):

@@ -1,4 +1,4 @@
-"""Puts the changes that could mend a file in order: those that it must have, and then the best value for their bytes."""
+"""Puts the changes that could mend a file in order: those that it needs, and then the best value for their bytes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -53,12 +53,14 @@ def steps_in_order(trace: TraceRecord, prospects: Sequence[Prospect], file_bytes
 def is_within(quality: Quality, max_drop: float) -> bool:
     """Return whether the loss is within the budget with room for chance, since these rows also choose the file.
 
-    The room is one standard error. None is needed where fewer answers change than may be lost.
+    The room is one standard error. Answers that change may also cancel out by luck, so the budget must hold if three
+    in four of them were for the worse. No room is needed if it holds even were they all.
     """
     with_room = (quality.drop + quality.interval[1]) / 2
-    if quality.changed is not None and quality.unit == "points":
-        with_room = min(with_room, max(quality.drop, 100 - quality.agreement))
-    return with_room <= max_drop
+    if quality.changed is None or quality.unit != "points":
+        return with_room <= max_drop
+    changed = 100 - quality.agreement
+    return max(quality.drop, changed) <= max_drop or max(with_room, changed / 2) <= max_drop
 
 
 def fewest(least: int, most: int, is_enough: Callable[[int], bool]) -> int:

@@ -10,13 +10,15 @@ from onnx_ir.passes import common
 from workbench.debugger.distance import Ruler
 from workbench.debugger.flow import Flow, Part, Tensors
 from workbench.graph.edit import Builder, is_constant, read, replace
-from workbench.quantize import TINY
 
 ROUNDS = ("QuantizeLinear", "DynamicQuantizeLinear")
 FLOAT = ir.DataType.FLOAT
-NEEDLESS = 5
-"""A range that was calibrated on other examples is up to a few times too wide for these, and costs so much more."""
+TOO_WIDE = 5
+TOO_NARROW = 1.5
+"""A range that was calibrated on other examples fits these only roughly. Past these factors it is wrong."""
 NEGLIGIBLE = 0.02
+MASKED = -9000
+"""Attention hides a position by adding -10,000 or less to its score. Such numbers are not counted as activations."""
 
 
 class Rounded(NamedTuple):
@@ -27,14 +29,18 @@ class Rounded(NamedTuple):
     after: np.ndarray
     low: float
     high: float
+    step: float
     clipped: float
     error: float
-    least_error: float
-    """The error if the range were exactly that of these values."""
 
     @property
     def has_wrong_range(self) -> bool:
-        return self.error > max(NEEDLESS * self.least_error, NEGLIGIBLE)
+        least = float(self.before.min(initial=0))
+        most = float(self.before.max(initial=0))
+        width = self.high - self.low
+        is_too_wide = width > TOO_WIDE * (most - least)
+        is_too_narrow = max(most, self.high) - min(least, self.low) > TOO_NARROW * width
+        return self.error > NEGLIGIBLE and (is_too_wide or is_too_narrow)
 
 
 def roundings(nodes: list[ir.Node], flow: Flow, tensors: Tensors, ruler: Ruler) -> list[Rounded]:
@@ -57,12 +63,11 @@ def _measured(node: ir.Node, before: np.ndarray, integers: np.ndarray, step: flo
     with np.errstate(all="ignore"):
         if low == 0:  # the clipping stands in for a ReLU, or else there is nothing below zero to clip
             before = before.clip(min=0)
-        after = (integers.astype(np.float32) - zero) * np.float32(step)
+        is_masked = before < MASKED
+        after = np.where(is_masked, 0, (integers.astype(np.float32) - zero) * np.float32(step))
+        before = np.where(is_masked, 0, before)
         clipped = float(np.mean((before < low - step / 2) | (before > high + step / 2)))
-        finest_step = max(float(before.max(initial=0)) - float(before.min(initial=0)), TINY) / (limits.max - limits.min)
-        finest = np.rint(before / finest_step) * finest_step
-    plain = Ruler(None)
-    return Rounded(node, before, after, low, high, clipped, plain.error(after, before), plain.error(finest, before))
+    return Rounded(node, before, after, low, high, step, clipped, Ruler(None).error(after, before))
 
 
 def _involved(node: ir.Node) -> list[ir.Value]:
@@ -99,7 +104,8 @@ def without_rounding(part: Part, tensors: Tensors, has_relu: bool, only: Collect
             op_type = "Relu" if has_relu and _starts_at_zero(quantize) else "Identity"
             replace(node.outputs[0], Builder(node)(op_type, quantize.inputs[0]))
     common.RemoveUnusedNodesPass()(model)
-    if any(value.name in integers for node in model.graph for value in node.inputs if value is not None):
+    is_still_rounded = any(x.name in integers for node in model.graph for x in node.inputs if x is not None)
+    if is_still_rounded or any(node.op_type.startswith("QLinear") for node in model.graph):
         return None
     common.NameFixPass()(model)
     return part.flow.open(ir.to_proto(model), optimized=False).run(None, part.feed(tensors))[0]

@@ -1,14 +1,17 @@
 """Runs the subject whole, as its users do, to see what kind of trouble it has and on which batch."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from workbench.core import Fault
+from workbench.core import Fault, TracedLayer
 from workbench.debugger import reduction
-from workbench.debugger.formats import EXPLAINED, weight_bits
+from workbench.debugger.blame import OPTIMIZED_WRONGLY
 from workbench.debugger.distance import LARGEST_ERROR, Ruler
-from workbench.debugger.flow import Flow
+from workbench.debugger.flow import Flow, Part, Tensors
+from workbench.debugger.formats import EXPLAINED, weight_bits
 from workbench.graph import SPAN_PARTS
 from workbench.inputs import Batch
 from workbench.measure.verification import Case, place_of
@@ -33,7 +36,7 @@ class Whole:
 
     def __init__(self, flow: Flow, optimized: bool = True) -> None:
         self._flow = flow
-        self._part = flow.part(list(flow.graph.outputs), optimized=optimized)
+        self._part = replace(flow.part(list(flow.graph.outputs), optimized=optimized), threads=flow.threads)
 
     def __call__(self, batch: Batch) -> np.ndarray:
         outputs = self._part(self._flow.feed(batch))
@@ -52,8 +55,8 @@ def observe(subject: Flow, examples: Case, probes: list[Case]) -> Symptoms:
     for case in (examples, *probes):
         try:
             errors.append(run.error(case))
-        except Exception as error:
-            failure = f"ONNX Runtime fails on {place_of(case[0])}: {str(error).strip()[-300:].rstrip('.')}."
+        except Exception as problem:
+            failure = f"ONNX Runtime fails on {place_of(case[0])}: {str(problem).strip()[-300:].rstrip('.')}."
             return Symptoms(case[0], LARGEST_ERROR, failure, reduction.fails)
     _require_same_kind(run(examples[0]), examples[1])
     del run
@@ -63,8 +66,20 @@ def observe(subject: Flow, examples: Case, probes: list[Case]) -> Symptoms:
     worse = [(case, error) for case, error in zip(probes, errors[1:], strict=True) if error > limit]
     case, error = min(worse, key=lambda pair: pair[0][1].size * _size(pair[0][0]), default=(examples, errors[0]))
     if error > explained / 2 and error > BLAMES_OPTIMIZATIONS * Whole(subject, optimized=False).error(case):
-        return Symptoms(case[0], error, in_runtime=reduction.optimizations_change(explained / 2, Ruler.of(case[0])))
+        # In a quantized graph, optimizing also moves each result a little by rounding differently.
+        least_change = max(explained / 2, min(error, 1) / 4)
+        return Symptoms(case[0], error, in_runtime=reduction.optimizations_change(least_change, Ruler.of(case[0])))
     return Symptoms(case[0], error)
+
+
+def smallest_runtime_fault(subject: Flow, seen: Symptoms, layers: Sequence[TracedLayer]) -> tuple[Part, Tensors] | None:
+    """Return the fewest nodes that the runtime fails on or optimizes wrongly, with their inputs, if there are any."""
+    optimized_wrongly = [layer for layer in layers if layer.why == OPTIMIZED_WRONGLY]
+    if optimized_wrongly:
+        layer = max(optimized_wrongly, key=lambda layer: layer.harm)
+        symptom = reduction.optimizations_change(min(layer.added / 100, 1) / 4, Ruler.of(seen.batch))
+        return reduction.smallest_part(subject, seen.batch, symptom, within=set(layer.nodes))
+    return reduction.smallest_part(subject, seen.batch, seen.in_runtime) if seen.in_runtime else None
 
 
 def _size(batch: Batch) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.debugger.distance import Ruler
 from workbench.debugger.effects import Layer, Side
-from workbench.debugger.rounding import Rounded
+from workbench.debugger.rounding import MASKED, Rounded
 
 FUNCTIONS = re.compile(r"[Ee]lu|Erf|Tanh|Sigmoid|Swish|Soft|Mish")
 """The operators that are neither plain arithmetic nor only move numbers."""
@@ -21,8 +21,12 @@ def about_rounding(rounded: Rounded | None) -> str:
         is_clipping = 2 * beyond > np.square(rounded.after - rounded.before, dtype=float).sum()
     if is_clipping:
         return f"{100 * rounded.clipped:.2g}% of its activations lie outside {limits}, and are clipped"
+    if rounded.low < MASKED:
+        return (
+            f"its range reaches {rounded.low:.2g} to take in the attention mask, which leaves no steps for the scores"
+        )
     typical = np.median(np.abs(rounded.before[rounded.before != 0]))
-    return f"it rounds to {limits}, which is coarse for activations of a typical size of {typical:.2g}"
+    return f"it rounds activations of a typical size of {typical:.2g} in steps of {rounded.step:.2g}, to cover {limits}"
 
 
 def about_operators(layer: Layer, fed: np.ndarray, ruler: Ruler) -> str:

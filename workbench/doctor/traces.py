@@ -1,6 +1,7 @@
 """Reads a trace's measurements: which layers are suspects, the verdict in one sentence, and the findings."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from workbench.core import Finding, Quality, TracedLayer
 from workbench.debugger.distance import NOISE
@@ -12,75 +13,93 @@ CLEAR_LOSS = 3
 """A file is in error if it loses so many times what 8 bits may cost, which for accuracy is one point."""
 SHARE = 0.05
 """The least share of the harm that makes a suspect of a layer whose error is no fault in itself."""
-FINE = 5.0
-"""Good rounding to 8 bits adds less than this percentage of error, so there is nothing to mend below it."""
+FINE = {8: 5.0, 4: 15.0}
+"""Good rounding to so many bits adds less than this percentage of error, so there is no one to blame below it."""
+HARMLESS = 100 * 10 * NOISE
 CAUSES = {"weights": "the weights", "activations": "the activation scales", "export": "the export"}
 MEND = "Mend it with the Mend button, with trace.mend(), or with `workbench trace FILE --original MODEL --out FOLDER`."
 
 
-def loses_clearly(quality: Quality | None, task: Task) -> bool:
-    """Return whether the loss is large, and chance does not explain it."""
-    return (
-        quality is not None and quality.interval[0] > 0 and quality.drop > CLEAR_LOSS * task.scorer.tolerated(quality)
-    )
+@dataclass(frozen=True)
+class Outcome:
+    """How the whole model fares. `error` is its output's, in percent. A single row has no `quality`."""
+
+    error: float
+    is_quantized: bool
+    quality: Quality | None
+    task: Task
+    is_changed_row: bool = False
+
+    @property
+    def mismatches(self) -> bool:
+        return not self.is_quantized and self.error > 100 * TOLERANCE
+
+    @property
+    def loses_much(self) -> bool:
+        """Whether the loss is large, and chance does not explain it."""
+        quality = self.quality
+        if quality is None:
+            return False
+        return quality.interval[0] > 0 and quality.drop > CLEAR_LOSS * self.task.scorer.tolerated(quality)
+
+    @property
+    def loses(self) -> bool:
+        """Whether it surely loses more than 8 bits should cost."""
+        quality = self.quality
+        return self.loses_much or bool(quality and quality.interval[0] > self.task.scorer.tolerated(quality))
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.mismatches or (self.is_quantized and (self.loses or self.is_changed_row))
+
+    def in_words(self) -> str:
+        if self.quality and self.loses:
+            return f"The model {_loss(self.quality)}"
+        percent = f"{self.error:.2g}%" if self.error < 10 else f"{self.error:,.0f}%"
+        return f"{'On this row the' if self.is_changed_row else 'The'} model's output is {percent} off"
 
 
-def _loses(quality: Quality | None, task: Task) -> bool:
-    surely = quality is not None and quality.interval[0] > task.scorer.tolerated(quality)
-    return surely or loses_clearly(quality, task)
-
-
-def suspects_among(
-    layers: Sequence[TracedLayer], error: float, is_quantized: bool, quality: Quality | None, task: Task
-) -> list[TracedLayer]:
+def suspects_among(layers: Sequence[TracedLayer], outcome: Outcome) -> list[TracedLayer]:
     """Return the layers at fault, worst first: those that are faulty, and those that do much of a model's real harm."""
-    total = sum(layer.harm**2 for layer in layers)  # errors add as squares
-    is_wrong = _loses(quality, task) if is_quantized else error > 100 * TOLERANCE
-    suspects = []
-    for layer in layers:
-        # Where restoring a layer does damage, its tensors mean something else in the two models.
-        matters = layer.harm > 100 * 10 * NOISE and layer.won_back > -error
-        stands_out = layer.harm**2 > SHARE * total and (layer.added > FINE or not is_quantized)
-        if matters and (layer.is_faulty or (is_wrong and stands_out)):
-            suspects.append(layer)
+    # Where restoring a layer does damage, its tensors mean something else in the two models.
+    harmful = [layer for layer in layers if layer.harm > HARMLESS and layer.won_back > -outcome.error]
+    suspects = [layer for layer in harmful if layer.is_faulty]
+    if outcome.is_wrong and not _is_another_model(suspects):
+        total = sum(layer.harm**2 for layer in layers)  # errors add as squares
+        coarse = [x for x in harmful if x.added > FINE.get(x.bits, FINE[8]) or not outcome.is_quantized]
+        suspects += [layer for layer in coarse if layer.harm**2 > SHARE * total and not layer.is_faulty]
     return sorted(suspects, key=lambda layer: -layer.harm)
+
+
+def _is_another_model(suspects: Sequence[TracedLayer]) -> bool:
+    """Return whether a layer computes something that no rounding of the original's would."""
+    return any(layer.is_faulty and layer.cause != "activations" for layer in suspects)
 
 
 def with_runtime_suspect(
     suspects: Sequence[TracedLayer], nodes: tuple[str, ...], error: float, fails: bool
 ) -> list[TracedLayer]:
     """Put the nodes that the runtime gets wrong first, unless they lie in a layer that is a suspect already."""
-    if suspects and any(layer.cause == "export" and set(nodes) & set(layer.nodes) for layer in suspects):
+    if any(layer.cause == "export" and set(nodes) <= set(layer.nodes) for layer in suspects):
         return list(suspects)
     why = "ONNX Runtime fails on it" if fails else "ONNX Runtime's graph optimizations change its result"
-    harm = min(error, 100) if fails else error
-    figures = {"built_up": harm, "added": harm, "won_back": 0.0, "harm": harm, "from_weights": 0.0}
-    subgraph = TracedLayer(
-        name=f"the subgraph that gives {nodes[-1]}", module=None, kind="subgraph", nodes=nodes, **figures,
-        cause="export", why=why, is_faulty=True,
-    )  # fmt: skip
-    return [subgraph, *suspects]
+    figures = {"built_up": error, "added": error, "won_back": 0.0, "harm": error, "from_weights": 0.0}
+    name = f"the subgraph that gives {nodes[-1]}"
+    about = {"name": name, "module": None, "kind": "subgraph", "nodes": nodes, "cause": "export", "why": why}
+    return [TracedLayer.model_validate(about | figures | {"is_faulty": True}), *suspects]
 
 
-def verdict(
-    suspects: Sequence[TracedLayer], error: float, is_quantized: bool, quality: Quality | None, task: Task
-) -> str:
-    loses = _loses(quality, task)
-    state = f"The model {_loss(quality)}" if quality and loses else f"The model's output is {_percent(error)} off"
+def verdict(suspects: Sequence[TracedLayer], outcome: Outcome) -> str:
     if suspects:
         first = suspects[0]
-        others = f" (and {len(suspects) - 1} more)" if len(suspects) > 1 else ""
-        return f"{state}, and the fault lies with {CAUSES[first.cause]} at {first.name}{others}: {first.why}."
-    if loses or (not is_quantized and error > 100 * TOLERANCE):
-        return f"{state}, but no single layer is at fault: the error adds up over all of them."
-    if not is_quantized:
+        place = first.name + (f" (the worst of {len(suspects)} suspects)" if len(suspects) > 1 else "")
+        return f"{outcome.in_words()}, and the fault lies with {CAUSES[first.cause]} at {place}: {first.why}."
+    if outcome.is_wrong:
+        return f"{outcome.in_words()}, but no single layer is at fault: small errors add up over all of them."
+    if not outcome.is_quantized:
         return "The model matches its original."
-    cost = f", and the model {_loss(quality)}" if quality else ""
+    cost = f", and the model {_loss(outcome.quality)}" if outcome.quality else ""
     return f"No layer adds more error than its rounding explains{cost}."
-
-
-def _percent(error: float) -> str:
-    return f"{error:.2g}%" if error < 10 else f"{error:,.0f}%"
 
 
 def _loss(quality: Quality) -> str:
@@ -89,24 +108,17 @@ def _loss(quality: Quality) -> str:
     return f"raises {quality.metric} by {quality.drop:.1f}%" if quality.unit == "%" else f"loses {quality.loss}"
 
 
-def findings_of(
-    sentence: str,
-    suspects: Sequence[TracedLayer],
-    error: float,
-    is_quantized: bool,
-    quality: Quality | None,
-    task: Task,
-) -> list[Finding]:
-    """Return the verdict as a finding, unless the model simply matches. `sentence` is that verdict."""
-    where = (suspects[0].module or suspects[0].nodes[-1]) if suspects and suspects[0].nodes else None
-    is_other_model = any(layer.is_faulty and layer.cause != "activations" for layer in suspects)
-    if is_other_model or (not is_quantized and error > 100 * TOLERANCE):
+def findings_of(suspects: Sequence[TracedLayer], outcome: Outcome) -> list[Finding]:
+    """Return the verdict as a finding, unless the model simply matches."""
+    sentence = verdict(suspects, outcome)
+    where = (suspects[0].module or suspects[0].name) if suspects else None
+    if _is_another_model(suspects) or outcome.mismatches:
         return [Finding.error("output-mismatch", sentence, MEND, where)]
-    if loses_clearly(quality, task):
+    if outcome.loses_much:
         return [Finding.error("quality-drop", sentence, MEND, where)]
-    if suspects or _loses(quality, task):
+    if suspects or outcome.is_wrong:
         return [Finding.warning("quality-drop", sentence, MEND, where)]
-    return [Finding.info("quality-drop", sentence)] if is_quantized else []
+    return [Finding.info("quality-drop", sentence)] if outcome.is_quantized else []
 
 
 def runtime_finding(failure: str, operators: Sequence[str], node: str, script: str) -> Finding:

@@ -79,10 +79,16 @@ def _varint(number: int) -> bytes:
 def bytes_by_layer(graph: ir.Graph) -> dict[str, int]:
     sizes: Counter[str] = Counter()
     for value in graph.initializers.values():
-        readers = value.consumers()
-        layer = layer_of(readers[0]) if readers else ""
-        sizes[layer] += value.const_value.nbytes
+        sizes[_layer_reading(value)] += value.const_value.nbytes
     return dict(sizes)
+
+
+def _layer_reading(value: ir.Value) -> str:
+    """Other tools give no module to the node that turns integer weights into floats, so its reader's counts."""
+    for node in value.consumers():
+        is_only_unpacking = node.op_type == "DequantizeLinear" and not layer_of(node)
+        return _layer_reading(node.outputs[0]) if is_only_unpacking else layer_of(node)
+    return ""
 
 
 def part_spans(graph: ir.Graph) -> None:

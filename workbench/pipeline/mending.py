@@ -1,12 +1,13 @@
 """Mends a traced file with as few of the original's layers as keep it within a budget, and measures it as a run."""
 
 import json
+import tempfile
 import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.core import Finding, Mending, StageFailed, TraceRecord, WorkbenchError, card
+from workbench.core import Finding, Mending, StageFailed, TraceRecord, WorkbenchError, card, track
 from workbench.core.files import checksum
 from workbench.debugger import remedies
 from workbench.debugger.remedies import Prospect, Step
@@ -21,10 +22,10 @@ from workbench.pipeline.tracing import (
     Request,
     Subject,
     Traced,
+    layers_of,
     links_of,
     record_of,
     score_and_compare,
-    traced_batch,
 )
 from workbench.targets import Written
 from workbench.workspace import Run, Session
@@ -113,7 +114,7 @@ def _measured(
     verified = _verified(session, traced, mended)
     run = verified.noted_on(run) if verified else run
     chosen = "They were chosen on the rows that it is scored on, so score it on others too."
-    run = run.with_findings(Finding.info("mended", card.mending_text(mending), chosen), *mended.findings)
+    run = run.with_findings(Finding.info("mended", card.mending_text(mending), chosen), *mended.notes)
     built = ship(session, mended)
     run = measure_size(session, model, built, run)
     run = measure_latency(session, model, built, run)
@@ -127,41 +128,38 @@ def _measured(
 @stage("Weighing the remedies", per_cpu=True)
 def weigh(out: Path, both: Both, compared: Compared) -> Prospects:
     """Quantize afresh every layer that is quantized now, and measure the error that each then adds."""
+    from workbench.debugger.distance import Ruler
+    from workbench.debugger.flow import Flow
     from workbench.debugger.formats import weight_bits
-    from workbench.debugger.comparison import Comparison
-    from workbench.debugger.flow import Flow, Part
     from workbench.graph import files, foreign
 
     subject, original = both.flows()
-    links = links_of(compared)
-    our_ends = [subject.named[link.ours] for link in links]
-    their_ends = [original.named[link.theirs] for link in links]
     sizes = []
     quantized = []
-    for index, (ours, theirs) in enumerate(zip(our_ends, their_ends, strict=True)):
-        weights = Part(original, original.nodes_for([theirs], set(their_ends[:index]), shapes=False), []).weights
-        sizes.append(sum(value.const_value.nbytes for value in weights))
-        has_matrix = any(len(value.const_value.shape) > 1 for value in weights)
-        if has_matrix and weight_bits(subject.nodes_for([ours], set(our_ends[:index]), shapes=False)) <= 8:
+    for index, (_, ours, theirs) in enumerate(layers_of(subject, original, compared)):
+        weights = [value.const_value for value in theirs.own_weights()]
+        sizes.append(sum(weight.nbytes for weight in weights))
+        if any(len(weight.shape) > 1 for weight in weights) and weight_bits(ours.own_nodes()) <= 8:
             quantized.append(index)
 
     errors = {}
-    if quantized:
-        _write_restored(out, both, compared, [], quantized)
-        afresh = Flow(foreign.load(out / files.MODEL), out, both.threads)
-        errors = {x.theirs.name: 100 * x.added for x in Comparison(afresh, original, traced_batch(compared)).pairs}
-    layers = [
-        Prospect(afresh=errors.get(link.theirs) if index in quantized else None, float_bytes=size)
-        for index, (link, size) in enumerate(zip(links, sizes, strict=True))
-    ]
-    return Prospects(layers=layers, file_bytes=sum(x.const_value.nbytes for x in subject.graph.initializers.values()))
+    with tempfile.TemporaryDirectory(dir=out, ignore_cleanup_errors=True) as scratch:
+        _write_restored(Path(scratch), both, compared, [], quantized)
+        layers = layers_of(Flow(foreign.load(Path(scratch, files.MODEL)), Path(scratch), 1), original, compared)
+        expected = {layer.pair: layer.pair.expected for layer in layers}
+        for index in track(quantized):
+            pair, ours, _ = layers[index]
+            errors[index] = 100 * Ruler.of(ours.batch).error(ours(expected), pair.expected)
+    prospects = [Prospect(afresh=errors.get(index), float_bytes=size) for index, size in enumerate(sizes)]
+    return Prospects(
+        layers=prospects, file_bytes=sum(x.const_value.nbytes for x in subject.graph.initializers.values())
+    )
 
 
 @stage("Restoring layers")
 def restore(out: Path, both: Both, compared: Compared, in_float: list[int], afresh: list[int]) -> Subject:
     _write_restored(out, both, compared, in_float, afresh)
-    notes = tuple(finding for finding in both.subject.findings if finding.code == "data")
-    return both.subject.model_copy(update={"findings": notes})
+    return both.subject
 
 
 def _write_restored(out: Path, both: Both, compared: Compared, in_float: list[int], afresh: list[int]) -> None:
@@ -186,10 +184,13 @@ def verify(out: Path, mended: Subject, cases: Output, threads: int) -> exporting
 
 @stage("Writing the file")
 def ship(out: Path, mended: Subject) -> Written:
+    from onnx_ir.passes.common import IdentityEliminationPass
+
     from workbench.graph import files, foreign
     from workbench.targets.onnx.writing import oldest_runtime
 
     model = foreign.load(mended.folder / files.MODEL)
+    IdentityEliminationPass()(model)
     return Written(
         operators=Counter(node.op_type for node in model.graph.all_nodes()),
         layers=files.bytes_by_layer(model.graph),

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workbench.checkpoints.config import has_tokenizer
 from workbench.core import Job, Recipe, Source, StageFailed, WorkbenchError
 from workbench.models import live
 from workbench.models.local import graph_source
@@ -51,7 +52,9 @@ def of_any(session: Session, settings: Settings, subject: Any) -> Request:
         return Request(job, subject_job.model, subject_job)
     source = _source(session, settings, subject)
     if not source.is_graph:
-        source = source.model_copy(update={"tokenizer": job.model.tokenizer or job.model})
+        if job.model.on_disk and not has_tokenizer(source.folder):
+            tokenizer = job.model.tokenizer or settings.source(session, job.model.name, weights=False)
+            source = source.model_copy(update={"tokenizer": tokenizer})
         return Request(job, source, job.model_copy(update={"model": source}))
     if settings.task is None and task_of_file(session, source.folder / source.file, job) is FEATURE_EXTRACTION:
         is_pooled_here = TASKS[job.task] is EMBEDDINGS  # as the original's folder says

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import shorten
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,10 +12,10 @@ from workbench.core import Change, Examples, Finding, Job, Recipe, Source, Stage
 from workbench.core.recipe import RepairName
 from workbench.data import sources
 from workbench.debugger.links import Link
-from workbench.doctor import traces
+from workbench.doctor import outcomes, traces
 from workbench.engine import Output, stage
-from workbench.inputs import Batch, Encoded, FixedShape
-from workbench.measure.verification import CASES, load_cases, place_of
+from workbench.inputs import Batch, Encoded, FixedShape, shape_of
+from workbench.measure.verification import CASES, each_case, place_of
 from workbench.pipeline.exporting import cases_for, fitted_to_shape, verified_export
 from workbench.pipeline.loading import Description, Model, encode, examine_files, load
 from workbench.pipeline.measuring import Scores, scores_of
@@ -23,6 +24,7 @@ from workbench.tasks import Task
 from workbench.workspace import Run, Session
 
 if TYPE_CHECKING:
+    from workbench.debugger.effects import Layer
     from workbench.debugger.flow import Flow
 
 BATCH = "batch.npz"
@@ -39,6 +41,8 @@ class Subject(Written):
     """How it is quantized, if it is."""
     fixed: FixedShape
     first_token_only: bool
+    notes: tuple[Finding, ...]
+    """How its ends were changed, which a mended file inherits."""
 
 
 class Compared(Output):
@@ -131,24 +135,30 @@ def record_of(request: Request, traced: Traced) -> TraceRecord:
     compared = traced.compared
     subject = traced.both.subject
     quality = traced.scores.quality if traced.scores else None
-    judged = compared.error, subject.scheme is not None, quality, traced.model.task
-    suspects = traces.suspects_among(compared.layers, *judged)
+    row = request.row
+    outcome = traces.Outcome(
+        compared.error, bool(subject.scheme), None if row else quality, traced.model.task, bool(row)
+    )
+    suspects = traces.suspects_among(compared.layers, outcome)
     if compared.in_runtime:
         suspects = traces.with_runtime_suspect(suspects, compared.in_runtime, compared.error, not compared.layers)
-    verdict = traces.verdict(suspects, *judged) if compared.layers else compared.findings[0].message
-    findings = compared.findings or traces.findings_of(verdict, suspects, *judged)
+    verdict = traces.verdict(suspects, outcome) if compared.layers else compared.findings[0].message
+    findings = compared.findings or traces.findings_of(suspects, outcome)
+    about_data = list(request.job.notes)
+    if subject.scheme and traced.scores:  # a float file is judged by its outputs alone
+        about_data += [*traced.scores.findings, *outcomes.rows_used(request.job, traced.model.recipe)]
     return TraceRecord(
         subject=request.subject.name,
         original=request.job.model.name,
         verdict=verdict,
         error=compared.error,
-        examples=f"the example “{request.row.text[:80]}”" if request.row else compared.examples,
+        examples=f"the example \u201c{shorten(row.text, 80)}\u201d" if row else compared.examples,
         layers=compared.layers,
-        suspects=suspects,
+        suspects=tuple(suspects),
         unpaired=compared.unpaired,
         quality=quality,
         changes=traced.scores.changes if traced.scores else (),
-        findings=(*findings, *subject.findings, *(traced.scores.findings if traced.scores else ()), *request.job.notes),
+        findings=(*findings, *subject.findings, *about_data),
     )
 
 
@@ -206,7 +216,8 @@ def prepare(out: Path, source: Source, original: Source, task: Task, described: 
         scheme=how_quantized(model.graph),
         fixed=fixed_shape(model.graph, inputs.axes),
         first_token_only=keeps_first_token(model.graph),
-        findings=(*already_quantized(model), *(Finding.info("data", note) for note in notes)),
+        notes=tuple(Finding.info("data", note) for note in notes),
+        findings=tuple(already_quantized(model)),
     )
 
 
@@ -228,30 +239,30 @@ def compare(
     subject, original = both.flows()
     inputs = task.inputs.load(data.folder)
     batch = inputs.batch(inputs.by_length()[0]) if furthest is None else examples.telling_batch(inputs, furthest)
-    probes = [case for case in load_cases(cases.folder / CASES) if case[1].size < MOST_PROBE_VALUES] if cases else []
-    seen = symptoms.observe(subject, (batch, symptoms.Whole(original)(batch)), probes)
-    del probes
-    np.savez(out / BATCH, **seen.batch)
-    which = f"{len(next(iter(batch.values())))} rows of the data, among them those that go most wrong"
-    compared = Compared(error=100 * seen.error, examples=which if seen.batch is batch else place_of(seen.batch))
+    probes = (case for case in each_case(cases.folder / CASES) if case[1].size < MOST_PROBE_VALUES) if cases else ()
+    seen = symptoms.observe(subject, (batch, symptoms.Whole(original)(batch)), list(probes))
+    np.savez(out / BATCH, allow_pickle=False, **seen.batch)
+    rows = f"{shape_of(batch)[0]} rows of the data, among them those that go most wrong"
+    compared = Compared(error=100 * seen.error, examples=rows if seen.batch is batch else place_of(seen.batch))
     names = json.loads((both.subject.folder / NAMES).read_bytes())
 
-    if seen.in_runtime:
-        part, tensors = reduction.smallest_part(subject, seen.batch, seen.in_runtime)
-        reduction.write_report(part, tensors, out / BUG_REPORT)
-        nodes = tuple(names[value.name] for node in part.nodes for value in node.outputs if value.name in names)
-        operators = [node.op_type for node in part.nodes]
-        finding = traces.runtime_finding(seen.failure, operators, nodes[-1], reduction.SCRIPT.read_text())
-        compared = compared.model_copy(update={"in_runtime": nodes, "findings": (finding,)})
-    if seen.failure:
-        return compared
+    if not seen.failure:
+        comparison = Comparison(subject, original, seen.batch)
+        (out / LINKS).write_text(json.dumps([pair.link().model_dump() for pair in comparison.pairs]))
+        words = examples.words_of(seen.batch, read_tokenizer(described.folder / "files"))
+        layers, error = comparison.traced_layers(words, names)
+        measured = {"layers": tuple(layers), "unpaired": comparison.unpaired(), "error": max(compared.error, error)}
+        compared = compared.model_copy(update=measured)
 
-    comparison = Comparison(subject, original, seen.batch)
-    (out / LINKS).write_text(json.dumps([link.model_dump() for link in comparison.links()]))
-    words = examples.words_of(seen.batch, read_tokenizer(described.folder / "files"))
-    layers, error = comparison.traced_layers(words, names)
-    update = {"layers": tuple(layers), "unpaired": tuple(comparison.unpaired()), "error": max(compared.error, error)}
-    return compared.model_copy(update=update)
+    smallest = symptoms.smallest_runtime_fault(subject, seen, compared.layers)
+    if smallest is None:
+        return compared
+    part, tensors = smallest
+    reduction.write_report(part, tensors, out / BUG_REPORT)
+    nodes = tuple(names.get(value.name, value.name) for node in part.nodes for value in node.outputs if value.name)
+    operators = [node.op_type for node in part.nodes]
+    finding = traces.runtime_finding(seen.failure, operators, nodes[-1], reduction.SCRIPT.read_text())
+    return compared.model_copy(update={"in_runtime": nodes, "findings": (finding,)})
 
 
 def traced_batch(compared: Compared) -> Batch:
@@ -263,18 +274,20 @@ def links_of(compared: Compared) -> list[Link]:
     return [Link(**fields) for fields in json.loads((compared.folder / LINKS).read_bytes())]
 
 
-def arrays_of(both: Both, compared: Compared, index: int) -> dict[str, np.ndarray]:
-    """Return one layer's output in both models. This runs in a worker."""
-    subject, original = both.flows()
+def layers_of(subject: "Flow", original: "Flow", compared: Compared) -> list["Layer"]:
+    """Return the layers that the comparison has found, ready to run on its batch. This is for a worker."""
+    from workbench.debugger.effects import cut_into_layers
+    from workbench.debugger.pairing import paired_again
+
     batch = traced_batch(compared)
-    links = links_of(compared)[: index + 1]
-    ours = [subject.named[link.ours] for link in links]
-    theirs = [original.named[link.theirs] for link in links]
-    *earlier, expected = original.part(theirs)(original.feed(batch))
-    fed = subject.feed(batch)
-    for value, array, link in zip(ours, earlier, links, strict=False):
-        fed[value] = array.reshape(link.our_shape).astype(link.our_type)
-    (as_it_runs,) = subject.part(ours[-1:])(subject.feed(batch))
-    (when_fed,) = subject.part(ours[-1:], fed)(fed)
-    shape = expected.shape
-    return {"original": expected, "subject": as_it_runs.reshape(shape), "fed": when_fed.reshape(shape), **batch}
+    return cut_into_layers(subject, original, paired_again(subject, original, links_of(compared), batch), batch)
+
+
+def arrays_of(both: Both, compared: Compared, index: int) -> dict[str, np.ndarray]:
+    """Return one layer's output in both models, and the batch. This is for a worker."""
+    subject, original = both.flows()
+    layers = layers_of(subject, original, compared)
+    pair, ours, _ = layers[index]
+    (as_it_runs,) = subject.part([pair.ours])(subject.feed(ours.batch))
+    fed = ours({layer.pair: layer.pair.expected for layer in layers})
+    return {"original": pair.expected, "subject": pair.as_theirs(as_it_runs), "fed": pair.as_theirs(fed), **ours.batch}

@@ -18,6 +18,7 @@ class Trace(tracing.Trace):
     def _repr_mimebundle_(self, **options: Any) -> Any:
         from workbench.ui.tracing import standalone
 
+        assert isinstance(self._bench, Bench)
         return standalone(self, self._bench)._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
 
@@ -45,7 +46,7 @@ class Workbench(Bench):
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
 
-def trace(subject: Any, original: Any, *, progress: Listener | None = None, **options: Any) -> Trace:
+def trace(subject: Any, original: Any, *, progress: Listener | None = None, **options: Any) -> tracing.Trace:
     """Run two models on the same examples, and return where the subject departs from the original, and why.
 
     Each is an ONNX file, a run, a Hub name, a folder or a PyTorch module. The options are those of `Workbench`,
