@@ -79,14 +79,17 @@ def test_find_out_why_an_export_is_wrong(trained, tmp_path):
             super().__init__()
             self.model = transformers.AutoModelForSequenceClassification.from_pretrained(trained)
 
-        def forward(self, input_ids, attention_mask):
-            return self.model(input_ids).logits + 0 * attention_mask[:, :1]
+        def forward(self, input_ids, attention_mask, token_type_ids):
+            return self.model(input_ids, token_type_ids=token_type_ids).logits + 0 * attention_mask[:, :1]
 
     shutil.copytree(trained, tmp_path / "my-model")
-    names, ids = ["input_ids", "attention_mask"], torch.ones(2, 8, dtype=torch.int64)
+    names, ids = ["input_ids", "attention_mask", "token_type_ids"], torch.ones(2, 8, dtype=torch.int64)
     options = {"input_names": names, "dynamic_axes": {x: {0: "batch", 1: "length"} for x in names}, "dynamo": False}
-    torch.onnx.export(ForgetsTheMask().eval(), (ids, ids), tmp_path / "model.onnx", output_names=["logits"], **options)
-    _, compared, pasted, exported = follow("wrong-export.md", tmp_path)
+    torch.onnx.export(ForgetsTheMask().eval(), (ids,) * 3, tmp_path / "model.onnx", output_names=["logits"], **options)
+    shutil.copyfile(SAMPLES / "reviews-evaluation.tsv", tmp_path / "dev.tsv")
+    compared, traced, in_python, mended, exported, pasted = follow("wrong-export.md", tmp_path)
     assert compared.returncode == 1 and re.search(r"error \[(in|out)put-mismatch\]", compared.stdout)
+    assert traced.returncode == 1 and "does not apply the attention mask" in traced.stdout
+    assert [x.stderr[-500:] for x in (in_python, mended, exported) if x.returncode] == []
+    assert "The export matches PyTorch." in mended.stdout and (tmp_path / "mended/model.onnx").exists()
     assert "shape-frozen" in pasted.stdout
-    assert exported.returncode == 0 and "The export matches PyTorch." in exported.stdout

@@ -12,6 +12,7 @@ from workbench.inputs import MASK, Batch, FixedShape, Inputs, shape_of
 LENGTH = 256
 """The most that the batch's rows add up to, with their padding."""
 LONGEST_TEXT = 128
+FEWEST_ROWS = 2
 MOST_ROWS = 16
 
 
@@ -26,7 +27,7 @@ def telling_batch(inputs: Inputs, furthest: Sequence[int]) -> Batch:
     rows: list[int] = []
     for row in in_turn:
         longest = inputs.length or max(lengths[each] for each in (*rows, row))
-        fits = (len(rows) + 1) * longest <= LENGTH or len(rows) < 1 + takes_padding
+        fits = (len(rows) + 1) * longest <= LENGTH or len(rows) < FEWEST_ROWS
         is_alike = takes_padding or not rows or lengths[row] == lengths[rows[0]]
         if fits and is_alike and len(rows) < (inputs.batch_size or MOST_ROWS):
             rows.append(row)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from math import sqrt
 from typing import NamedTuple
 
 from workbench.core import Quality, Record, TraceRecord
@@ -60,7 +61,8 @@ def is_within(quality: Quality, max_drop: float) -> bool:
     if quality.changed is None or quality.unit != "points":
         return with_room <= max_drop
     changed = 100 - quality.agreement
-    return max(quality.drop, changed) <= max_drop or max(with_room, changed / 2) <= max_drop
+    changed_with_room = changed + sqrt(changed * (100 - changed) / quality.rows)
+    return max(quality.drop, changed) <= max_drop or max(with_room, changed_with_room / 2) <= max_drop
 
 
 def fewest(least: int, most: int, is_enough: Callable[[int], bool]) -> int:

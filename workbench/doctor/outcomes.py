@@ -161,7 +161,7 @@ def batch_dependent(run: RunRecord, change: float | None) -> list[Finding]:
         return []
     message = f"A row's output moves by up to {change:.1%} of the largest between running alone and in a batch, "
     message += "because this file takes one scale from all the rows."
-    return [Finding.warning("batch-dependent", message, "Quantize its float model here: each token then has a scale.")]
+    return [Finding.warning("batch-dependent", message, "Quantize its original here: each token then has a scale.")]
 
 
 def is_slow(run: RunRecord) -> bool:

@@ -7,6 +7,7 @@ from workbench.core import Finding, Quality, TracedLayer
 from workbench.debugger.distance import NOISE
 from workbench.doctor.messages import recognise
 from workbench.measure.verification import TOLERANCE
+from workbench.scoring.summary import share_interval
 from workbench.tasks import Task
 
 CLEAR_LOSS = 3
@@ -44,9 +45,14 @@ class Outcome:
 
     @property
     def loses(self) -> bool:
-        """Whether it surely loses more than 8 bits should cost."""
+        """Whether it surely loses more than 8 bits should cost, or seems to and surely changes many answers."""
         quality = self.quality
-        return self.loses_much or bool(quality and quality.interval[0] > self.task.scorer.tolerated(quality))
+        if quality is None:
+            return False
+        tolerated = self.task.scorer.tolerated(quality)
+        fewest_changed, _ = share_interval(quality.changed or 0, quality.rows)
+        changes_many = quality.chance is not None and fewest_changed > CLEAR_LOSS * tolerated
+        return self.loses_much or quality.interval[0] > tolerated or (quality.drop > tolerated and changes_many)
 
     @property
     def is_wrong(self) -> bool:

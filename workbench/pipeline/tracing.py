@@ -144,9 +144,10 @@ def record_of(request: Request, traced: Traced) -> TraceRecord:
         suspects = traces.with_runtime_suspect(suspects, compared.in_runtime, compared.error, not compared.layers)
     verdict = traces.verdict(suspects, outcome) if compared.layers else compared.findings[0].message
     findings = compared.findings or traces.findings_of(suspects, outcome)
-    about_data = list(request.job.notes)
+    about_data: list[Finding] = []
     if subject.scheme and traced.scores:  # a float file is judged by its outputs alone
-        about_data += [*traced.scores.findings, *outcomes.rows_used(request.job, traced.model.recipe)]
+        about_data = [*request.job.notes, *traced.scores.findings]
+        about_data += outcomes.rows_used(request.job, traced.model.recipe)
     return TraceRecord(
         subject=request.subject.name,
         original=request.job.model.name,
@@ -242,7 +243,8 @@ def compare(
     probes = (case for case in each_case(cases.folder / CASES) if case[1].size < MOST_PROBE_VALUES) if cases else ()
     seen = symptoms.observe(subject, (batch, symptoms.Whole(original)(batch)), list(probes))
     np.savez(out / BATCH, allow_pickle=False, **seen.batch)
-    rows = f"{shape_of(batch)[0]} rows of the data, among them those that go most wrong"
+    count, _ = shape_of(batch)
+    rows = f"{count} rows of the data, among them those that go most wrong" if count > 1 else "one row of the data"
     compared = Compared(error=100 * seen.error, examples=rows if seen.batch is batch else place_of(seen.batch))
     names = json.loads((both.subject.folder / NAMES).read_bytes())
 

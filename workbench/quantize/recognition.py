@@ -67,7 +67,7 @@ def _half_precision(graph: ir.Graph) -> str | None:
 def already_quantized(model: ir.Model) -> list[Finding]:
     """Return a note for a quantized graph that is examined, or compared with its original."""
     scheme = how_quantized(model.graph)
-    message = f"The file is quantized to {scheme}, so it is not expected to match its float model exactly."
+    message = f"The file is quantized to {scheme}, so it is not expected to match its original exactly."
     return [Finding.info("already-quantized", message)] if scheme else []
 
 
