@@ -69,7 +69,7 @@ def open_bench(request, shared_cache, tmp_path):
     (workspace := tmp_path / "workspace").mkdir()
     if "stages" not in request.fixturenames and os.name != "nt":
         (workspace / "stage-cache").symlink_to(shared_cache)
-    return lambda model, **options: wb.Workbench(model, workspace=workspace, **options)
+    return lambda model, **options: wb.Workbench(model, workspace=workspace, **{"work_ahead": False} | options)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from workbench import background
 from workbench.core import Cancelled, Finding, Layer, Listener, Point, Recipe, Repair, StageFailed, WorkbenchError
 from workbench.core.examples import well_formed
 from workbench.core.files import nested_name
@@ -18,7 +19,7 @@ from workbench.engine.cache import RESULT
 from workbench.generation.original import Texts
 from workbench.models.fingerprints import MODEL_FILE, RARER_FILE
 from workbench.models.local import local_source
-from workbench.pipeline import generating, predicting, run_recipe, subjects, warm_up, zeros
+from workbench.pipeline import generating, predicting, run_recipe, stored, subjects, sweeps, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
 from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
@@ -60,6 +61,7 @@ class Bench:
         encoding: str | None = None,
         metric: Callable[..., float] | None = None,
         trust: bool = False,
+        work_ahead: bool = True,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
@@ -68,6 +70,8 @@ class Bench:
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
+        self.work_ahead = work_ahead
+        """Whether the panels may work in the background while the user reads."""
         self._cancel = threading.Event()
         self._busy = threading.RLock()
 
@@ -92,14 +96,47 @@ class Bench:
         """Carry out a recipe. `progress` is called with the stage's name and the share done, or None.
 
         `on_result` is called with the unfinished run as it gains its size, then its latency, then its quality.
+        A quality that has `out_of` set is provisional, and rests on the rows that were scored so far.
         """
-        recipe = Recipe() if recipe is None else recipe
-        if not isinstance(recipe, Recipe):
-            raise WorkbenchError('run() takes a recipe, as in bench.run(wb.Recipe(quantize="int8-dynamic")).')
-        with self.working(progress) as session:
+        recipe = _require_recipe(recipe, "run")
+        with self.working(progress, recipe) as session:
             session.on_result = on_result or session.on_result
             warm_up(torch=self._is_new_model())
             return run_recipe(session, self.settings.job(session), recipe)
+
+    def stored(self, recipe: Recipe | None = None) -> Run | None:
+        """Return the stored run of this recipe, on this workbench's model and data, if there is one. It runs nothing."""
+        return stored.find(self.runs, self.settings, _require_recipe(recipe, "stored"))
+
+    def sweep(
+        self,
+        control: str,
+        values: Sequence[float] | None = None,
+        *,
+        recipe: Recipe | None = None,
+        progress: Listener | None = None,
+        on_result: OnRun | None = None,
+        on_run: OnRun | None = None,
+    ) -> list[Run]:
+        """Run a recipe at several values of "sparsity" or "bits". It is dynamic INT8 unless another is given.
+
+        `on_run` is called with each run as it ends. The sweep stops after a run that fails.
+        """
+        base = Recipe(quantize="int8-dynamic") if recipe is None else _require_recipe(recipe, "sweep")
+        recipes = sweeps.recipes(base, control, values)
+        runs: list[Run] = []
+        with self.working(progress, recipes[0]) as session:
+            session.on_result = on_result or session.on_result
+            warm_up(torch=self._is_new_model())
+            job = self.settings.job(session)
+            for number, each in enumerate(recipes, 1):
+                point = session.within(f"Point {number} of {len(recipes)}, {each.label}")
+                runs.append(run_recipe(point, job, each))
+                if on_run:
+                    on_run(runs[-1])
+                if not runs[-1].ok:
+                    break
+        return runs
 
     def apply(self, run: Run, repair: Repair | Finding, *, progress: Listener | None = None) -> Run:
         """Make a run again, on its own model and data, with a repair that a finding offers, or the finding's first."""
@@ -260,7 +297,8 @@ class Bench:
             job = self.settings.job_of(session, run.job)
             task = TASKS[run.job.task]
             work = partial(generating.write, job, task, run.folder, well_formed(prompt), max_new_tokens, chat)
-            texts = session.call("Writing", work, torch=True, on_partial=on_token)
+            session.on_partial = on_token
+            texts = session.call("Writing", work, torch=True)
             on_token(texts)
         return texts
 
@@ -287,6 +325,13 @@ class Bench:
 
         with suppress(Cancelled), WORKERS.held(self.settings.threads or machine.cpu_count(), give_up):
             warm_up(torch or self._is_new_model())
+
+    def resume_background(self, listeners: background.Listeners) -> None:
+        """Work ahead for the present settings, or stop if `work_ahead` is off. This is for the panels."""
+        if self.work_ahead:
+            background.start(self.store, self.settings, listeners)
+        else:
+            background.stop()
 
     def _is_new_model(self) -> bool:
         return all(run.job.model.name != self.model_name for run in self.runs)
@@ -337,12 +382,17 @@ class Bench:
         self._cancel.set()
 
     @contextmanager
-    def working(self, progress: Listener | None = None) -> Iterator[Session]:
-        """Lock the workspace and its workers, and yield the session that runs stages. This is for internal use."""
+    def working(self, progress: Listener | None = None, recipe: Recipe | None = None) -> Iterator[Session]:
+        """Lock the workspace and its workers, and yield the session that runs stages. This is for internal use.
+
+        Background work stops at once, unless a run of the `recipe` needs the step that it is on.
+        """
         with self._busy:
             self._cancel.clear()
             threads = self.settings.threads or machine.cpu_count()
             listener = progress or (lambda stage, fraction: None)
+            if recipe and background.current and background.current.is_for(self.store, self.settings):
+                background.current.finish_step_for(recipe, listener, self._cancel)
             try:
                 with self.store.session(threads, self._cancel, listener) as session:
                     session.metric = self.settings.metric
@@ -360,6 +410,12 @@ def require_run(run: object) -> Run:
     if not isinstance(run, Run):
         raise WorkbenchError(f"This takes a run, such as bench.runs[-1], and was given a {type(run).__name__}.")
     return run
+
+
+def _require_recipe(recipe: object, method: str) -> Recipe:
+    if not isinstance(recipe, Recipe | None):
+        raise WorkbenchError(f'{method}() takes a recipe, such as wb.Recipe(quantize="int8-dynamic").')
+    return recipe or Recipe()
 
 
 def _model_files(folder: Path) -> list[Path]:

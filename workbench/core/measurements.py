@@ -1,5 +1,7 @@
 """What is measured on a run: its size, latency and quality, and its layers one by one."""
 
+from pydantic import Field
+
 from workbench.core.record import Record
 
 
@@ -43,6 +45,8 @@ class Latency(Record):
     """Whether other programs were using the processor while the run, or while PyTorch, was timed."""
     against_export: bool = False
     """Whether the run took turns with the float export, and not with PyTorch itself."""
+    elsewhere: bool = Field(default=False, exclude_if=lambda elsewhere: not elsewhere)
+    """Whether it was measured on the machine that prepared this workspace for others, as for Binder."""
 
     def on_scale_of(self, other: "Latency") -> "Latency":
         """Return this latency as it stands beside another, whose baseline was measured at another time."""
@@ -107,6 +111,8 @@ class Quality(Record):
     """For a classifier, what the run and the original would score by giving their answers to the rows at random."""
     own: bool = False
     """Whether the metric is a function of the user's. Its figures are then on that function's own scale."""
+    out_of: int | None = Field(default=None, exclude=True)
+    """Set while the figures are provisional: the number of rows in all, of which `rows` have been scored."""
 
     @property
     def point(self) -> float:

@@ -126,7 +126,12 @@ class RunRecord(Record):
     def timed_alike(self) -> tuple[object, ...]:
         """What two runs must share, apart from the shape and the threads, for their timings to be compared."""
         machine = [self.environment.get(name) for name in ("cpu", "instructions", "torch", "onnxruntime")]
-        return self.job.model.fingerprint, self.job.task, *machine
+        return self.job.model.fingerprint, self.job.task, self.timed_elsewhere, *machine
+
+    @property
+    def timed_elsewhere(self) -> bool:
+        """Whether its latency is that of the machine that prepared the workspace, and is yet to be measured here."""
+        return bool(self.latency and self.latency.elsewhere)
 
     @property
     def named_workspace(self) -> str | None:

@@ -3,12 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from workbench.core import Listener
 from workbench.core.progress import PartialListener
-from workbench.engine import memory
+from workbench.engine import memory, presence
 from workbench.engine.worker import Worker, drop_models
 
 T = TypeVar("T")
@@ -75,7 +75,8 @@ class Workers:
 
         worker.make_room = make_room
         try:
-            return worker.call(work, cancel, listener, on_partial)
+            with presence.announced() if timed else nullcontext():
+                return worker.call(work, cancel, listener, on_partial)
         finally:
             worker.shrink(MAX_WORKER_BYTES, cancel)
 

@@ -29,20 +29,11 @@ class StageRunner:
     listener: Listener
     guard: Callable[[], None] = field(default=lambda: None, kw_only=True)
     """It is called after each piece of work, and raises if the result must not be kept."""
+    on_partial: PartialListener = field(default=id, kw_only=True)
+    """It is given what the work shares of its result on the way."""
 
-    def call(
-        self,
-        title: str,
-        work: Callable[[], T],
-        *,
-        torch: bool = False,
-        timed: bool = False,
-        on_partial: PartialListener = id,
-    ) -> T:
-        """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage.
-
-        `on_partial` is given what the work shares of its result on the way.
-        """
+    def call(self, title: str, work: Callable[[], T], *, torch: bool = False, timed: bool = False) -> T:
+        """Return what `work` returns in a worker, with no caching. `torch` and `timed` are as for a stage."""
 
         def on_progress(detail: str, fraction: float | None) -> None:
             self.listener(f"{title}: {detail}" if detail else title, fraction)
@@ -50,7 +41,7 @@ class StageRunner:
         self.listener(title, None)
         try:
             try:
-                return WORKERS.call(work, torch, timed, self.cancel, on_progress, on_partial)
+                return WORKERS.call(work, torch, timed, self.cancel, on_progress, self.on_partial)
             finally:
                 self.guard()
         except StageFailed as failure:

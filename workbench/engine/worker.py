@@ -217,13 +217,12 @@ def serve() -> None:
             replies.write(cloudpickle.dumps(message))
             replies.flush()
 
-    last = -PROGRESS_SECONDS
+    last_sent = {"progress": -PROGRESS_SECONDS, "partial": -PROGRESS_SECONDS}
 
-    def send_seldom(*message: Any) -> None:
-        nonlocal last
-        if time.monotonic() - last > PROGRESS_SECONDS:
-            last = time.monotonic()
-            reply(*message)
+    def send_seldom(kind: str, *message: Any) -> None:
+        if time.monotonic() - last_sent[kind] > PROGRESS_SECONDS:
+            last_sent[kind] = time.monotonic()
+            reply(kind, *message)
 
     progress.listeners.append(partial(send_seldom, "progress"))
     progress.partial_listeners.append(partial(send_seldom, "partial"))

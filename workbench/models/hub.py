@@ -42,6 +42,21 @@ def config_at_hand(model: object) -> Config | None:
     return None
 
 
+def weights_at_hand(model: object) -> bool:
+    """Return whether this names a model on disk, or one whose weights have been downloaded already."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(model, str) or not model.strip():
+        return False
+    with suppress(OSError, ValueError, RuntimeError, WorkbenchError):  # the name may be half typed
+        if Path(model).expanduser().exists():
+            return True
+        place = hub_names.parse(model)
+        files = [place.path] if place.is_graph else [str(place.folder / name) for name in WEIGHTS]
+        return any(isinstance(try_to_load_from_cache(place.repository, x, revision=place.revision), str) for x in files)
+    return False
+
+
 def download(name: str, check: Callable[[Config], object] | None = None) -> Source:
     """Fetch the config and the tokenizer, and the weights too if `check` is given and does not refuse the config.
 

@@ -2,7 +2,7 @@
 
 import pickle
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from workbench.core.progress import in_lanes
 from workbench.doctor import expectations, outcomes
 from workbench.engine import Output, machine, stage
 from workbench.inputs import Encoded
-from workbench.measure import own_metric, quality, size
+from workbench.measure import own_metric, provisional, quality, size
 from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
 from workbench.pipeline.layers import Workload, analyse_layers, profile
@@ -83,7 +83,13 @@ def scores_of(session: Session, model: Model, built: Written) -> "Scores":
 def measure_quality(session: Session, model: Model, built: Written, run: Run) -> Run:
     job = model.job
     data = fitted_to_shape(session, model, model.data)
-    scored = scores_of(session, model, built)
+    unscored = run
+
+    def show_provisional(so_far: Quality) -> None:
+        if not job.metric:  # the user's own metric can be worked out only at the end
+            session.on_result(unscored.replace(quality=so_far))
+
+    scored = scores_of(replace(session, on_partial=show_provisional), model, built)
     run = run.replace(quality=scored.quality, changes=scored.changes, sources=(*run.sources, scored.folder / CASES))
     if not job.model.on_disk:
         run = _with_made_up_cases(session, model, built, scored, run)
@@ -182,6 +188,7 @@ def score(
     examples = reference.rows.load()
     furthest = quality.Furthest()
     pairs = furthest.watching(task.scorer.completed(both, files))
+    pairs = provisional.sharing_scores(pairs, task.scorer, examples, files)
     kept: list[tuple[np.ndarray, np.ndarray]] = []
     keeps = reference.keep_answers and not examples.queries
     scored = task.scorer.score(quality.keeping(pairs, kept) if keeps else pairs, examples, files)

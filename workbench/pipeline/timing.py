@@ -5,7 +5,7 @@ no PyTorch. A run's milliseconds are the export's, divided by the measured ratio
 the machine was faster on the day of one than on the day of another.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -31,14 +31,20 @@ THOROUGH = 3
 """A run that is measured again is timed so many times as long."""
 
 
-def measure_latency(session: Session, model: Model, built: Written, run: Run, afresh: bool = False) -> Run:
-    """Return the run with its latency. With `afresh`, PyTorch is timed again even if an earlier run has done that."""
+def measure_latency(
+    session: Session, model: Model, built: Written, run: Run, afresh: bool = False, unstored: Sequence[Run] = ()
+) -> Run:
+    """Return the run with its latency, on the scale of the stored runs or of those that are `unstored` as yet.
+
+    With `afresh`, PyTorch is timed again even if an earlier run has done that.
+    """
     workload = Workload.of(session, model)
     target = model.target
     threads = model.job.threads
     ours = partial(target.load, built.folder, threads)
     pytorch = partial(_original, model.job.model, model.task)
-    earlier = None if afresh else next((x.latency for x in reversed(same_setting(session, run, workload))), None)
+    alike = [] if afresh else same_setting([*session.store.runs(), *unstored], run, workload)
+    earlier = alike[-1].latency if alike else None
     pytorch_ms = earlier.baseline_ms if earlier else None
 
     def duel(title: str, first: Callable[[], Runner], second: Callable[[], Runner], torch: bool) -> timing.Duel:
@@ -64,22 +70,36 @@ def measure_latency(session: Session, model: Model, built: Written, run: Run, af
 def measure_again(session: Session, job: Job, run: Run) -> Run:
     """Time a stored run and PyTorch again, and bring the other runs of the setting onto the new scale."""
     model = load(session, job, run.recipe)
-    run = run.replace(environment=run.environment | machine.hardware())
-    new = measure_latency(
-        session, model, Written(folder=run.folder, writes_text=run.generation is not None), run, afresh=True
-    )
-    for other in same_setting(session, run, Workload.of(session, model)):
+    run = run.replace(latency=None, environment=run.environment | machine.hardware())
+    new = measure_latency(session, model, _file_of(run), run, afresh=True)
+    for other in same_setting(session.store.runs(), run, Workload.of(session, model)):
         if other.id != run.id and other.latency and new.latency:
             session.store.update(_with_latency(other, other.latency.on_scale_of(new.latency)))
     return session.store.update(new)
 
 
-def same_setting(session: Session, run: Run, workload: Workload) -> list[Run]:
-    """Return the stored runs that were timed on this run's model and machine, at the same shape and threads."""
+def measure_here(session: Session, jobs: list[Job], runs: list[Run]) -> None:
+    """Time runs that were timed elsewhere. All are stored at the end, so that they never stop sharing a plot."""
+    timed: list[Run] = []
+    for job, run in zip(jobs, runs, strict=True):
+        model = load(session, job, run.recipe)
+        untimed = run.replace(latency=None, environment=run.environment | machine.hardware())
+        timed.append(measure_latency(session, model, _file_of(run), untimed, unstored=timed))
+    for run in timed:
+        if run.folder.exists():  # it may have been deleted meanwhile
+            session.store.update(run)
+
+
+def _file_of(run: Run) -> Written:
+    return Written(folder=run.folder, writes_text=run.generation is not None)
+
+
+def same_setting(runs: list[Run], run: Run, workload: Workload) -> list[Run]:
+    """Return those of the runs that were timed on this run's model and machine, at the same shape and threads."""
     setting = (*shape_of(workload.batch()), workload.threads)
     return [
         other
-        for other in session.store.runs()
+        for other in runs
         if other.latency and (other.latency.batch_size, other.latency.length, other.latency.threads) == setting
         if other.timed_alike == run.timed_alike and not other.untrusted
     ]

@@ -18,6 +18,7 @@ MAX_SEARCHED_PAIRS = 1000
 
 class Embeddings(Ranking):
     tolerance = 2.0
+    rows_for_pair = 2
 
     def score(self, outputs: OutputPairs, examples: Examples, files: ModelFiles) -> Scored:
         if examples.queries:

@@ -39,6 +39,8 @@ class Scorer(ABC):
     """The points of quality that quantization alone may lose, beyond the confidence interval."""
     answers_per_row = 1
     """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
+    rows_for_pair = 1
+    """How many outputs `score` is given for an example that has two texts."""
     shares = True
     """Whether `describe` gives shares from 0 to 1."""
 

@@ -7,15 +7,15 @@ import shutil
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from workbench.core import Cancelled, ExamplesFile, Finding, Listener, Rows, WorkbenchError
 from workbench.core.files import checksum
-from workbench.engine import WORKERS
+from workbench.engine import WORKERS, presence
 from workbench.engine.cache import Cache, disk_use
 from workbench.engine.stages import StageRunner
 from workbench.workspace.paths import last_part
@@ -61,15 +61,20 @@ class Store:
         self._deleted = self.folder / "deleted-runs"
 
     @contextmanager
-    def session(self, threads: int, cancel: threading.Event, listener: Listener) -> Iterator["Session"]:
-        """Hold the workspace and the workers. Two jobs at once would race for the cache and spoil their timings."""
+    def session(
+        self, threads: int, cancel: threading.Event, listener: Listener, *, background: bool = False
+    ) -> Iterator["Session"]:
+        """Hold the workspace and the workers. Two jobs at once would race for the cache and spoil their timings.
+
+        Unless it is in the `background` itself, the job makes all background work on this machine stand aside.
+        """
 
         def wait() -> None:
             listener("Waiting for another job", None)
             if cancel.is_set():
                 raise Cancelled("Cancelled.")
 
-        with WORKERS.held(threads, wait), ExitStack() as cleanup:
+        with nullcontext() if background else presence.announced(), WORKERS.held(threads, wait), ExitStack() as cleanup:
             lock = FileLock(self.folder / ".lock", is_singleton=True)
             while True:
                 with suppress(Timeout):
@@ -151,6 +156,11 @@ class Store:
             for old in sorted(self._deleted.iterdir(), key=lambda path: -path.stat().st_mtime)[MAX_DELETED:]:
                 shutil.rmtree(old, ignore_errors=True)
 
+    def deleted(self) -> list[Run]:
+        """Return the runs that can be brought back, the one that was deleted last at the end."""
+        folders = sorted(self._deleted.glob("*/"), key=lambda folder: folder.stat().st_mtime_ns)
+        return self._numbered([_read(folder) for folder in folders if not (self._runs / folder.name).exists()])
+
     def restore(self, run: Run) -> Run:
         if (self._deleted / run.id).exists() and not (self._runs / run.id).exists():
             (self._deleted / run.id).rename(self._runs / run.id)
@@ -181,6 +191,10 @@ class Session(StageRunner):
     """It is given the run in progress each time that more of it is known."""
     metric: Callable[..., float] | None = None
     """The user's own metric, if there is one."""
+
+    def within(self, title: str) -> "Session":
+        """Return the same session, with this title before every report of progress."""
+        return replace(self, listener=lambda stage, fraction: self.listener(f"{title}. {stage}", fraction))
 
     def file_of(self, rows: Rows) -> ExamplesFile:
         """Return the file of these rows, or ask for the data if the workspace lacks them."""
