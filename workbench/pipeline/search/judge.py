@@ -22,16 +22,20 @@ def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[fl
     if not qualities:
         return []
     # One lost answer is added, so that seeing none in few rows does not pass for losing none.
-    points = max(0.0, sum(quality.drop for quality in qualities)) + 100 * qualities[0].point / (
+    lost = max(0.0, sum(quality.drop for quality in qualities)) + 100 * qualities[0].point / (
         qualities[0].rows * answers_per_row
     )
-    rate = points / max(sum(quality.divergence for quality in qualities), 1e-3)
+    rate = lost / max(sum(quality.divergence for quality in qualities), 1e-3)
     # Nothing says that the user's own metric follows the divergence, so there the measured drop counts in full.
     return [rounded(max(rate * x.divergence, x.drop if x.own else x.interval[0]), x) for x in qualities]
 
 
 def rounded(drop: float, quality: Quality) -> float:
     return round(drop, 2 if quality.point == 1 else 4)
+
+
+def points(budget: float) -> str:
+    return "1 point" if budget == 1 else f"{budget:g} points"
 
 
 def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:

@@ -10,6 +10,7 @@ from workbench.data import sources
 from workbench.data.parts import distinct, stratified, without
 from workbench.inputs import collection
 from workbench.pipeline.rows import IN_BOTH, kept_apart
+from workbench.pipeline.search.judge import points
 from workbench.tasks import TASKS
 from workbench.workspace import Session
 
@@ -73,7 +74,7 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
     # About two answers change for each one lost, and the standard error should be within half the budget.
     needed = round(800 / max(max_drop, 0.1) / task.scorer.answers_per_row)
     if chosen.count < min(needed, task.reader.trial_rows) or needed > 2 * task.reader.trial_rows:
-        message = f"{chosen.count:,} rows cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
+        message = f"{chosen.count:,} rows cannot resolve a budget of {points(max_drop)}; that takes {needed:,}."
         fix = "Give more calibration rows or a wider budget, and heed the interval."
         notes.append(Finding.warning("too-few-rows", message, fix))
     trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
@@ -149,7 +150,7 @@ def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Jo
         message = "With no judgements, the budget is in points of top-10 overlap, and INT8 alone costs several."
         notes.append(Finding.info("search", message, "A budget of 10 to 20 is usual."))
     elif chosen.queries < needed:
-        message = f"{chosen.queries:,} queries cannot resolve a budget of {max_drop:g} points; that takes {needed:,}."
+        message = f"{chosen.queries:,} queries cannot resolve a budget of {points(max_drop)}; that takes {needed:,}."
         notes.append(Finding.warning("too-few-rows", message, "Give more queries or a wider budget."))
     trial = job.model_copy(update={"data": chosen, "notes": ()})
     return trial, job.model_copy(update={"data": reported, "notes": (*job.notes, *notes)})

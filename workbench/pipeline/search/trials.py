@@ -103,20 +103,25 @@ class Search:
         if not passing:
             if self.failures and not self.trials:
                 return self.failures[0]
-            message = f"No trial met the budget of {self.goal.max_drop:g} points."
-            closest = min(trials, key=lambda trial: trial.estimated_drop, default=None)
-            if closest:
-                message += f" The closest, {closest.label}, loses an estimated {closest.estimated_drop:g}."
-            notes.append(Finding.error("over-budget", message, "Allow a larger drop, or more time."))
+            notes.append(self._why_no_winner(trials))
             run = new_run(self._report_job(*notes), Recipe(), trials)
             return self.session.store.add(run.replace(stage="Searching"), [])
         winner = self._winner(passing)
         message = (
-            f"The best of {len(trials)} trials for {self.goal.objective} within {self.goal.max_drop:g} points. "
+            f"The best of {len(trials)} trials for {self.goal.objective} within {judge.points(self.goal.max_drop)}. "
             f"On the rows that chose it, its estimated drop is {drops[winner.id]:g}."
         )
         job = self._report_job(Finding.info("search", message), *notes)
         return self._held_to_budget(run_recipe(self.session, job, winner.recipe, trials))
+
+    def _why_no_winner(self, trials: tuple[Trial, ...]) -> Finding:
+        if not trials:
+            message = "No trial finished in time, so it is not known whether any recipe meets the budget."
+            return Finding.error("over-budget", message, "Allow more time.")
+        closest = min(trials, key=lambda trial: trial.estimated_drop)
+        message = f"No trial met the budget of {judge.points(self.goal.max_drop)}. "
+        message += f"The closest, {closest.label}, loses an estimated {closest.estimated_drop:g}."
+        return Finding.error("over-budget", message, "Allow a larger drop, or more time.")
 
     def _held_to_budget(self, result: Run) -> Run:
         """Return the result with a warning if it surely loses more than the budget. A loss within it is expected."""
