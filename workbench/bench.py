@@ -105,7 +105,7 @@ class Bench:
             return run_recipe(session, self.settings.job(session), recipe)
 
     def stored(self, recipe: Recipe | None = None) -> Run | None:
-        """Return the stored run of this recipe, on this workbench's model and data, if there is one. It runs nothing."""
+        """Return the stored run of this recipe on this workbench's model and data, or None. It runs nothing."""
         return stored.find(self.runs, self.settings, _require_recipe(recipe, "stored"))
 
     def sweep(

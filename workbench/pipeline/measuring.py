@@ -13,7 +13,7 @@ from workbench.core.job import SAMPLE
 from workbench.core.progress import in_lanes
 from workbench.doctor import expectations, outcomes
 from workbench.engine import Output, machine, stage
-from workbench.inputs import Encoded
+from workbench.inputs import Batch, Encoded
 from workbench.measure import own_metric, provisional, quality, size
 from workbench.measure.verification import CASES, batch_dependence, each_case, run_case, save_cases
 from workbench.pipeline.exporting import cases_for, fitted_to_shape
@@ -149,8 +149,15 @@ def compress(out: Path, built: Written) -> Zipped:
 @stage("Scoring the original", torch=True)
 def answer(out: Path, source: Source, task: Task, data: Encoded, batch_size: int | None) -> Output:
     from workbench.measure.original import Original
+    from workbench.models.products import quick_products
 
-    quality.save_outputs(Original(source, task).run, task, task.inputs.load(data.folder), batch_size, out)
+    original = Original(source, task)
+
+    def run(batch: Batch) -> np.ndarray:
+        with quick_products():
+            return original.run(batch)
+
+    quality.save_outputs(run, task, task.inputs.load(data.folder), batch_size, out)
     return Output()
 
 

@@ -85,7 +85,7 @@ def _eliminate(gram: Tensor, cross: Tensor, is_picked: Tensor) -> tuple[Tensor, 
     others = (~is_picked).nonzero().flatten()
     picked_rows = gram[is_picked]
     overlap = picked_rows[:, others]  # (picked, others)
-    coefficients = torch.linalg.solve(picked_rows[:, is_picked], overlap)  # they predict the others from the picked
+    coefficients = torch.linalg.inv(picked_rows[:, is_picked]) @ overlap  # they predict the others from the picked
 
     other_gram = gram.index_select(0, others).index_select(1, others)
     other_gram.addmm_(overlap.T, coefficients, alpha=-1)  # -= overlap^T @ coefficients, without a copy
@@ -111,10 +111,10 @@ def _best_neurons(gram: Tensor, cross: Tensor) -> Tensor:
         best = int(importance.argmax())
         picked.append(best)
 
-        # This is `_eliminate` for one column. `addr` with alpha=-1 subtracts an outer product.
+        # This is `_eliminate` for one column. `addr_` with alpha=-1 subtracts an outer product.
         coefficients = gram[best] / gram[best, best]
-        cross = cross.addr(cross[:, best], coefficients, alpha=-1)
-        gram = gram.addr(gram[best], coefficients, alpha=-1)
+        cross.addr_(cross[:, best].clone(), coefficients, alpha=-1)
+        gram.addr_(gram[best].clone(), coefficients, alpha=-1)
     return shortlist[picked]
 
 

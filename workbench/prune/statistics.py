@@ -18,13 +18,23 @@ from workbench.models.loading import TaskModule, tensors
 from workbench.models.structure import Sublayer, block_linears, matrix
 from workbench.prune import ranking
 from workbench.prune.budget import RankedSublayer, Ranking
-from workbench.prune.hooks import BATCH_TOKENS, flushing_denormals, mask_of, sublayers_of, token_rows, watching
+from workbench.prune.hooks import (
+    BATCH_TOKENS,
+    fast_floats,
+    flushing_denormals,
+    mask_of,
+    sublayers_of,
+    token_rows,
+    watching,
+)
 from workbench.prune.structured import save_target
 
 HELD_OUT_BATCHES = 16
 """A quarter of the text, up to about this many batches, is kept back to measure losses on."""
 NEURON_MULTIPLE = 32
 """Widths in multiples of this fill the integer kernels' tiles."""
+STRIP = 512
+"""The rows of a Gram matrix that are summed at once."""
 LOSS_EXPONENT = 1.3
 """One large error does more harm than several small ones of the same total."""
 
@@ -54,17 +64,18 @@ class RunningSums:
     def add(self, units: Tensor, gradients: Tensor, token_weights: Tensor) -> None:
         """Add a batch. The shapes are (tokens, columns), (tokens, width) and (tokens,)."""
         weighted = units * token_weights[:, None]
-        half = units.shape[1] // 2  # the matrix is symmetric, so its lower left quarter is filled in later
-        self.gram[:half].addmm_(weighted[:, :half].T, units)
-        self.gram[half:, half:].addmm_(weighted[:, half:].T, units[:, half:])
+        for start in range(0, len(self.gram), STRIP):  # the matrix is symmetric, so its lower part is filled in later
+            rows = slice(start, start + STRIP)
+            self.gram[rows, start:].addmm_(weighted[:, rows].T, units[:, start:])
         self.gradient_gram.addmm_(gradients.T, gradients)
         self.total += weighted.sum(0)
         self.total_token_weight += float(token_weights.sum())
 
     def finish(self) -> Statistics:
         """Return the statistics. They are computed in place to save memory, so call this only once."""
-        half = len(self.gram) // 2
-        self.gram[half:, :half] = self.gram[:half, half:].T
+        for end in range(STRIP, len(self.gram), STRIP):
+            rows = slice(end - STRIP, end)
+            self.gram[end:, rows] = self.gram[rows, end:].T
         gram = self.gram.div_(self.total_token_weight)
         mean = torch.zeros_like(self.total)
         if self.has_bias:
@@ -169,7 +180,9 @@ def _observe(
         for sublayer in sublayers:  # in a parallel block, the second sub-layer does not depend on the first
             hooks.enter_context(sublayer.out_proj.register_forward_hook(require_gradient))
         calls_by_name = hooks.enter_context(watching(sublayers))
-        signal = module.task.scorer.pruning_signal(module(**batch), mask)
+        with fast_floats():
+            answers = module(**batch)
+        signal = module.task.scorer.pruning_signal(answers.float(), mask)
     outputs = [call.output for calls in calls_by_name.values() for call in calls]
     all_gradients = iter(torch.autograd.grad(signal.sum(), outputs))
 
@@ -179,9 +192,11 @@ def _observe(
         gradients = [next(all_gradients) for _ in calls]
         later_tokens_matter = any(sublayer.by_text(gradient, len(mask))[:, 1:].any() for gradient in gradients)
         observation = _Observation(
-            units=torch.cat([token_rows(sublayer, call.units, mask) for call in calls]).detach(),
-            gradients=torch.cat([token_rows(sublayer, gradient, mask) for gradient in gradients]),
-            stream=torch.cat([token_rows(sublayer, call.stream + call.output, mask) for call in calls]).detach(),
+            units=torch.cat([token_rows(sublayer, call.units, mask) for call in calls]).detach().float(),
+            gradients=torch.cat([token_rows(sublayer, gradient, mask) for gradient in gradients]).float(),
+            stream=torch.cat(
+                [token_rows(sublayer, call.stream + call.output.float(), mask) for call in calls]
+            ).detach(),
             calls=len(calls),
             first_token_only=not later_tokens_matter,
         )

@@ -83,9 +83,12 @@ class Structured(Transform):
 def rank_units(out: Path, fitting: Fitting) -> Ranking:
     """Rank every head and neuron. One ranking serves every sparsity."""
     from workbench.models.loading import shared
+    from workbench.models.products import quick_products
     from workbench.prune.statistics import gather
 
-    return gather(shared(fitting.source, fitting.task), fitting.inputs(), out)
+    module = shared(fitting.source, fitting.task)
+    with quick_products():
+        return gather(module, fitting.inputs(), out)
 
 
 class UnitCosts(Output):
@@ -103,6 +106,7 @@ def time_units(out: Path, ranking: Ranking, length: int, threads: int) -> UnitCo
 def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int]) -> Output:
     """Keep each sub-layer's best heads or neurons, as many as `units` says, and refit the layer that reads them."""
     from workbench.models.loading import load, save
+    from workbench.models.products import quick_products
     from workbench.prune.structured import cut_and_refit
 
     module = load(fitting.source, fitting.task)
@@ -110,7 +114,7 @@ def prune_units(out: Path, fitting: Fitting, ranking: Ranking, units: list[int])
     kept = {}
     for sublayer, count in zip(ranking.sublayers, units, strict=True):
         kept[sublayer.name] = sorted(sublayer.order[:count])
-    with tempfile.TemporaryDirectory(dir=out) as scratch:
+    with tempfile.TemporaryDirectory(dir=out) as scratch, quick_products():
         cut_and_refit(module, fitting.inputs(), kept, ranking.folder, Path(scratch), shared)
     save(module, out, kept)
     return Output()
