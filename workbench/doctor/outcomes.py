@@ -56,7 +56,9 @@ def review_size(run: RunRecord, known: tuple[Finding, ...] = (), convolutional: 
             f"no smaller and no faster than the same export unpruned. Zipped, its {size.total / 1e6:.1f} MB become "
             f"{size.compressed_bytes / 1e6:.1f} MB."
         )
-        fix = "Structured pruning removes the weights, and the TVM target skips zeros."
+        fix = "Structured pruning removes the weights."
+        if run.recipe.prune == "block":
+            fix += " The TVM target skips blocks of zeros."
         findings.append(Finding.info("not-smaller", message, fix))
     elif any(x.code == "not-smaller" for x in known):
         return findings

@@ -62,8 +62,10 @@ def diagnose(
         raise WorkbenchError(f"diagnose() takes a path, a module or an error's text, not a {type(subject).__name__}.")
     text = os.fspath(subject).strip().strip('"')
     path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib raises on long or odd text
-    absent = f"{text[:200]!r} is neither a file or folder, nor an error that the doctor knows. Check the path."
-    exists = bool(text) and os.path.exists(path)  # noqa: PTH110
+    if not text:
+        raise WorkbenchError("There is nothing to diagnose. Give a path, a Hub name or the text of an error.")
+    absent = f"{text[:200]!r} is neither a file, a folder nor an error that the doctor knows. Check the path."
+    exists = os.path.exists(path)  # noqa: PTH110
     if not exists:
         if isinstance(subject, str) and (" " in text or text.endswith("Error")):
             finding = recognise(text)
