@@ -102,7 +102,7 @@ def tab(page, name):
 
 def run(page, label):
     page.locator(".wb").get_by_role("button", name="Run", exact=True).click()
-    done = "text => document.querySelector('.wb-side .wb-status').textContent.includes(text)"
+    done = "text => document.querySelector('.wb-footer .wb-status').textContent.includes(text)"
     page.wait_for_function(done, arg=f"Done: {label}.", polling=1000, timeout=LONG)
 
 

@@ -3,23 +3,13 @@ import zipfile
 import pandas as pd
 import pytest
 import tiny
+from ui.using import press
 
 import workbench as wb
 from workbench.core import Repair
 from workbench.ui.app import App
 from workbench.ui.plots import pareto_front
 from workbench.ui.zero_plots import break_even
-
-
-@pytest.fixture
-def app(bench, tmp_path, monkeypatch):
-    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
-    return App(bench)
-
-
-def press(app, button):
-    button.click()
-    app.activity.thread.join()
 
 
 def test_the_controls_make_a_recipe_and_say_why_they_are_off(app):
@@ -56,7 +46,7 @@ def test_select_compare_download_and_delete(app):
     assert "Pareto front" in results.plot.value
 
     results.table.ticked = [first.id, second.id]
-    assert "<td>quantize</td><td>int8-dynamic</td><td>none</td>" in results.notes.value
+    assert "<td>quantize</td><td>int8-dynamic</td><td>none</td>" in results.differences.value
     results.table.current, results.table.ticked = first.id, []
     assert "int8-dynamic" in results.copy.texts[first.id]
     results._pack("flat")
@@ -95,7 +85,8 @@ def test_ticking_a_layer_keeps_it_in_float_in_the_next_run(app):
     app.tabs.selected_index = app.tabs.children.index(app.layers)
     press(app, app.layers.analyse)
     assert all(title in app.layers.plot.value for title in ("Heads kept", "Weights", "Inputs"))
-    app.layers.table.ticked = [worst := app.layers.table.current]
+    worst = app.layers.table.current
+    app.layers.table.ticked = [worst]
     press(app, app.run)
     assert app.results.current.recipe.keep_float == (worst,)
 

@@ -1,31 +1,11 @@
 import json
 import math
 
-import pytest
+from ui.using import is_visible, open_tab, press
 
 import workbench as wb
 from workbench.core.traces import TracedLayer, TraceRecord
-from workbench.ui.app import App
 from workbench.ui.tracing import standalone
-
-
-@pytest.fixture
-def app(bench, tmp_path, monkeypatch):
-    monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path / "runtime"))
-    return App(bench)
-
-
-def press(app, button):
-    button.click()
-    app.activity.thread.join()
-
-
-def open_tab(app, page):
-    app.tabs.selected_index = app.tabs.children.index(page)
-
-
-def is_visible(widget):
-    return widget.layout.display != "none"
 
 
 def test_a_run_is_traced_and_never_shown_under_another_name(app):
@@ -59,7 +39,7 @@ def test_a_file_is_traced_from_the_doctor_then_by_row_and_mended(app, faulty, tr
     view = app.graph.view
     app.doctor.subject.value = f'"{faulty}"\n'
     press(app, app.doctor.trace)
-    assert "In Original" in app.activity.status.value
+    assert "In Original" in app.doctor.verdict.value
     app.doctor.original.value = str(trained)
     press(app, app.doctor.trace)
     assert app.graph.shows_trace, app.activity.status.value

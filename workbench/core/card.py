@@ -7,10 +7,12 @@ from pathlib import Path
 
 from workbench.core.errors import Finding
 from workbench.core.job import EXAMPLE, SAMPLE
+from workbench.core.measurements import Latency
 from workbench.core.run import RunRecord
 from workbench.core.traces import Mending
 
 MUTED = "color:var(--wb-muted,var(--jp-ui-font-color2,#666))"
+PROVISIONAL = f"font-style:italic;{MUTED}"
 COLOURS = {
     "error": "var(--jp-error-color1,#c62828)",
     "warning": "var(--jp-warn-color1,#b26a00)",
@@ -37,8 +39,29 @@ def _ratio_text(ratio: float, better: str, worse: str) -> str:
     return f"{ratio:.1f}\u00d7 {better}" if ratio > 1 else f"{1 / ratio:.1f}\u00d7 {worse}"
 
 
+def speedup_text(latency: Latency) -> str:
+    """Return how a latency compares with the original's, with the range in the same direction as the figure."""
+    text = _ratio_text(latency.speedup, "faster", "slower")
+    if not latency.speedup_range:
+        return text
+    is_slower = text.endswith("slower")
+    low, high = sorted(1 / end if is_slower else end for end in latency.speedup_range)
+    return f"{text} ({low:.1f} to {high:.1f})"
+
+
+def timing_doubt(run: RunRecord) -> str:
+    """Return the word that marks a timing which may not hold on this machine when it is quiet, if this is one."""
+    latency = run.latency
+    if run.timed_elsewhere:
+        return "elsewhere"
+    is_busy = latency and (latency.busy or (latency.baseline_busy and not run.generation))
+    return "busy" if is_busy else ""
+
+
 def verdict(run: RunRecord) -> str:
     """Return a run's headline. It keeps apart whether the export is right and what compression costs."""
+    if run.fits_no_budget and not run.trials:
+        return "The search ran out of time before any trial finished."
     if run.fits_no_budget:
         return "The search ended, and no recipe that it tried fits the budget."
     if not run.ok:
@@ -50,6 +73,8 @@ def verdict(run: RunRecord) -> str:
     quality = run.quality
     if not quality:
         return matches
+    if quality.out_of:
+        return f"{matches} The {quality.metric} is still being measured."
     if any(finding.code == "no-signal" for finding in run.findings):
         return f"{matches} The {quality.metric} tells nothing on this data."
     if not run.mended and run.job.model.is_graph and any(x.code == "already-quantized" for x in run.findings):
@@ -90,9 +115,9 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         ratio = _ratio_text(size.original / size.total, "smaller", "larger")
         figures.append((megabytes(size.total), ratio, f"the original is {megabytes(size.original)}{zipped}"))
     speed = run.generation
+    doubt = f" ({timing_doubt(run)})" if timing_doubt(run) else ""
     if speed and run.latency:
-        busy = " (busy)" if run.latency.busy else ""
-        value = f"{speed.tokens_per_second:.0f} tokens/s{busy}"
+        value = f"{speed.tokens_per_second:.0f} tokens/s{doubt}"
         first = f"first token after {milliseconds(speed.first_token_ms)}"
         figures.append((value, _ratio_text(speed.speedup, "faster", "slower"), first))
     elif run.latency:
@@ -100,10 +125,7 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
         threads = "threads" if latency.threads > 1 else "thread"
         setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} {threads}"
-        ratio = _ratio_text(latency.speedup, "faster", "slower")
-        ratio += " ({:.1f} to {:.1f})".format(*latency.speedup_range) if latency.speedup_range else ""
-        busy = " (busy)" if latency.busy or latency.baseline_busy else ""
-        figures.append((milliseconds(latency.median_ms) + busy, ratio, setting))
+        figures.append((milliseconds(latency.median_ms) + doubt, speedup_text(latency), setting))
     quality = run.quality
     if quality:
         ends = sorted(quality.interval, key=quality.after)
@@ -113,7 +135,10 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         if is_share:
             value += " %"
         before = "" if quality.baseline is None else f"; the original has {quality.shown(quality.baseline)}"
-        figures.append((value, change, quality.metric + before))
+        if quality.out_of:
+            figures.append((f"\u2248 {value}", change, f"provisional: {quality.rows:,} of {quality.out_of:,} rows"))
+        else:
+            figures.append((value, change, quality.metric + before))
     return figures
 
 
@@ -122,7 +147,9 @@ def small_print(run: RunRecord) -> list[str]:
     lines = []
     rows = run.job.data
     quality = run.quality
-    if quality:
+    if run.timed_elsewhere:
+        lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
+    if quality and not quality.out_of:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
         lines.append(f"Scored on {scored} of {where}.")
@@ -142,10 +169,10 @@ def small_print(run: RunRecord) -> list[str]:
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
     check = run.verification
     if check and run.ok:
-        pruned = " against the pruned model" if run.recipe.removes_weights else ""
-        compared = (
-            f"Checked{pruned} at {len(check.shapes)} shapes, up to {check.largest or f'length {check.longest:,}'}"
-        )
+        changed = "narrowed" if run.recipe.prune == "none" else "pruned"
+        against = f" against the {changed} model" if run.recipe.removes_weights else ""
+        largest = check.largest or f"length {check.longest:,}"
+        compared = f"Checked{against} at {len(check.shapes)} shapes, up to {largest}"
         if check.steps:
             compared += f", and over {check.steps} steps with the cache"
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
@@ -168,24 +195,18 @@ def as_text(run: RunRecord) -> str:
 def figures_html(run: RunRecord) -> str:
     """Return the headline and the figures. An unfinished run shows which are still to come."""
     figures = headlines(run)
-    figures += [
-        ("\u2026", f"{name} is being measured", "") for name in ("size", "latency", "quality")[len(figures) :] if run.ok
-    ]
+    settled = len(figures) - 1 if run.quality and run.quality.out_of else len(figures)
+    if run.ok:
+        awaited = ("size", "latency", "quality")[len(figures) :]
+        figures += [("\u2026", f"{name} is still to come", "\u00a0") for name in awaited]
     cells = "".join(
-        '<div style="flex:1 1 auto;line-height:1.25">'
+        f'<div style="flex:1 1 auto;line-height:1.25;{"" if index < settled else PROVISIONAL}">'
         f'<div style="font-size:1.5em;font-weight:600;white-space:nowrap">{escape(value)}</div>'
         f'<div>{escape(change)}</div><div style="font-size:.9em;{MUTED}">{escape(method)}</div></div>'
-        for value, change, method in figures
+        for index, (value, change, method) in enumerate(figures)
     )
     small = f'<div style="font-size:.88em;line-height:1.25;{MUTED}">{escape(" ".join(small_print(run)))}</div>'
     return f'<div><b>{escape(verdict(run))}</b></div><div style="display:flex;gap:14px">{cells}</div>{small}'
-
-
-def warnings_html(run: RunRecord) -> str:
-    """Return a banner with the message of each warning. The findings themselves give the fixes."""
-    lines = "".join(f"<div><b>Warning:</b> {escape(finding.message)}</div>" for finding in warnings_of(run))
-    style = f"border:2px solid {COLOURS['warning']};border-radius:3px;padding:2px 8px;line-height:1.3"
-    return f'<div role="alert" style="{style}">{lines}</div>' if lines else ""
 
 
 def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool = True) -> str:
@@ -201,14 +222,21 @@ def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool
     cause = f"<b>{severity} \u00b7 {escape(finding.code)}</b>{where} {escape(finding.message)}"
     fix = escape(finding.fix)
     body = f"<div><b>{fix}</b></div>{offers}{cause}" if finding.has_cure else f"{cause} <i>{fix}</i>{offers}"
+    role = ' role="alert"' if severity == "warning" else ""
     return (
-        f'<div style="border-left:3px solid {COLOURS[severity]};padding-left:8px;margin:4px 0;'
+        f'<div{role} style="border-left:3px solid {COLOURS[severity]};padding-left:8px;margin:4px 0;'
         f'line-height:1.35;overflow-wrap:anywhere">{body}{script}</div>'
     )
 
 
+def needs_action(finding: Finding) -> bool:
+    """Return whether the user must do or decide something. The note on a search index says whether to rebuild it."""
+    return finding.severity != "info" or finding.has_cure or finding.code == "index"
+
+
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: list(COLOURS).index(finding.severity))
+    """Return the errors, the warnings, the notes that ask for something, and then the other notes."""
+    return sorted(findings, key=lambda finding: (list(COLOURS).index(finding.severity), not needs_action(finding)))
 
 
 def traceback_html(run: RunRecord) -> str:
@@ -216,7 +244,7 @@ def traceback_html(run: RunRecord) -> str:
 
 
 def _comes_first(finding: Finding) -> bool:
-    return finding.has_cure or finding.severity == "warning"
+    return finding.has_cure or finding.severity == "warning" or finding.code == "index"
 
 
 def as_html(run: RunRecord) -> str:

@@ -1,41 +1,31 @@
-"""The whole screen: controls on the left, tabs on the right."""
+"""The whole screen: controls on the left, tabs on the right, and below those the work in progress."""
 
-from collections.abc import Callable
+from contextlib import suppress
 from html import escape
 
 import ipywidgets as w
 
 from workbench.bench import Bench
-from workbench.core import Repair
+from workbench.core import Repair, WorkbenchError
 from workbench.models.hub import config_at_hand
-from workbench.pipeline.search.trials import DEFAULT_SECONDS
+from workbench.pipeline.sweeps import VALUES
 from workbench.tracing import Trace
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.data import DataPanel
 from workbench.ui.doctor import Doctor
-from workbench.ui.inputs import Inputs
+from workbench.ui.goal import GoalPanel
+from workbench.ui.inputs import Inputs, listed_kind
 from workbench.ui.layers import Layers
+from workbench.ui.remembering import remember_controls
 from workbench.ui.results import Results
 from workbench.ui.traced_graph import TracedGraph
 from workbench.ui.try_it import TryIt
-from workbench.ui.widgets import button, heading, hint, on_change, show, styled, stylesheet
+from workbench.ui.widgets import Keys, hint, on_change, show, styled, stylesheet
 from workbench.ui.zeros import Zeros
 from workbench.workspace import Run
 
-
-class GoalPanel(w.VBox):
-    """The Search panel: a budget of quality and of time."""
-
-    def __init__(self, search: Callable[[], None]) -> None:
-        self.max_drop = w.BoundedFloatText(1.0, min=0, max=100, step=0.25, description="May lose")
-        self.start = button("Search", "Try recipes until the best within the budget is found", search)
-        objectives = {"Least latency": "latency", "Least size": "size"}
-        self.objective = w.Dropdown(options=objectives, description="Search for")
-        self.minutes = w.BoundedFloatText(DEFAULT_SECONDS / 60, min=0.5, max=600, description="Minutes")
-        self.advanced = [self.objective, self.minutes, hint("A search that is cut short resumes when started again.")]
-        about = hint("Finds the fastest recipe within these points.")
-        super().__init__([heading("Or search"), w.HBox([self.max_drop, self.start]), about])
+NOT_RUN = "Your settings have no run yet: press Run."
 
 
 class App(w.HBox):
@@ -43,150 +33,228 @@ class App(w.HBox):
         self.bench = bench
         activity = Activity(bench)
         self.activity = activity
+        self.screen = activity.screen
         self.inputs = Inputs(bench, activity)
-        self.controls = Controls()
-        self.run = button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
-        self.results = Results(bench, activity, self.refresh, self._apply)
+        self.controls = Controls(clear_floats=lambda: self.screen.keep_in_float(bench.model_name, []))
+        self.goal = GoalPanel(activity, self._search, self.controls)
+        self.run = activity.button("Run", "Export, verify and measure this recipe", self._run, button_style="primary")
+        self.sweep = activity.button("Sweep", "Run this recipe at several values, and draw the curve", self._sweep)
+        self.swept = w.Dropdown(options=list(VALUES), tooltip="What to sweep")
+        self.results = Results(bench, activity, self._apply)
         self.graph = TracedGraph(activity, self._show_trace, self._show_mended)
         self.try_it = TryIt(bench, activity)
-        self.layers = Layers(bench, activity, self.controls)
-        self.goal = GoalPanel(self._search)
+        self.layers = Layers(bench, activity)
         self.doctor = Doctor(activity, self._apply, self._show_trace)
         self.zeros = Zeros(bench, activity, self.controls)
-        self.data = DataPanel(bench, activity, self.refresh)
-        model_choices = self.inputs.model, self.inputs.other
-        on_change(self.layers.follow_model, *model_choices)
-        on_change(activity.forget_complaint, *self.inputs.controls, self.controls.lengths, self.controls.target)
-        removing = self.controls.prune.on, self.controls.width.on
-        on_change(lambda: bench.warm_up(torch=any(each.value for each in removing)), *removing)
-        on_change(self._follow_model, *model_choices, self.inputs.task)
-        on_change(self._forget_columns, *model_choices, self.inputs.data.path, self.inputs.task)
-        self.inputs.data.on_upload = self._preview
+        self.data = DataPanel(bench, activity, self.refresh, self._after_reading_choice)
+        self.work_ahead = w.Checkbox(bench.work_ahead, description="Work ahead", indent=False)
+        self.work_ahead.tooltip = "While you read, prepare what the next run is likely to need"
+        self.ahead = styled(hint(), "ahead")
+        self.title = styled(w.HTML(), "title")
+        self.not_run = hint()
 
         titles = ("Results", "Graph", "Layers", "Zeros", "Try it", "Data", "Doctor")
         pages = (self.results, self.graph, self.layers, self.zeros, self.try_it, self.data, self.doctor)
         self.tabs = styled(w.Tab([styled(page, "page") for page in pages], titles=titles), "main")
-        self.tabs.observe(lambda _: self._open_tab(), "selected_index")
-        buttons = [self.run, self.goal.start, self.layers.analyse, self.try_it.ask]
-        buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine, self.doctor.trace]
-        buttons += [self.data.look, self.data.use, self.data.workspace.clear, self.data.workspace.add]
-        for control in buttons:  # none can be pressed while work is in progress
-            w.dlink((activity.cancel, "disabled"), (control, "disabled"), lambda idle: not idle)
-
-        basic = w.VBox([self.inputs, self.controls, self.goal])
-        options = w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)
-        advanced = w.Accordion([options], titles=("Advanced",))
-        # There is room for only one of the two.
-        advanced.observe(lambda _: show(basic, advanced.selected_index is None), "selected_index")
-        export = [heading("Export"), self.controls.target, self.controls.about_target]
-        side = [styled(w.VBox([basic, advanced]), "scroll"), *export, w.HBox([self.run, activity.cancel]), activity]
-        self.title = styled(w.HTML(), "title")
-        self.side = styled(w.VBox(side), "side")
-        super().__init__([stylesheet(), self.side, styled(w.VBox([self.title, self.tabs]), "right")])
-        self.graph.observe(lambda _: self._make_room(), "children")
-        self.results.table.observe(lambda _: self._name_run(self.results.current), "current")
-        self.graph.choices[0].observe(lambda change: self._choose(change.new), "value")
-        activity.on_end += [self._after_work, self._follow_model]
-        self._follow_model()
-        self._unfinished = False
-        activity.follow_earlier_panels()
+        self.top = w.HBox([self.title, self.not_run])
+        self.footer = styled(w.HBox([activity, self.ahead, self.work_ahead]), "footer")
+        self.side = self._side()
+        right = styled(w.VBox([self.top, self.tabs, self.footer]), "right")
+        super().__init__([stylesheet(), Keys(), self.side, right])
         self.add_class("wb")
 
+        self._follow_model()
+        remembered = self.controls.by_name | self.goal.by_name | {"swept": self.swept}
+        if bench.work_ahead:  # work_ahead=False in Python wins over the box
+            remembered["work ahead"] = self.work_ahead
+        remember_controls(self.screen.choices, remembered)
+        bench.work_ahead = self.work_ahead.value
+        self._connect()
+
+    def _side(self) -> w.Widget:
+        basic = styled(w.VBox([self.inputs, self.controls]), "scroll")
+        options = w.VBox(self.controls.advanced + self.inputs.advanced + self.goal.advanced)
+        advanced = styled(w.Accordion([options], titles=("Advanced",)), "advanced")
+        # There is room for only one of the two.
+        advanced.observe(lambda _: show(basic, advanced.selected_index is None), "selected_index")
+        buttons = w.HBox([self.run, self.activity.cancel, self.sweep, self.swept])
+        export = [self.controls.target, self.controls.about_target, buttons]
+        return styled(w.VBox([basic, advanced, *export, self.goal]), "side")
+
+    def _connect(self) -> None:
+        work = self.screen.work
+        buttons = [self.run, self.sweep, self.goal.start, self.layers.analyse]
+        buttons += [self.zeros.find, self.zeros.curve, self.doctor.examine, self.doctor.trace]
+        buttons += [self.data.look, self.data.workspace.clear, self.data.workspace.add]
+        for control in buttons:
+            w.dlink((work, "busy"), (control, "disabled"))
+        w.dlink((work, "ahead"), (self.ahead, "value"), lambda step: step and escape(f"In the background: {step}"))
+        work.observe(lambda change: None if change.new else self._follow_model(), "busy")  # it may have downloaded
+
+        self.screen.watch(self._draw)
+        self.tabs.observe(lambda _: self._open_tab(), "selected_index")
+        self.graph.observe(lambda _: self._make_room(), "children")
+        self.graph.choices[0].observe(lambda change: self._choose_in_graph(change.new), "value")
+        self.inputs.on_change = self._after_inputs
+        self.inputs.data.on_upload = self._preview
+        on_change(self._show_stored, *self.controls.by_name.values())
+        on_change(self.activity.forget_complaint, self.controls.lengths, self.controls.target)
+        on_change(self._switch_work_ahead, self.work_ahead)
+        removing = self.controls.prune.on, self.controls.width.on
+        on_change(lambda: self.bench.warm_up(torch=any(each.value for each in removing)), *removing)
+
+    def start(self) -> None:
+        """Show what the workspace holds, and start the background work. A first visit opens on the controls' run."""
+        self.screen.reload(None if self.screen.chosen else self._stored())
+        self.screen.work_ahead_for(self.bench)
+
     def refresh(self, select: Run | None = None) -> None:
-        self.results.load(self.bench.runs, select)
-        self._name_run(self.results.current)
-        self._unfinished = False
+        self.screen.reload(select)
+
+    def _draw(self) -> None:
+        run = self.screen.current
+        title = f"<b>{escape(run.name)}</b> of {escape(run.job.model.name)}" if run else "No run is chosen."
+        if title != self.title.value:
+            self.not_run.value = ""
+        self.title.value = title
+        self.controls.keep_float = tuple(self.screen.kept_in_float(self.bench.model_name))
+        self.results.draw()
         self._open_tab()
+
+    def _open_tab(self) -> None:
+        if self._page is not self.results:
+            self._page.enter(self.screen.runs, self.screen.current)
+        self._make_room()
+
+    @property
+    def _page(self) -> w.Widget:
+        return self.tabs.children[self.tabs.selected_index or 0]
+
+    def _go_to(self, page: w.Widget) -> None:
+        self.tabs.selected_index = self.tabs.children.index(page)
+
+    def _make_room(self) -> None:
+        """Give a trace the whole screen. It names its own models, which need not be those of the chosen run."""
+        is_trace_in_view = self.graph.shows_trace and self._page is self.graph
+        for part in (self.side, self.title, self.not_run, self.footer):
+            show(part, not is_trace_in_view)
 
     def _follow_model(self) -> None:
         settings = self.bench.settings
-        self.controls.follow_model(config_at_hand(settings.model), settings.task)
+        self.controls.keep_float = tuple(self.screen.kept_in_float(self.bench.model_name))
+        self.controls.follow_model(config_at_hand(settings.model), settings.task, listed_kind(settings.model))
 
-    def _choose(self, run_id: str | None) -> None:
+    def _after_inputs(self, reads_differently: bool) -> None:
+        self.activity.forget_complaint()
+        self._follow_model()
+        if reads_differently:
+            self.data.forget()
+        self._show_stored()
+        self.screen.work_ahead_for(self.bench)
+
+    def _after_reading_choice(self) -> None:
+        self.inputs.remember()
+        self._show_stored()
+
+    def _switch_work_ahead(self) -> None:
+        self.bench.work_ahead = self.work_ahead.value
+        self.screen.work_ahead_for(self.bench)
+
+    def _stored(self) -> Run | None:
+        with suppress(WorkbenchError, OSError, ValueError, RuntimeError):  # a field may be half typed
+            return self.bench.stored(self.controls.recipe())
+        return None
+
+    def _show_stored(self) -> None:
+        run = self._stored()
+        if run and run.id not in [other.id for other in self.screen.stored]:
+            self.screen.reload()  # it was made from Python
+        if run:
+            self.screen.choose(run.id)
+        self.not_run.value = NOT_RUN if self.screen.current and not run else ""
+
+    def _choose_in_graph(self, run_id: str | None) -> None:
         if run_id and not self.graph.filling:
-            self.results.table.current = run_id
-
-    def _name_run(self, run: Run | None) -> None:
-        self.title.value = f"<b>{escape(run.name)}</b> of {escape(run.job.model.name)}" if run else "No run is chosen."
-
-    def _show_unfinished(self, run: Run) -> None:
-        self._unfinished = True
-        self._name_run(run)
-        self.results.show_unfinished(run)
-
-    def _after_work(self) -> None:
-        """Bring the list up to date if a run was cancelled halfway, or was made by earlier panels."""
-        runs = self.bench.runs
-        if self._unfinished or {run.id for run in runs} != {run.id for run in self.results.runs}:
-            self.refresh(runs[-1] if runs and not self._unfinished else None)
-
-    def _open_tab(self) -> None:
-        page = self.tabs.children[self.tabs.selected_index or 0]
-        if page is not self.results:
-            page.enter(self.results.runs, self.results.current)
-        self._make_room()
-
-    def _make_room(self) -> None:
-        """Give a trace the whole width. It names its own models, which need not be those of the chosen run."""
-        is_trace_in_view = self.graph.shows_trace and self.tabs.children[self.tabs.selected_index or 0] is self.graph
-        show(self.side, not is_trace_in_view)
-        show(self.title, not is_trace_in_view)
+            self.screen.choose(run_id)
 
     def _show_trace(self, trace: Trace, run: Run | None = None) -> None:
         if run:
-            self.results.table.current = run.id  # another may have been chosen while this one was traced
-        self.graph.show_trace(trace, self.results.runs, self.results.current)
-        self.tabs.selected_index = self.tabs.children.index(self.graph)
+            self.screen.choose(run.id)  # another may have been chosen while this one was traced
+        self.graph.show_trace(trace)
+        self._go_to(self.graph)
 
     def _show_mended(self, run: Run) -> None:
-        self.tabs.selected_index = 0
+        self._go_to(self.results)
         self.refresh(run)
-
-    def _forget_columns(self) -> None:
-        settings = self.bench.settings
-        settings.columns = settings.labels = settings.sheet = settings.header_row = settings.encoding = None
-        self.data.forget()
 
     def _preview(self) -> None:
-        self.tabs.selected_index = self.tabs.children.index(self.data)
+        self._go_to(self.data)
         self.data.preview()
 
-    def _run(self) -> None:
-        def work() -> str:
-            recipe = self.controls.recipe()
-            progress = self.activity.progress
-            return self._show(self.bench.run(recipe, progress=progress, on_result=self._show_unfinished))
+    def _begin(self) -> list[Run]:
+        """Lead to where the new run will show, and return the runs that there were before it."""
+        self.inputs.remember()
+        self.not_run.value = ""
+        self.screen.end_sweep()
+        self.screen.work_ahead_for(self.bench)
+        if self._page is not self.graph:
+            self._go_to(self.results)
+        return self.screen.stored
 
-        self.activity.start(work)
+    def _run(self) -> str:
+        recipe = self.controls.recipe()
+        earlier = self._begin()
+        run = self.bench.run(recipe, progress=self.activity.progress, on_result=self.screen.show_unfinished)
+        return self._show(run, earlier)
 
     def _apply(self, run: Run, repair: Repair) -> None:
-        self.activity.start(lambda: self._show(self.bench.apply(run, repair, progress=self.activity.progress)))
-
-    def _search(self) -> None:
         def work() -> str:
-            goal = self.goal
-            progress = self.activity.progress
-            options = {
-                "objective": goal.objective.value,
-                "time_budget": 60 * goal.minutes.value,
-                **self.controls.for_search_too(),
-            }
-            return self._show(self.bench.search(goal.max_drop.value, **options, progress=progress, on_run=self.refresh))
+            earlier = self.screen.stored
+            return self._show(self.bench.apply(run, repair, progress=self.activity.progress), earlier)
 
-        self.tabs.selected_index = 0
-        self.activity.start(work)
+        if not self.activity.busy:
+            self.activity.start(work)
 
-    def _show(self, run: Run) -> str:
-        stored = any(other.id == run.id and other.created == run.created for other in self.results.runs)
+    def _sweep(self) -> str:
+        recipe = self.controls.recipe()
+        control = self.swept.value
+        self._begin()
+        self._go_to(self.results)
+        self.screen.start_sweep(control)
+        runs = self.bench.sweep(
+            control,
+            recipe=recipe,
+            progress=self.activity.progress,
+            on_result=self.screen.show_unfinished,
+            on_run=self.screen.add_point,
+        )
+        if not runs[-1].ok:
+            return "The sweep stopped at a run that failed. Results says why."
+        return f"Done: the sweep of {control}, in {len(runs)} runs."
+
+    def _search(self) -> str:
+        earlier = self._begin()
+        self._go_to(self.results)
+        run = self.bench.search(
+            self.goal.max_drop.value,
+            objective=self.goal.objective.value,
+            time_budget=60 * self.goal.minutes.value,
+            progress=self.activity.progress,
+            on_run=self.refresh,
+            **self.controls.for_search_too(),
+        )
+        return self._show(run, earlier)
+
+    def _show(self, run: Run, earlier: list[Run]) -> str:
         self.refresh(run)
         if not run.ok:
-            self.tabs.selected_index = 0
-            return (
-                "Nothing fits the budget. Results lists the trials."
-                if run.fits_no_budget
-                else "That failed. Results says why."
-            )
+            self._go_to(self.results)
+            if not run.fits_no_budget:
+                return "That failed. Results says why."
+            if not run.trials:
+                return "The time ran out before any trial finished. Allow more minutes under Advanced."
+            return "Nothing fits the budget. Results lists the trials."
         message = f"Done: {run.recipe.label}."
-        if stored:
+        if any(other.id == run.id and other.created == run.created for other in earlier):
             message += f" It was already stored as #{run.number}, so nothing was run."
         return message

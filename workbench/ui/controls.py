@@ -1,5 +1,6 @@
 """The Compress panel, which makes a recipe."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from html import escape
 from typing import Any
@@ -9,6 +10,7 @@ import traitlets
 
 from workbench.checkpoints import Config
 from workbench.core import Recipe, WorkbenchError
+from workbench.engine import machine
 from workbench.generation import cache
 from workbench.pipeline.defaults import safe_sparsity
 from workbench.pipeline.transforms import TRANSFORMS
@@ -16,7 +18,7 @@ from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
 from workbench.targets import TARGETS
 from workbench.tasks import ANY_MODEL, find_task
-from workbench.ui.widgets import heading, hint, on_change, show, styled
+from workbench.ui.widgets import button, heading, hint, on_change, show, styled
 
 QUANTIZE = {
     "int8-dynamic": ("INT8 dynamic", "8-bit weights; a scale is found for each token."),
@@ -27,6 +29,7 @@ QUANTIZE = {
 EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
 ROUNDING = {"As suits the model": "auto", "Compensated": "compensated", "Nearest": "nearest"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
+SLOW_INT8 = "This CPU has no INT8 instructions (VNNI), so INT8 in this format is far slower than the original."
 INT8 = ("int8-dynamic", "int8-static")
 
 
@@ -85,14 +88,26 @@ class Amount(w.VBox):
         self.about.value = escape(obstacle or self._about)
 
 
-def offer(dropdown: w.Dropdown, choices: dict[str, str], target: str) -> bool:
-    """Fill the dropdown with the choices that the target takes, and return whether any were left out."""
-    options = tuple((name, value) for name, value in choices.items() if TARGETS[target].takes(value))
-    if options != dropdown.options:
-        chosen = dropdown.value
-        dropdown.options = options
-        dropdown.value = chosen if chosen in dict(options).values() else options[0][1]
-    return len(options) < len(choices)
+class Offer:
+    """Keeps a dropdown to what the target takes. A choice that one target refuses comes back with the next."""
+
+    def __init__(self, dropdown: w.Dropdown, choices: dict[str, str]) -> None:
+        self._dropdown = dropdown
+        self._choices = choices
+        self._refused: str | None = None
+        dropdown.observe(lambda _: setattr(self, "_refused", None), "value")
+
+    def fit(self, target: str) -> bool:
+        """Offer the choices that the target takes, and return whether any were left out."""
+        dropdown = self._dropdown
+        options = tuple((name, value) for name, value in self._choices.items() if TARGETS[target].takes(value))
+        if options != dropdown.options:
+            wanted = self._refused or dropdown.value
+            is_taken = wanted in dict(options).values()
+            dropdown.options = options
+            dropdown.value = wanted if is_taken else options[0][1]
+            self._refused = None if is_taken else wanted
+        return len(options) < len(self._choices)
 
 
 def _checkbox(label: str) -> w.Checkbox:
@@ -102,7 +117,7 @@ def _checkbox(label: str) -> w.Checkbox:
 class Controls(w.VBox):
     keep_float: Any = traitlets.Tuple()
 
-    def __init__(self) -> None:
+    def __init__(self, clear_floats: Callable[[], object]) -> None:
         self.quantize = Choice("Quantize", QUANTIZE, True, "Store weights in fewer bits.")
         transforms = {each.name: (each.name.capitalize(), each.about) for each in TRANSFORMS if each.name}
         self.prune = Choice("Prune", transforms, False, "Remove the weights that matter least.")
@@ -113,13 +128,21 @@ class Controls(w.VBox):
         self.distill = Amount("Distil", tokens, Distillation.about)
         self._cannot_narrow: str | None = None
         rounding = w.Dropdown(options=ROUNDING, description="Rounding")
-        self.rounding = Option(rounding, "Compensated loses far less. Language models get it by default.")
-        self.cache = Option(_checkbox("Key-value cache"), "Lets it write text.", "It needs ONNX, with no fixed length.")
-        self._writes = False
+        self.rounding = Option(rounding, "Compensated loses far less than nearest.")
+        self.cache = Option(
+            _checkbox("Key-value cache"), "Lets a language model write text.", "It needs ONNX, with no fixed length."
+        )
+        self._writes: bool | None = False
+        """Whether the model writes text, or None if that is not known before it is downloaded."""
+        self._reads_pictures = False
         self._task = ANY_MODEL
         self._starting_sparsity = self.sparsity.value
         self.embeddings = w.Dropdown(options=EMBEDDINGS, description="Embedding")
-        self.floats = hint()
+        self.floats = styled(hint(), "beside")
+        self.clear_floats = button("Untick", "Quantize every layer again", clear_floats)
+        self._floats_row = w.HBox([self.floats, self.clear_floats])
+        kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
+        self._offers = [Offer(self.quantize.kind, kinds), Offer(self.embeddings, EMBEDDINGS)]
         self.tables = hint("The precision of the table of word vectors.")
         unavailable = {name: target.unavailable() for name, target in TARGETS.items()}
         self._why_unavailable = "".join(f" {reason}" for reason in unavailable.values() if reason)
@@ -146,18 +169,37 @@ class Controls(w.VBox):
         self.block = Option(block, "Outputs by inputs. TVM is fastest on 16x1.", only_block)
         self.options["block"] = self.block
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
-        quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self.floats]
+        quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self._floats_row]
         super().__init__(
             [heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill, self.cache]
         )
+        self.by_name = {
+            "target": self.target,
+            "quantize": self.quantize.on,
+            "quantize how": self.quantize.kind,
+            "rounding": rounding,
+            "embeddings": self.embeddings,
+            "prune": self.prune.on,
+            "prune how": self.prune.kind,
+            "sparsity": self.sparsity,
+            "narrow": self.width.on,
+            "width": width,
+            "distil": self.distill.on,
+            "tokens": tokens,
+            "cache": self.cache.control,
+            "lengths": self.lengths,
+            **{name: option.control for name, option in self.options.items()},
+        }
+        """Every control of the recipe. One that limits another comes before it."""
         on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
         on_change(self.update, self.width.on, self.distill.on, self.lengths)
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
-    def follow_model(self, config: Config | None, task: str | None) -> None:
-        """Offer narrowing only where it works. `config` is None for a model that has not been downloaded yet."""
-        self._writes = False
+    def follow_model(self, config: Config | None, task: str | None, kind: str | None = None) -> None:
+        """Offer only what suits the model. Until it is downloaded, `config` is None and at most its `kind` is known."""
+        self._writes = None if config is None and kind is None else kind == "writes"
+        self._reads_pictures = kind == "pictures"
         self._cannot_narrow = None
         whole = hidden_width(config or {})
         self._task = ANY_MODEL
@@ -167,6 +209,7 @@ class Controls(w.VBox):
                 self._task = found
                 self._cannot_narrow = obstacle(config, found)
                 self._writes = not cache.obstacle(config, found)
+                self._reads_pictures = found.reader.folder == "pictures"
         if (whole or 16_384) != self.width.number.max:
             self.width.number.max = max(8, whole or 16_384)
             self.width.number.value = whole // 2 or self.width.number.value
@@ -174,10 +217,10 @@ class Controls(w.VBox):
 
     def update(self) -> None:
         target = self.target.value
-        kinds = {name: kind for kind, (name, _) in QUANTIZE.items()}
-        lacking = offer(self.quantize.kind, kinds, target) | offer(self.embeddings, EMBEDDINGS, target)
-        limits = " Dynamic INT8 only." if lacking else ""
-        self.about_target.value = escape(TARGETS[target].about + limits + self._why_unavailable)
+        lacking = [offer.fit(target) for offer in self._offers]
+        about = TARGETS[target].about + (" Dynamic INT8 only." if any(lacking) else "") + self._why_unavailable
+        is_slow = target == "torch-export" and self.quantize.value in INT8 and not machine.has_int8_instructions()
+        self.about_target.value = escape(about) + (f" <b>{SLOW_INT8}</b>" if is_slow else "")
         pads = TARGETS[target].max_lengths > 1
         self.lengths.placeholder = "from the data" if pads else "any"
         self.about_lengths.value = (
@@ -192,16 +235,19 @@ class Controls(w.VBox):
         show(self.sparsity, not self.sparsity.disabled)
         self.width.update(self._cannot_narrow)
         show(self.width, not self._writes)  # no such model can be narrowed, and the cache takes the room
-        show(self.cache, self._writes)
-        self.cache.enable(self._writes and target == "onnx" and not self.lengths.value.strip())
+        show(self.cache, self._writes is not False)
+        show(self.embeddings, not self._reads_pictures)
+        show(self.tables, not self._reads_pictures)
+        self.cache.enable(target == "onnx" and not self.lengths.value.strip())
         show(self.rounding, self.quantize.value == "int4-weights")
         smaller = self.prune.on.value or self.width.value
         self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
         self.options["calibration_method"].enable(self.quantize.value == "int8-static")
-        self.floats.value = f"{len(self.keep_float)} layers stay in float, as ticked under Layers."
-        show(self.floats, self.keep_float)
+        count = len(self.keep_float)
+        self.floats.value = "1 ticked layer stays in float." if count == 1 else f"{count} ticked layers stay in float."
+        show(self._floats_row, count)
 
     def _start_sparsity(self) -> None:
         """Move the slider to a value that this kind of model survives, unless the user has moved it."""
@@ -212,14 +258,14 @@ class Controls(w.VBox):
 
     def for_search_too(self) -> dict[str, Any]:
         """Return the choices that a search follows as well. Unless it is unticked, a model gets a cache if it can."""
-        return {"kv_cache": None if self.cache.control.value else False}
+        return {"kv_cache": None if self.cache.control.value or self._writes is False else False}
 
     def recipe(self) -> Recipe:
         return Recipe(
             target=self.target.value,
             lengths=self.lengths.value.replace(",", " ").split(),
             quantize=self.quantize.value,
-            embeddings=self.embeddings.value,
+            embeddings="auto" if self._reads_pictures else self.embeddings.value,
             prune=self.prune.value,
             sparsity=None if self.sparsity.disabled else round(self.sparsity.value, 2),
             width=self.width.value,

@@ -7,13 +7,15 @@ from typing import Any
 import ipywidgets as w
 
 from workbench.bench import Bench
+from workbench.core import Cancelled
 from workbench.core.card import html_table
 from workbench.data import Preview, is_folder, is_path, name_of
 from workbench.pipeline.settings import READ_OPTIONS
 from workbench.tasks import TASKS
-from workbench.ui.activity import Activity
+from workbench.ui.activity import Activity, answer_in
 from workbench.ui.listing import short_name
 from workbench.ui.widgets import button, on_change, show, styled
+from workbench.ui.wording import without_python
 from workbench.ui.workspace import Workspace
 from workbench.workspace import Run
 
@@ -25,7 +27,10 @@ MAX_LISTED = 30
 
 
 class DataPanel(w.VBox):
-    def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None]) -> None:
+    def __init__(
+        self, bench: Bench, activity: Activity, refresh: Callable[[], None], on_choice: Callable[[], object] = int
+    ) -> None:
+        self._on_choice = on_choice
         self._bench = bench
         self._activity = activity
         self.look = button("Preview", "Read the data as a run would", self.preview)
@@ -49,29 +54,41 @@ class DataPanel(w.VBox):
         show(self.use, False)
 
     def preview(self) -> None:
-        """Read the data with the choices as they stand. One that is made meanwhile has it read again."""
+        """Read the data with the choices as they stand, as soon as any other work has ended."""
+        self.summary.value = "The data is about to be read."
+        self.rows.value = ""
+        self._activity.start(self._read)
 
+    def _read(self) -> None:
         def choices() -> list[Any]:
-            return [getattr(self._bench.settings, name) for name in READ_OPTIONS]
+            settings = self._bench.settings
+            return [self._bench.model_name, name_of(settings.data), *(getattr(settings, x) for x in READ_OPTIONS)]
 
-        def work() -> None:
+        def read() -> None:
             read_with = None
-            while read_with != choices():
+            while read_with != choices():  # a choice that is made meanwhile has it read again
                 read_with = choices()
                 found = self._bench.preview(progress=self._activity.progress)
             self._show(found)
 
-        self._activity.start(work)
+        try:
+            answer_in(self.summary, read)
+        except Cancelled:
+            self.forget()
+            raise
 
     def _choose(self, **settings: Any) -> None:
         for name, value in settings.items():
             setattr(self._bench.settings, name, value)
+        self._on_choice()
         self.preview()
 
     def _show(self, found: Preview) -> None:
         settings = self._bench.settings
         data = escape(f"{short_name(name_of(settings.data))}, read for {self._bench.model_name}")
-        self.summary.value = f"<b>{data}.</b> {found.summary_html()}"
+        notes = [without_python(note) for note in found.notes]
+        plain = {"problem": found.problem and without_python(found.problem), "notes": notes}
+        self.summary.value = f"<b>{data}.</b> {found.model_copy(update=plain).summary_html()}"
         self.rows.value = html_table(found.header, found.rows, found.pictures)
         is_table = settings.data is not None and not is_folder(settings.data) and "text" in found.columns
         controls = self._sheet(found)

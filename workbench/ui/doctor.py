@@ -8,11 +8,10 @@ from typing import Any
 import ipywidgets as w
 
 from workbench.core import Repair, WorkbenchError
-from workbench.core.card import finding_html, traceback_html, worst_first
-from workbench.core.errors import ROUTINE
+from workbench.core.card import finding_html, needs_action, traceback_html, worst_first
 from workbench.pipeline.diagnosis import HEALTHY, diagnose
 from workbench.tracing import Trace
-from workbench.ui.activity import Activity
+from workbench.ui.activity import Activity, answer_in
 from workbench.ui.widgets import button, heading, hint, on_change
 from workbench.workspace import Run
 
@@ -23,13 +22,16 @@ class Doctor(w.VBox):
     def __init__(self, activity: Activity, apply: Apply, on_trace: Callable[[Trace], None]) -> None:
         self._activity = activity
         self._on_trace = on_trace
+        self.verdict = w.HTML()
         self.subject = w.Textarea(placeholder="A path, or the text of an error", rows=2, layout={"flex": "1"})
-        self.examine = activity.button("Diagnose", "Look for the cause", self._examine)
-        self.trace = activity.button("Trace", "Find the layers where this file departs from its original", self._trace)
+        self.examine = activity.button(
+            "Diagnose", "Look for the cause", partial(answer_in, self.verdict, self._examine)
+        )
+        about_trace = "Find the layers where this file departs from its original"
+        self.trace = activity.button("Trace", about_trace, partial(answer_in, self.verdict, self._trace))
         self.original = w.Text(description="Original", placeholder="A Hub name, folder or .onnx to compare with")
         self.trust = w.Checkbox(description="I trust this file: load it", indent=False)
         self.subject.observe(lambda _: setattr(self.trust, "value", False), "value")
-        self.verdict = w.HTML()
         self.title = heading("")
         self.findings = Findings(apply)
         on_change(lambda: setattr(self.verdict, "value", ""), self.subject, self.original)
@@ -56,6 +58,7 @@ class Doctor(w.VBox):
         self.verdict.value = "".join(map(finding_html, worst_first(findings))) or HEALTHY
 
     def _trace(self) -> None:
+        self.verdict.value = ""
         path = self.subject.value.strip(' "\n')
         original = self.original.value.strip(' "')
         if not path:
@@ -73,17 +76,17 @@ class Findings(w.VBox):
         super().__init__()
         self.add_class("wb-findings")
 
-    def fill(self, run: Run | None, routine: bool = True) -> None:
+    def fill(self, run: Run | None, only_actions: bool = False) -> None:
         rows: list[w.Widget] = []
         for finding in worst_first(run.findings) if run else ():
             assert run
-            if not routine and finding.severity == "info" and finding.code in ROUTINE:
+            if only_actions and not needs_action(finding):
                 continue
-            rows.append(w.HTML(finding_html(finding, run, with_code=routine)))
-            for repair in finding.repairs:
+            rows.append(w.HTML(finding_html(finding, run, with_code=not only_actions)))
+            for repair in finding.repairs if run.number else ():  # a run in progress cannot be made again
                 label = f"Apply: {repair.label.partition(';')[0]}"
                 rows.append(button(label, "Make the run again with this change", partial(self._apply, run, repair)))
         earlier = self.children
-        self.children = [*rows, w.HTML(traceback_html(run))] if run else []
+        self.children = [*rows, w.HTML(traceback_html(run))] if run and run.traceback else rows
         for widget in earlier:
             widget.close()

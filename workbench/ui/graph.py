@@ -24,26 +24,29 @@ class Graph(w.VBox):
         self.choices = [w.Dropdown(description="Run"), w.Dropdown(description="Beside it")]
         self.section = w.Dropdown(options=[WHOLE], description="Show")
         self.frames = [Netron(), Netron()]
-        self.panes = [styled(w.VBox([frame]), "graph") for frame in self.frames]
+        self.captions = [hint(), hint()]
+        self.panes = [styled(w.VBox(pane), "graph") for pane in zip(self.captions, self.frames, strict=True)]
         self.about = hint()
         self.differences = styled(w.HTML(), "differences")
         self.text = styled(w.HTML(), "listing")
         on_change(self._draw, *self.choices, self.section)
-        top = w.HBox([*self.choices, self.section])
-        super().__init__([top, styled(w.HBox([self.text, *self.panes]), "fill"), self.differences, self.about])
+        self.tools = w.HBox([styled(self.section, "section")])
+        panes = styled(w.HBox([self.text, *self.panes]), "fill")
+        super().__init__([styled(w.HBox(self.choices), "runs"), self.tools, panes, self.differences, self.about])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
         """List the runs and draw the current one. This waits for the tab to open, as Netron needs to be in view."""
-        self._runs = {run.id: run for run in runs if run.ok}
+        self._runs = {run.id: run for run in runs if run.ok and run.size}
         several = len({run.job.model.name for run in runs}) > 1
         options = [(full_name(run) if several else run.name, run.id) for run in self._runs.values()]
         first, second = self.choices
         beside = second.value
         self.filling = True
-        first.options = options
-        second.options = [("nothing", ""), *options]
+        if tuple(options) != first.options or not second.options:  # new options would close a list that is open
+            first.options = options
+            second.options = [("nothing", ""), *options]
         second.value = beside if beside in self._runs else ""
-        first.value = current.id if current and current.ok else next(reversed(self._runs), None)
+        first.value = current.id if current and current.id in self._runs else None
         self.filling = False
         self._draw()
 
@@ -56,26 +59,29 @@ class Graph(w.VBox):
         listing = first and self.section.value == TEXT[1] and first.folder / str(TARGETS[first.recipe.target].listing)
         self.text.value = f"<pre>{escape(listing.read_text(encoding='utf-8'))}</pre>" if listing else ""
         show(self.text, listing)
-        for run, frame, pane in zip([None, second] if listing else runs, self.frames, self.panes, strict=True):
+        section = None if self.section.value == TEXT[1] else self.section.value or None
+        shown = [None, second] if listing else runs
+        for run, frame, caption, pane in zip(shown, self.frames, self.captions, self.panes, strict=True):
             show(pane, run)
             path = run and _outline(run)
-            if run and _has_sections(run) and self.section.value != TEXT[1]:
-                path = view(run, self.section.value or None)
+            is_cut = bool(run and section in _sections(run))
+            if run and _has_sections(run):
+                path = view(run, section if is_cut else None)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
+            whole = ". It is shown whole, as it cannot be cut to that layer." if section and not is_cut else ""
+            caption.value = escape(full_name(run) + whole) if run and second else ""
         changes = str(compare(first, second)) if first and second else ""
         self.differences.value = "".join(f"<div>{escape(line)}</div>" for line in changes.splitlines())
         self.about.value = _hint_for(first)
 
     def _offer_sections(self, run: Run | None) -> None:
-        from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
-
-        outline = _outline(run) if run and _has_sections(run) else None
-        names = sections(outline) if outline else []
-        text = [TEXT] if run and TARGETS[run.recipe.target].listing else []
+        names = _sections(run) if run else []
+        text = [TEXT] if run and run.number and TARGETS[run.recipe.target].listing else []
         options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
         chosen = self.section.value
         self.filling = True
-        self.section.options = options
+        if tuple(options) != self.section.options:
+            self.section.options = options
         self.section.disabled = len(options) == 1
         self.section.value = chosen if chosen in [value for _, value in options] else ""
         self.filling = False
@@ -83,18 +89,29 @@ class Graph(w.VBox):
 
 def _hint_for(run: Run | None) -> str:
     if run is None:
-        return "Make a run to see its graph."
+        return "Choose a run that has a graph. A new run has one as soon as its size is known."
     if _outline(run) is None:
         return "This format has no graph to draw."
+    if not run.number:
+        return "This run is in progress. Once it ends, its graph can be cut to one layer."
     if not _has_sections(run):
         return "Weights are left out and show as zeros. This format cannot be cut to one layer."
     return TARGETS[run.recipe.target].about_graph
 
 
+def _sections(run: Run) -> list[str]:
+    from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
+
+    outline = _outline(run)
+    return sections(outline) if outline and _has_sections(run) else []
+
+
 def _has_sections(run: Run) -> bool:
     outline = _outline(run)
-    return outline is not None and outline.suffix == ".onnx"
+    return bool(run.number) and outline is not None and outline.suffix == ".onnx"
 
 
 def _outline(run: Run) -> Path | None:
+    if not run.number:  # until a run is stored, its files lie in the cache
+        return next((path for path in run.sources if path.stem == "graph"), None)
     return next(run.folder.glob("graph.*"), None)

@@ -2,18 +2,22 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
+import traitlets
 
 from workbench.bench import Bench
+from workbench.core import WorkbenchError
 from workbench.data import MAX_BYTES, is_path, name_of
 from workbench.doctor.memory import needed
 from workbench.engine import machine, memory
 from workbench.pipeline.settings import DEFAULT_MODEL, LIMITS
 from workbench.tasks import TASKS, task_named
 from workbench.ui.activity import Activity
+from workbench.ui.remembering import RememberedSettings, forget_reading
 from workbench.ui.widgets import Upload, heading, hint, on_change, show
 
 LIVE = "<module>"
@@ -30,6 +34,7 @@ MODELS = {
     "Picture embeddings": ("facebook/dinov2-small", 88),
 }
 """The models on offer, by use, each with the megabytes of its float32 weights."""
+KINDS = {"Next word": "writes", "Chat": "writes", "Pictures": "pictures", "Picture embeddings": "pictures"}
 FileKind = tuple[int, str, str]
 """The most bytes to upload, what the file is, and what to do with a larger one."""
 DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx, text, or a folder as a zip", "Give a sample of it, or type its path."
@@ -38,22 +43,37 @@ DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx, text, or a folder as a zip", "
 class FileField(w.HBox):
     """A path to type, or a file to upload into the workspace."""
 
+    edits = traitlets.Int()
+    """It counts the changes of `value`, which may be a table that cannot be compared."""
+
     def __init__(self, label: str, value: object, uploads: Path, activity: Activity, kind: FileKind = DATA) -> None:
-        self._given = value
         (limit, about, self._instead) = kind
         self.on_upload: Callable[[], Any] = str
-        self.path = w.Text("" if value is None else name_of(value), description=label, placeholder="bundled sample")
+        self.path = w.Text(description=label, placeholder="bundled sample")
         self.upload = Upload(limit=limit, hint=about)
         self.upload.on_msg(self._receive)
         self._uploads = uploads
         self._activity = activity
+        self._given: object = None
+        self._shown = ""
         super().__init__([self.path, self.upload])
+        self.value = value
+        on_change(lambda: setattr(self, "edits", self.edits + 1), self.path)
 
     @property
     def value(self) -> Any:
-        """The data given in Python, or else the path, without the quotes that Windows' "Copy as path" adds."""
-        in_memory = not is_path(self._given) and self.path.value == name_of(self._given)
-        return self._given if in_memory else self.path.value.strip(' "') or None
+        """What was given or uploaded, or else the path, without the quotes that Windows' "Copy as path" adds."""
+        return self._given if self.path.value == self._shown else self.path.value.strip(' "') or None
+
+    @value.setter
+    def value(self, given: Any) -> None:
+        is_upload = is_path(given) and Path(given).is_relative_to(self._uploads)
+        self._given = given
+        self._shown = "" if given is None else name_of(given)
+        if is_upload:  # its folder would hide its name
+            self._shown = f"{Path(given).name} (uploaded)"
+        self.path.value = self._shown
+        self.edits += 1
 
     def _receive(self, _: Any, about: dict[str, Any], pieces: list[bytes]) -> None:
         if about["size"] > self.upload.limit:
@@ -65,7 +85,7 @@ class FileField(w.HBox):
             with self._target.open("ab") as file:
                 file.write(pieces[0])
             if self._target.stat().st_size == about["size"]:
-                self.path.value = str(self._target)
+                self.value = str(self._target)
                 self.on_upload()
         except OSError as error:
             self._activity.complain(f"The upload could not be stored: {error}.")
@@ -80,10 +100,19 @@ def listed_models() -> dict[str, str]:
     return listed
 
 
+def listed_kind(model: object) -> str | None:
+    """Return "writes", "pictures" or "text" for a listed model, which is known before it is downloaded."""
+    return next((KINDS.get(use, "text") for use, (name, _) in MODELS.items() if name == model), None)
+
+
 class Inputs(w.VBox):
     def __init__(self, bench: Bench, activity: Activity) -> None:
         settings = bench.settings
         self._settings = settings
+        self._remembered = RememberedSettings(activity.screen.choices, settings)
+        self._filling = False
+        self.on_change: Callable[[bool], object] = bool
+        """It is called after each change, and told whether the data will now be read differently."""
         self._live = None if isinstance(settings.model, str) else (settings.model, settings.example_inputs)
         models = ({f"Your {type(settings.model).__name__}": LIVE} if self._live else {}) | listed_models()
         name = LIVE if self._live else settings.model
@@ -105,9 +134,8 @@ class Inputs(w.VBox):
         self.length = number("Length", "length", 0, settings.length or 0)
         self.threads = number("Threads", "threads", 1, settings.threads or machine.cpu_count())
         tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].head.auto_class)]
-        task = task_named(settings.task).name if settings.task else ""
-        self.task = w.Dropdown(options=tasks, value=task, description="Task")
-        self.tokenizer = w.Text(str(settings.tokenizer or ""), description="Tokenizer", placeholder="the model's own")
+        self.task = w.Dropdown(options=tasks, description="Task")
+        self.tokenizer = w.Text(description="Tokenizer", placeholder="the model's own")
         self.trust = w.Checkbox(settings.trust, description="Trust this model", indent=False)
         trusting = [self.trust, hint("Needed for a SetFit model, whose head can run code as it loads.")]
         fitting = [self.calibration, hint("Pruning and INT8 are fitted on this. It needs no labels.")]
@@ -116,20 +144,54 @@ class Inputs(w.VBox):
         self.advanced = [self.task, self.tokenizer, *trusting, *fitting, *timing, about_timing]
         about = hint("The file or folder that quality is scored on.")
         super().__init__([heading("Model"), self.model, self.other, self.data, about])
-        named = (self.model, self.other, self.data.path, self.calibration.path, self.task, self.tokenizer)
-        self.controls = (*named, self.trust, *timing)
-        on_change(lambda: setattr(self.trust, "value", False), self.model, self.other)  # trust is in one model
-        on_change(self._apply, *self.controls)
+        self._fill()
+        on_change(self._change_model, self.model, self.other)
+        on_change(self._change_data, self.task)
+        self.data.observe(lambda _: self._change_data(), "edits")
+        self.calibration.observe(lambda _: self._apply(), "edits")
+        on_change(self._apply, self.tokenizer, self.trust, *timing)
 
-    def _apply(self) -> None:
+    def remember(self) -> None:
+        self._remembered.store()
+
+    def _fill(self) -> None:
+        """Show the settings that belong to the model."""
+        settings = self._settings
+        self._filling = True
+        self.data.value = settings.data
+        self.calibration.value = settings.calibration
+        self.tokenizer.value = str(settings.tokenizer or "")
+        self.trust.value = settings.trust
+        with suppress(WorkbenchError, traitlets.TraitError):  # a task that is not on offer stays as Python gave it
+            self.task.value = task_named(settings.task).name if settings.task else ""
+        self._filling = False
+
+    def _change_model(self) -> None:
         settings = self._settings
         name = self.model.value or self.other.value.strip(' "')
-        settings.model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)
+        model, settings.example_inputs = self._live if self._live and name == LIVE else (name, None)
+        self._remembered.change_model(model)
+        settings.trust = False  # trust is in one model
+        self._fill()
+        self._remembered.store(for_model=False)  # its name may be half typed
+        self.on_change(True)
+
+    def _change_data(self) -> None:
+        if not self._filling:
+            forget_reading(self._settings)
+            self._settings.task = self.task.value or None
+            self._apply(reads_differently=True)
+
+    def _apply(self, reads_differently: bool = False) -> None:
+        if self._filling:
+            return
+        settings = self._settings
         settings.data = self.data.value
         settings.calibration = self.calibration.value
-        settings.task = self.task.value or None
         settings.tokenizer = self.tokenizer.value.strip(' "') or None
         settings.batch_size = self.batch_size.value
-        settings.threads = self.threads.value
+        settings.threads = None if self.threads.value == machine.cpu_count() else self.threads.value
         settings.trust = self.trust.value
         settings.length = self.length.value or None
+        self.remember()
+        self.on_change(reads_differently)

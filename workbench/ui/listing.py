@@ -2,10 +2,35 @@
 
 from pathlib import Path
 
-from workbench.core.card import html_table, megabytes, milliseconds
+from workbench.core.card import html_table, megabytes, milliseconds, timing_doubt
 from workbench.workspace import Run
 
-COLUMNS = ["Run", "Size", "Latency", "Speed-up", "Quality", "Change"]
+STEADY = 1.15
+"""A speed-up whose range is wider than this ratio is listed as that range."""
+ABOUT_ESTIMATES = (
+    "A trial's measured change counts only the answers that flipped on a few rows, and can be 0 by luck. "
+    "The search goes by the estimated loss, which also counts how far the outputs moved."
+)
+
+
+def columns(runs: list[Run]) -> list[str]:
+    speed = "Speed" if any(run.generation for run in runs) else "Latency"
+    return ["Run", "Size", speed, "Speed-up", "Quality", "Change"]
+
+
+def latency_range(run: Run) -> tuple[float, float] | None:
+    """Return the least and the most milliseconds that the timing allows, where it has a range."""
+    latency = run.latency
+    if run.generation or not (latency and latency.speedup_range):
+        return None
+    low, high = latency.speedup_range
+    return latency.baseline_ms / high, latency.baseline_ms / low
+
+
+def cannot_tell_apart(run: Run, other: Run) -> bool:
+    ours = latency_range(run)
+    theirs = latency_range(other)
+    return bool(ours and theirs and ours[0] <= theirs[1] and theirs[0] <= ours[1])
 
 
 def short_name(path: str) -> str:
@@ -67,24 +92,45 @@ def rows(runs: list[Run]) -> list[list[str]]:
     groups: dict[str, list[list[str]]] = {}
     for run in reversed(runs):
         quality = run.quality
-        latency = run.latency
         data = run.job.data
         where = short_name(data.name)
         if data.part == "choosing":
             where += ", the rows that choose a search's winner"
         heading = short_name(run.job.model.name) + (f": {quality.metric} on {where}" if quality else "")
-        cells = ["nothing fits" if run.fits_no_budget else "failed", "", "", "", ""]
-        if run.ok and run.size and latency and quality:
-            busy = " busy" if latency.busy or latency.baseline_busy else ""
-            speedup = f"{latency.speedup:.1f}\u00d7{busy}"
-            cells = [megabytes(run.size.total), milliseconds(latency.median_ms), speedup]
-            speed = run.generation
-            if speed:
-                busy = " busy" if latency.busy else ""
-                cells[1:] = [f"{speed.tokens_per_second:.0f} tokens/s", f"{speed.speedup:.1f}\u00d7{busy}"]
-            cells += [quality.shown(quality.figure), quality.change(quality.drop)]
-        groups.setdefault(heading, []).append([run.id, run.name, *cells])
+        if not run.number:
+            heading = f"{short_name(run.job.model.name)}: in progress"
+        groups.setdefault(heading, []).append([run.id, run.name, *_cells(run)])
     return [row for heading, members in groups.items() for row in (["", heading], *members)]
+
+
+def _cells(run: Run) -> list[str]:
+    """Return a run's figures. One that is still to come is three dots."""
+    if not run.ok:
+        outcome = "nothing fits" if run.trials else "out of time"
+        return [outcome if run.fits_no_budget else "failed", "", "", "", ""]
+    cells = [megabytes(run.size.total)] if run.size else []
+    if run.generation:
+        cells.append(f"{run.generation.tokens_per_second:.0f} tokens/s")
+    elif run.latency:
+        cells.append(milliseconds(run.latency.median_ms))
+    if run.latency:
+        cells.append(f"{_speedup(run)} {timing_doubt(run)}".strip())
+    quality = run.quality
+    if quality:
+        about = "\u2248 " if quality.out_of else ""
+        cells += [about + quality.shown(quality.figure), about + quality.change(quality.drop)]
+    return cells + ["\u2026"] * (5 - len(cells))
+
+
+def _speedup(run: Run) -> str:
+    assert run.latency
+    if run.generation:
+        return f"{run.generation.speedup:.1f}\u00d7"
+    low, high = run.latency.speedup_range or (1, 1)
+    digits = 1 if run.latency.speedup >= 0.5 else 2
+    if high > STEADY * low:
+        return f"{low:.{digits}f}\u2013{high:.{digits}f}\u00d7"
+    return f"{run.latency.speedup:.{digits}f}\u00d7"
 
 
 def trials_table(search: Run, runs: list[Run]) -> str:
@@ -93,9 +139,10 @@ def trials_table(search: Run, runs: list[Run]) -> str:
     table = []
     for trial in search.trials:
         run = stored.get(trial.run_id)
-        speed = f"{run.latency.speedup:.1f}\u00d7" if run and run.latency else ""
+        speed = _speedup(run) if run and run.latency else ""
+        change = run.quality.change(run.quality.drop) if run and run.quality else ""
         outcome = "chosen" if search.ok and run and run.recipe == search.recipe else ""
-        table.append(
-            [f"#{run.number} {trial.label}" if run else trial.label, speed, f"{trial.estimated_drop:g}", outcome]
-        )
-    return html_table(["The search tried", "Speed-up", "Estimated loss", ""], table) if table else ""
+        name = f"#{run.number} {trial.label}" if run else trial.label
+        table.append([name, speed, change, f"{trial.estimated_drop:g}", outcome])
+    header = ["The search tried", "Speed-up", "Measured change", "Estimated loss", ""]
+    return f"{html_table(header, table)}<div>{ABOUT_ESTIMATES}</div>" if table else ""

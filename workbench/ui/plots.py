@@ -6,7 +6,9 @@ import numpy as np
 
 from workbench.core import Histogram, Layer
 from workbench.measure.size import PARTS
+from workbench.pipeline.sweeps import QUANTIZE_BY_BITS
 from workbench.ui.figures import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, YELLOW, figure, plain_ticks, to_svg
+from workbench.ui.listing import latency_range
 from workbench.workspace import Run
 
 MAX_BARS = 8
@@ -14,24 +16,31 @@ Point = tuple[float, float]
 MAX_LINES = 33
 
 
-def pareto_front(points: list[Point]) -> list[Point]:
-    """Return the (latency, quality) points that no other beats on both."""
-    front: list[Point] = []
-    for point in sorted(points, key=lambda point: (point[0], -point[1])):
-        if not front or point[1] > front[-1][1]:
-            front.append(point)
-    return front
+def pareto_front(points: list[Point], ranges: list[tuple[float, float] | None] | None = None) -> list[Point]:
+    """Return the (latency, quality) points that no other beats on both.
+
+    Where latencies have ranges, one is the faster only if the two ranges do not overlap.
+    """
+    spans = [span or (x, x) for (x, _), span in zip(points, ranges or [None] * len(points), strict=True)]
+
+    def beats(one: int, other: int) -> bool:
+        is_no_slower = spans[one][1] <= spans[other][0]
+        return is_no_slower and points[one][1] >= points[other][1] and points[one] != points[other]
+
+    indices = range(len(points))
+    return sorted({points[index] for index in indices if not any(beats(other, index) for other in indices)})
 
 
-def overview(runs: list[Any], current: Run) -> str:
+def overview(runs: list[Any], current: Run, is_chosen: bool = True) -> str:
     """Return the three plots as SVG, for measured runs. `current` is among them and gives the baseline."""
     others = [run for run in runs if run.id != current.id]
     with_bars = [run for run in runs if run not in others[: 1 - MAX_BARS]]
+    chosen = current.id if is_chosen else ""
     with figure(7, 1.95) as drawing:
         size, latency, quality = drawing.subplots(1, 3, width_ratios=(1, 0.8, 1.4))
         _sizes(size, with_bars, current)
-        _latencies(latency, with_bars, current)
-        labels = _trade_off(quality, runs, current)
+        _latencies(latency, with_bars, current, chosen)
+        labels = _trade_off(quality, runs, current, chosen)
         drawing.legend(
             loc="outside lower center",
             ncols=7,
@@ -46,8 +55,40 @@ def overview(runs: list[Any], current: Run) -> str:
         return to_svg(drawing)
 
 
+def sweep_curves(runs: list[Any], chosen: str, control: str) -> str:
+    """Return quality against size and against speed as SVG, for a sweep's runs in the order of their values."""
+    bits = {"int8-static": 8} | {kind: count for count, kind in QUANTIZE_BY_BITS.items()}
+    names = [f"{x.recipe.sparsity:.0%}" if control == "sparsity" else f"{bits[x.recipe.quantize]} bits" for x in runs]
+    quality = runs[-1].quality
+    figures = [quality.after(run.quality.drop) for run in runs]
+    speed = "tokens a second" if runs[-1].generation else "latency, ms"
+    with figure(7, 1.95) as drawing:
+        by_size, by_speed = drawing.subplots(1, 2, sharey=True)
+        curves = [
+            (by_size, "size, MB", [run.size.total / 1e6 for run in runs]),
+            (by_speed, speed, [_speeds(run)[0] for run in runs]),
+        ]
+        for axes, title, costs in curves:
+            axes.axhline(quality.after(0), color=GREY, lw=0.7, ls=":", label="original" if axes is by_size else None)
+            axes.plot(costs, figures, color=BLUE, lw=1)
+            for run, place in zip(runs, zip(costs, figures, strict=True), strict=True):
+                _point(axes, run, place, PURPLE if run.id == chosen else BLUE, with_range=axes is by_speed)
+            axes.set_title(f"Quality against {title}")
+            axes.margins(x=0.14, y=0.16)
+        _quality_axis(by_size, quality)
+        by_size.legend(loc="lower right", borderpad=0, fontsize=8)
+        drawing.draw_without_rendering()
+        for axes, _, costs in curves:
+            _label_apart(axes, list(zip(names, zip(costs, figures, strict=True), strict=True)))
+        return to_svg(drawing)
+
+
+def _name(run: Any) -> str:
+    return f"#{run.number}" if run.number else "new"
+
+
 def _names(runs: list[Any]) -> list[str]:
-    return ["original", *(f"#{run.number}" for run in runs)]
+    return ["original", *map(_name, runs)]
 
 
 def _sizes(axes: Any, runs: list[Any], current: Any) -> None:
@@ -69,10 +110,10 @@ def _speeds(run: Any) -> tuple[float, float]:
     return run.latency.median_ms, run.latency.baseline_ms
 
 
-def _latencies(axes: Any, runs: list[Any], current: Any) -> None:
+def _latencies(axes: Any, runs: list[Any], current: Any, chosen: str) -> None:
     medians = [_speeds(current)[1], *(_speeds(run)[0] for run in runs)]
     spreads = [current.latency.baseline_spread_ms, *(run.latency.spread_ms for run in runs)]
-    colours = [GREY, *(PURPLE if run.id == current.id else GREY for run in runs)]
+    colours = [GREY, *(PURPLE if run.id == chosen else GREY for run in runs)]
     errors = None if current.generation else [spread / 2 for spread in spreads]
     axes.barh(range(len(medians)), medians, xerr=errors, color=colours, ecolor=INK, capsize=2, height=0.7)
     axes.set(
@@ -83,31 +124,56 @@ def _latencies(axes: Any, runs: list[Any], current: Any) -> None:
     )
 
 
-def _trade_off(axes: Any, runs: list[Any], current: Any) -> list[tuple[str, Point]]:
+def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tuple[str, Point]]:
     """Draw quality against latency, and return each point's label and place, the most important first."""
     quality = current.quality
     points = [(_speeds(current)[1], 0.0)]
     labels = [("original", (points[0][0], quality.after(0)))]
     axes.plot(*labels[0][1], "s", color=GREY, markersize=5)
-    for index, run in enumerate(sorted(runs, key=lambda run: run.id != current.id)):
+    ranges: list[tuple[float, float] | None] = [None]
+    legends = {PURPLE: "this run", GREY: "the others"}
+    for run in sorted(runs, key=lambda run: run.id != chosen):
         points.append((_speeds(run)[0], -run.quality.drop))
+        ranges.append(latency_range(run))
         place = (points[-1][0], quality.after(run.quality.drop))
-        colour = GREY if index else PURPLE
-        axes.vlines(place[0], *map(quality.after, run.quality.interval), color=colour, lw=0.7)
-        legend = dict(enumerate(["this run", "the others"])).get(index)
-        axes.plot(*place, "o", color=colour, markersize=5, label=legend, zorder=2 if index else 3)
-        labels.append((f"#{run.number}", place))
+        colour = PURPLE if run.id == chosen else GREY
+        _point(axes, run, place, colour, legend=legends.pop(colour, None))
+        labels.append((_name(run), place))
     sign = -1 if current.generation else 1  # more tokens a second are better
-    front = [(sign * x, quality.after(-gain)) for x, gain in pareto_front([(sign * x, y) for x, y in points])]
+    unbeaten = pareto_front([(sign * x, y) for x, y in points], ranges)
+    front = [(sign * x, quality.after(-gain)) for x, gain in unbeaten]
     axes.step(*zip(*front, strict=True), "--", where="post", color=INK, lw=1, label="Pareto front (unbeaten)")
     axes.set_title("Quality against tokens a second" if current.generation else "Quality against latency, ms")
-    axes.set_ylabel(quality.metric, parse_math=False)
-    axes.yaxis.set_inverted(quality.after(1) > quality.after(0))  # better is up
     axes.set_xscale("log")  # the original is several times slower, and would crowd the runs into a corner
     axes.xaxis.get_major_locator().set_params(subs=(1, 2, 5))
     plain_ticks(axes.xaxis)
     axes.margins(x=0.14, y=0.16)
+    _quality_axis(axes, quality)
     return labels
+
+
+def _point(axes: Any, run: Any, place: Point, colour: str, with_range: bool = True, legend: str | None = None) -> None:
+    """Draw a run with the intervals of its quality and its latency. A provisional one is hollow."""
+    quality = run.quality
+    axes.vlines(place[0], *map(quality.after, quality.interval), color=colour, lw=0.7)
+    span = latency_range(run) if with_range else None
+    if span:
+        axes.hlines(place[1], *span, color=colour, lw=0.7)
+    fill = "none" if quality.out_of else colour
+    zorder = 3 if colour == PURPLE else 2
+    axes.plot(*place, "o", color=colour, markerfacecolor=fill, markersize=5, label=legend, zorder=zorder)
+
+
+def _quality_axis(axes: Any, quality: Any) -> None:
+    """Name the axis, and put better at the top. A score out of 100 has no ticks beyond its ends."""
+    axes.set_ylabel(quality.metric, parse_math=False)
+    if not quality.own and quality.unit != "%":
+        low, high = axes.get_ylim()
+        room = 0.1 * (min(high, 100) - low)  # for the label of a point at 100
+        least = -100 if quality.metric.startswith("Spearman") else 0
+        axes.set_ylim(low, min(high, 100 + room))
+        axes.set_yticks([tick for tick in axes.get_yticks() if max(low, least) <= tick <= min(high, 100)])
+    axes.yaxis.set_inverted(quality.after(1) > quality.after(0))
 
 
 def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from workbench.core import WorkbenchError
 from workbench.core.card import as_html, html_table
 from workbench.ui.figures import sparing_memory
-from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows
+from workbench.ui.listing import columns, difference, on_one_scale, rows
 from workbench.ui.plots import overview
 from workbench.workspace import Run
 from workbench.workspace.shared_record import public_name, shared
@@ -37,7 +37,7 @@ FIELDS = (
 def summary(runs: list[Run]) -> str:
     """Return the HTML of the table, and of a plot for each set of runs that can be compared."""
     runs = on_one_scale(runs)
-    page = html_table(COLUMNS, [cells for _, *cells in rows(runs)])
+    page = html_table(columns(runs), [cells for _, *cells in rows(runs)])
     left = [run for run in runs if run.ok]
     while left:
         last = left[-1]

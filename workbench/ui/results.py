@@ -1,7 +1,7 @@
-"""The Results tab: headline figures, plots, and the table of runs."""
+"""The Results tab: the verdict, what the user must do, the plots, and the table of runs."""
 
 import zipfile
-from collections.abc import Callable
+from functools import partial
 from html import escape
 from pathlib import Path
 
@@ -9,11 +9,12 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core import Listener, Recipe, WorkbenchError
-from workbench.core.card import figures_html, html_table, warnings_html
+from workbench.core.card import figures_html, finding_html, html_table, needs_action
+from workbench.core.errors import ROUTINE
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
-from workbench.ui.listing import COLUMNS, difference, on_one_scale, rows, trials_table
-from workbench.ui.plots import overview
+from workbench.ui.listing import columns, rows, trials_table
+from workbench.ui.plotted import plots_of
 from workbench.ui.widgets import Copy, Download, Table, button, hint, show, styled
 from workbench.workspace import Run, saved_folder
 
@@ -25,140 +26,138 @@ WELCOME = (
 
 
 class Results(w.VBox):
-    def __init__(self, bench: Bench, activity: Activity, refresh: Callable[[], None], apply: Apply) -> None:
+    def __init__(self, bench: Bench, activity: Activity, apply: Apply) -> None:
         self._bench = bench
         self._activity = activity
-        self._refresh = refresh
-        self.runs: list[Run] = []
-        self._deleted: list[Run] = []
+        screen = activity.screen
+        self._screen = screen
         self.headline = w.HTML()
-        self.plot = styled(w.HTML(), "plot")
-        self.notes = w.HTML()
-        self.unplotted = hint()
         self.findings = Findings(apply)
-        self.table = Table(columns=COLUMNS, tick_label="Compare")
+        self.notes = styled(w.HTML(), "notes")
+        self.plot = styled(w.HTML(), "plot")
+        self.unplotted = hint()
+        self.table = Table(tick_label="Compare")
+        self.table.observe(lambda change: screen.choose(change.new), "current")
+        self.table.observe(lambda change: screen.tick(change.new), "ticked")
+        self.differences = w.HTML()
         self.download = Download(hint="A zip of the model, its tokenizer and a script that runs it")
-        self.download.on_msg(lambda *_: activity.start(lambda: self._pack("flat")))
+        self.download.on_msg(lambda *_: activity.start(partial(self._pack, "flat")))
         self.for_hub = Download(label="For the Hub", hint="The same with a model card, laid out for transformers.js")
-        self.for_hub.on_msg(lambda *_: activity.start(lambda: self._pack("hub")))
+        self.for_hub.on_msg(lambda *_: activity.start(partial(self._pack, "hub")))
         activity.cancel.observe(lambda _: self._enable_buttons(), "disabled")
         self.copy = Copy()
         w.jslink((self.table, "current"), (self.copy, "current"))  # in the browser, so that it never lags behind
         self.again = activity.button("Measure again", "Time this run and the original again", self._measure_again)
         self.delete = button("Delete", "Delete the ticked runs, or else the one shown", self._delete)
-        self.undo = button("Undo", "Bring back what was last deleted", self._undo)
+        self.undo = button("Undo", "", self._undo)
         self.report = Download(label="Report", hint="The ticked runs, or else all, as one HTML file")
         self.csv = Download(label="CSV", hint="The same runs as a table")
-        for control, suffix in ((self.report, ".html"), (self.csv, ".csv")):
-            control.on_msg(lambda control, *_, suffix=suffix: activity.start(lambda: self._report(control, suffix)))
+        self.report.on_msg(lambda *_: activity.start(partial(self._report, self.report, ".html")))
+        self.csv.on_msg(lambda *_: activity.start(partial(self._report, self.csv, ".csv")))
         actions = [self.download, self.for_hub, self.copy, self.again, self.report, self.csv, self.delete, self.undo]
-        self.actions = w.HBox(actions)
-        self.table.observe(lambda _: self.draw(), ["current", "ticked"])
-        self.details = styled(w.VBox([self.findings, self.notes]), "details")
-        body = styled(w.VBox([self.headline, self.plot, self.unplotted, self.table, self.details]), "scroll")
-        super().__init__([body, self.actions])
+        self.actions = styled(w.HBox(actions), "actions")
+        body = [self.headline, self.findings, self.notes, self.plot, self.unplotted, self.table, self.differences]
+        super().__init__([styled(w.VBox(body), "scroll"), self.actions])
 
     @property
     def current(self) -> Run | None:
-        return next((run for run in self.runs if run.id == self.table.current), None)
+        return self._screen.current
 
     @property
     def ticked(self) -> list[Run]:
-        return [run for run in self.runs if run.id in self.table.ticked]
-
-    def load(self, runs: list[Run], select: Run | None) -> None:
-        """List these runs, and show the one to select, or else the one that was shown. After a deletion none is."""
-        self.runs = on_one_scale(runs)
-        self.table.rows = rows(self.runs)
-        self.copy.texts = {run.id: run.to_python() for run in runs}
-        chosen = select or self.current or (runs[-1] if runs and not self._deleted else None)
-        if (chosen.id if chosen else "") == self.table.current:
-            self.draw()
-        self.table.current = chosen.id if chosen else ""
-
-    def show_unfinished(self, run: Run) -> None:
-        """Show the figures of the run in progress, as far as they are known."""
-        self.headline.value = figures_html(run)
-        for widget in (self.plot, self.unplotted, self.details):
-            widget.layout.visibility = "hidden"
+        return [run for run in self._screen.stored if run.id in self._screen.ticked]
 
     def draw(self) -> None:
+        """Show the screen's state. The plots come last, since they take longest to draw."""
+        screen = self._screen
+        runs = screen.runs
         run = self.current
         ticked = self.ticked
-        show(self.table, self.runs)
-        show(self.actions, self.runs or self._deleted)
-        show(self.undo, self._deleted)
-        for widget in (self.plot, self.unplotted, self.details):
-            widget.layout.visibility = None
-        self._enable_buttons()
+        self.headline.value = figures_html(run) if run else self._why_empty()
+        self.findings.fill(run, only_actions=True)
+        self.notes.value = _notes(run, runs) if run else ""
+        self.differences.value = _differences(ticked) if len(ticked) > 1 else ""
+        self.copy.texts = {each.id: each.to_python() for each in runs if each.number}
+        with self.table.hold_sync():
+            self.table.columns = columns(runs)
+            self.table.rows = rows(runs)
+            self.table.current = screen.chosen
+            self.table.ticked = screen.ticked
+        show(self.table, runs)
+        show(self.actions, runs or screen.deleted)
+        show(self.undo, screen.deleted)
+        self.undo.tooltip = f"Bring back {_names(screen.last_deleted)}"
         self.delete.description = f"Delete {len(ticked)} ticked" if ticked else "Delete"
-        self.findings.fill(run, routine=False)
-        self.notes.value = _differences(ticked) if len(ticked) > 1 else trials_table(run, self.runs) if run else ""
-        self.details.layout.max_height = "84px" if run and run.ok else "280px"
-        self.table.layout.order = "0" if run and run.ok else "1"  # a failure's reason comes first
-        deleted = f"<b>Deleted {escape(', '.join(x.name for x in self._deleted))}.</b> Undo brings it back."
-        self.headline.value = warnings_html(run) + figures_html(run) if run else deleted if self._deleted else WELCOME
-        self.plot.value = self.unplotted.value = ""
-        if run and run.ok:
-            chosen = [other for other in self.runs if other.ok and (not ticked or other in ticked or other is run)]
-            self.plot.value = overview([other for other in chosen if not difference(other, run)], run)
-            left_out: dict[str, list[str]] = {}
-            for other in chosen:
-                reason = difference(other, run)
-                if reason:
-                    left_out.setdefault(reason, []).append(f"#{other.number}")
-            reasons = "; ".join(f"{', '.join(numbers)} ({reason})" for reason, numbers in left_out.items())
-            self.unplotted.value = f"Not in these plots: {reasons}." if reasons else ""
+        self._enable_buttons()
+        plot, caption = plots_of(screen)
+        self.plot.value = plot
+        self.unplotted.value = escape(caption)
+
+    def _why_empty(self) -> str:
+        deleted = self._screen.last_deleted
+        if self._screen.just_deleted and deleted:
+            them = "them" if len(deleted) > 1 else "it"
+            return f"<b>Deleted {escape(_names(deleted))}.</b> Undo brings {them} back."
+        return "Choose a run in the table." if self._screen.stored else WELCOME
 
     def _enable_buttons(self) -> None:
         busy = self._activity.busy
+        run = self._screen.usable
+        self.report.disabled = self.csv.disabled = busy or not self._screen.stored
+        self.download.disabled = self.again.disabled = busy or not run
+        self.for_hub.disabled = busy or not (run and run.recipe.target == "onnx")
+        self.delete.disabled = busy or not self._doomed()
+
+    def _doomed(self) -> list[Run]:
         run = self.current
-        self.report.disabled = self.csv.disabled = busy or not self.runs
-        self.download.disabled = self.again.disabled = busy or not (run and run.ok)
-        self.for_hub.disabled = self.download.disabled or not (run and run.recipe.target == "onnx")
-        self.delete.disabled = busy or not (run or self.ticked)
+        return self.ticked or ([run] if run and run.number else [])
 
     def _delete(self) -> None:
-        """Delete the ticked runs or the one shown, and then show none, so that a second click finds nothing."""
-        doomed = self.ticked or list(filter(None, [self.current]))
+        doomed = self._doomed()
         if doomed:
-            for run in doomed:
-                self._bench.delete(run)
-            self._deleted = doomed
-            with self.table.hold_trait_notifications():
-                self.table.ticked = []
-                self.table.current = ""
-            self._refresh()
+            self._screen.delete(doomed)
 
     def _undo(self) -> None:
-        deleted = self._deleted
-        self._deleted = []
         try:
-            restored = [self._bench.restore(run) for run in deleted]
-            self.table.current = restored[-1].id if restored else self.table.current
+            self._screen.undo()
         except WorkbenchError as error:
             self._activity.complain(str(error))
-        self._refresh()
 
     def _measure_again(self) -> str:
-        run = self.current
+        run = self._screen.usable
         if run:
             self._bench.measure_again(run, progress=self._activity.progress)
-            self._refresh()
         return "It was timed again."
 
     def _pack(self, layout: str) -> None:
         """Deliver through the button that was pressed, because only that one is waiting for a file."""
         control = self.for_hub if layout == "hub" else self.download
-        run = self.current
+        run = self._screen.usable
         if run:
             control.deliver(_zip(run, layout, self._bench.store.downloads, self._activity.progress))
 
     def _report(self, control: Download, suffix: str) -> None:
         from workbench.ui.report import write_report
 
-        path = write_report(self.ticked or self.runs, self._bench.store.downloads / "report.html")
+        path = write_report(self.ticked or self._screen.stored, self._bench.store.downloads / "report.html")
         control.deliver(path.with_suffix(suffix))
+
+
+def _names(runs: list[Run]) -> str:
+    return ", ".join(run.name for run in runs)
+
+
+def _notes(run: Run, runs: list[Run]) -> str:
+    """Return what asks nothing of the user, folded into a line. It opens in the page, and never in a box."""
+    notes = [x for x in run.findings if not needs_action(x) and x.code not in ROUTINE]
+    trials = trials_table(run, runs)
+    titles = [f"{len(notes)} {'note' if len(notes) == 1 else 'notes'} on this run"] if notes else []
+    if trials:
+        titles.append("what the search tried" if notes else "What the search tried")
+    if not titles:
+        return ""
+    body = "".join(finding_html(note, run, with_code=False) for note in notes) + trials
+    return f"<details{'' if run.ok else ' open'}><summary>{', and '.join(titles)}</summary>{body}</details>"
 
 
 def _zip(run: Run, layout: str, folder: Path, progress: Listener) -> Path:

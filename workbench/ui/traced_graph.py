@@ -24,8 +24,8 @@ class TracedGraph(Graph):
         super().__init__()
         self._activity = activity
         self._on_trace = on_trace
-        self._listed: list[Run] = []
-        self._current: Run | None = None
+        self._traced_beside: object = None
+        """Which run was chosen when the trace was shown."""
         self._model_of_original = ""
         self.trace = activity.button("Trace", ABOUT, self._trace)
         self.original = w.Text(description="Original", placeholder="The Hub name, folder or .onnx it was made from")
@@ -33,9 +33,8 @@ class TracedGraph(Graph):
         self.back = button("Back to the graph", "Close this trace, and show the plain graph", self._close_trace)
         self.view = TraceView(activity, on_run)
         self.view.top.children = [*self.view.top.children, self.back]
-        choices, *others = self.children
-        self._plain = [choices, w.HBox([self.trace, self.original, self.about_trace]), *others]
-        self.children = self._plain
+        self.tools.children = [*self.tools.children, self.trace, self.original, self.about_trace]
+        self._plain = self.children
         on_change(self._offer_trace, self.choices[0])
         on_change(activity.forget_complaint, self.original)
         activity.cancel.observe(lambda _: self._offer_trace(), "disabled")
@@ -47,20 +46,17 @@ class TracedGraph(Graph):
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
         """Keep the trace only while the chosen run is the one that was chosen when the trace was shown."""
-        is_same_run = _identity(current) == _identity(self._current)
-        self._listed = runs
-        self._current = current
-        if not (self.shows_trace and is_same_run):
+        if not (self.shows_trace and _identity(current) == self._traced_beside):
             self._close_trace()
 
-    def show_trace(self, trace: Trace, runs: list[Run], current: Run | None) -> None:
-        self._listed = runs
-        self._current = current
+    def show_trace(self, trace: Trace) -> None:
+        self._traced_beside = _identity(self._activity.screen.current)
         self.view.show(trace)
         self.children = [self.view]
 
     def _close_trace(self) -> None:
-        super().enter(self._listed, self._current)
+        screen = self._activity.screen
+        super().enter(screen.runs, screen.current)
         self.children = self._plain
         self._offer_trace()
 
@@ -90,7 +86,9 @@ def _takes_original(run: Run) -> bool:
 
 def _obstacle(run: Run | None) -> str:
     if run is None:
-        return "There is no run to trace yet. To trace a file of your own, use the Doctor tab."
+        return "There is no run to trace. To trace a file of your own, use the Doctor tab."
+    if not run.number:
+        return "A run can be traced once it has ended."
     if run.recipe.target != "onnx":
         return "Only a run that was exported to ONNX can be traced."
     return ""

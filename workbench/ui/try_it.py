@@ -7,9 +7,12 @@ from pathlib import Path
 import ipywidgets as w
 
 from workbench.bench import Bench
+from workbench.core import WorkbenchError
 from workbench.core.card import html_table, picture_html
+from workbench.core.job import SAMPLE
+from workbench.inputs.documents import TextsTogether
 from workbench.tasks import ANY_MODEL, TASKS
-from workbench.ui.activity import Activity
+from workbench.ui.activity import Activity, answer_in
 from workbench.ui.inputs import FileField
 from workbench.ui.widgets import button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
@@ -22,7 +25,11 @@ class TryIt(w.VBox):
     def __init__(self, bench: Bench, activity: Activity) -> None:
         self._bench = bench
         self._activity = activity
-        self._run: Run | None = None
+        self._screen = activity.screen
+        self._answered_by = ""
+        """The id of the run whose answers are on show."""
+        self._example_of = ""
+        """The task whose example was last put in the boxes."""
         self._filling = False
         self.file = FileField("", None, bench.store.folder / "uploads", activity, PICTURE)
         self.text = self.file.path
@@ -30,6 +37,7 @@ class TryIt(w.VBox):
         self.text.continuous_update = False
         self.file.layout.flex = "1"
         on_change(self._ask, self.text, self.pair)
+        self.file.on_upload = self._ask  # a second picture may have the first one's name
         self.ask = button("Ask both", "Give this to the original and to this run", self._ask)
         self.about = hint()
         self.answers = w.HTML()
@@ -39,13 +47,12 @@ class TryIt(w.VBox):
         super().__init__([w.HBox([self.file, self.ask]), self.pair, self.about, self.answers, self.title, changes])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
-        earlier = self._run
         run = current if current and current.ok else None
-        self._run = run
-        if run != earlier:
-            self.answers.value = ""
+        if self._answered_by and self._answered_by != self._screen.chosen:
+            self.answers.value = self._answered_by = ""
         task = TASKS[run.job.task] if run else ANY_MODEL
-        if not earlier or earlier.job.task != task.name:
+        if run and self._example_of != task.name:
+            self._example_of = task.name
             self._filling = True
             self.text.value, self.pair.value = task.reader.example
             self._filling = False
@@ -55,8 +62,11 @@ class TryIt(w.VBox):
         show(self.file.upload, task.reader.folder == "pictures")
         show(self.ask, run)
         self.title.value = self.changes.value = ""
-        if run is None or run.quality is None:
+        if run is None:
             self.about.value = "Make a run, or choose one that worked under Results."
+            return
+        if not run.number or run.quality is None:
+            self.about.value = "This run is in progress. A question is answered as soon as it ends."
             return
         given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(
             task.reader.prompts[0], "what you type"
@@ -73,6 +83,9 @@ class TryIt(w.VBox):
         self.title.value = f"{count:,} of {run.quality.rows:,} rows got another answer{listed}"
         rows = [[change.text, change.label or "", change.original, change.answer] for change in run.changes]
         header = ["Example", "Label", "Original", "This run"]
+        if not any(change.label for change in run.changes):
+            for row in (header, *rows):
+                del row[1]
         pictures = [change.picture for change in run.changes]
         self.changes.value = html_table(header, rows, pictures) if rows else ""
 
@@ -80,29 +93,40 @@ class TryIt(w.VBox):
         self.answers.value = written(texts["original"], texts["run"])
 
     def _ask(self) -> None:
-        def question() -> tuple[Run | None, str, str]:
-            return self._run, self.text.value, self.pair.value
-
-        def work() -> None:
-            asked = None
-            while asked != question():  # the first answer takes seconds, in which the question may change
-                asked = question()
-                run, text, pair = asked
-                self.answers.value = ""
-                if run and run.generation and text.strip():
-                    self._bench.generate(run, text, on_token=self._show_texts)
-                elif run and (text.strip() or not TASKS[run.job.task].reader.prompts[0]):
-                    notes: list[str] = []
-                    answers = self._bench.predict(
-                        run, text, pair, progress=self._activity.progress, on_note=notes.append
-                    )
-                    cut = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
-                    cut += _picture(text) if TASKS[run.job.task].reader.folder == "pictures" else ""
-                    self.answers.value = cut + _side_by_side(answers, TASKS[run.job.task].scorer.shares)
-
         if not self._filling:
-            self.answers.value = ""
-            self._activity.start(work)
+            is_busy = self._activity.busy
+            self._answered_by = ""
+            self.answers.value = "This is answered as soon as the work in progress ends." if is_busy else ""
+            self._activity.start(self._answer)
+
+    def _answer(self) -> None:
+        self.answers.value = ""
+        run = self._screen.usable
+        if run:
+            self._answered_by = run.id
+            answer_in(self.answers, lambda: self._answer_with(run))
+
+    def _answer_with(self, run: Run) -> None:
+        task = TASKS[run.job.task]
+        reader = task.reader
+        is_picture = reader.folder == "pictures"
+        text = str(self.file.value or "") if is_picture else self.text.value
+        pair = self.pair.value
+        if reader.prompts[0] and not text.strip():
+            raise WorkbenchError("Type a picture's path, or upload one." if is_picture else "Type a text first.")
+        # A model that gives one score may also rate single texts, but then it is scored on such data.
+        ranks_passages = isinstance(reader, TextsTogether) and (run.job.data.queries or run.job.data.name == SAMPLE)
+        if ranks_passages and not pair.strip():
+            raise WorkbenchError("This model scores a passage for a query. Type the passage as the second text.")
+        if run.generation:
+            self._bench.generate(run, text, on_token=self._show_texts)
+            return
+        notes: list[str] = []
+        answers = self._bench.predict(run, text, pair, progress=self._activity.progress, on_note=notes.append)
+        above = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
+        if is_picture:
+            above += _picture(text)
+        self.answers.value = above + _side_by_side(answers, task.scorer.shares)
 
 
 def written(*sides: list[str]) -> str:

@@ -25,6 +25,12 @@ class Netron(anywidget.AnyWidget):
     path = t.Unicode().tag(sync=True)
 
 
+class Keys(anywidget.AnyWidget):
+    """Keeps the arrow keys for the control that has the focus."""
+
+    _esm = script("keys")
+
+
 class Download(anywidget.AnyWidget):
     """Sends a message when pressed, and saves the file whose link comes back."""
 

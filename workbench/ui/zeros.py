@@ -20,7 +20,7 @@ class Zeros(w.VBox):
         self._bench = bench
         self._activity = activity
         self._controls = controls
-        self._run: Run | None = None
+        self._screen = activity.screen
         self._patterns: dict[str, Mapping[str, Any]] = {}
         self._points: list[Point] = []
         self._curve_of = ""
@@ -33,8 +33,7 @@ class Zeros(w.VBox):
         super().__init__([self.plot, self.about, w.HBox([self.find, self.curve]), self.table])
 
     def enter(self, runs: list[Run], current: Run | None) -> None:
-        run = current if current and current.ok else None
-        self._run = run
+        run = self._screen.usable
         patterns = self._patterns.get(run.id, {}) if run else {}
         stored = {weight.name: weight for weight in run.weights} if run else {}
         rows = {x.name: [f"{x.zeros:.0%}", f"{x.layout}: {x.reason}".removesuffix(": ")] for x in stored.values()}
@@ -42,7 +41,7 @@ class Zeros(w.VBox):
         self.table.rows = [[name, name, *cells] for name, cells in rows.items()]
         self.table.current = self.table.current if self.table.current in rows else next(iter(rows), "")
         obstacle = TARGETS["tvm"].unavailable()
-        about = "Each row is a weight matrix of this run." if run else "Make a run to see its zeros."
+        about = "Each row is a weight matrix of this run." if run else "The zeros of a finished run show here."
         curve = obstacle or self._curve_of or "The break-even takes a few minutes, with the block shape under Advanced."
         self.about.value = escape(f"{about} {curve}")
         for widget, visible in ((self.find, run and not patterns), (self.curve, not obstacle), (self.table, rows)):
@@ -52,14 +51,13 @@ class Zeros(w.VBox):
     def _draw(self) -> None:
         from workbench.ui.zero_plots import zero_view
 
-        patterns = self._patterns.get(self._run.id if self._run else "", {})
+        patterns = self._patterns.get(self._screen.chosen, {})
         self.plot.value = zero_view(patterns.get(self.table.current), self._points)
 
     def _find(self) -> None:
-        run = self._run
+        run = self._screen.usable
         if run:
             self._patterns = {run.id: self._bench.patterns(run, progress=self._activity.progress)}
-            self.enter([], self._run)
 
     def _time(self) -> None:
         from workbench.ui.zero_plots import break_even_text
@@ -68,4 +66,3 @@ class Zeros(w.VBox):
         model = self._bench.model_name
         self._points = self._bench.sparsity_curve(block=block, progress=self._activity.progress)
         self._curve_of = f"For {model} in {block[0]}x{block[1]} blocks: {break_even_text(self._points)}"
-        self.enter([], self._run)

@@ -19,6 +19,15 @@ function render({ model, el }) {
     row.onclick = (event) => event.target.tagName === "INPUT" || set("current", id);
     return row;
   }
+  // The chosen row is brought into view, below the header and its group's heading.
+  let revealed;
+  function reveal() {
+    const row = el.querySelector(".wb-current");
+    if (!row) return;
+    const least = row.offsetTop + row.offsetHeight + 2 - el.clientHeight;
+    el.scrollTop = Math.max(least, Math.min(el.scrollTop, row.offsetTop - 44));
+  }
+  new ResizeObserver(reveal).observe(el);
   function draw() {
     const focused = [...el.querySelectorAll("input")].indexOf(document.activeElement);
     const scrolled = el.scrollTop;
@@ -26,8 +35,10 @@ function render({ model, el }) {
     const body = element("tbody", {}, ...model.get("rows").map(line));
     el.replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...titles)), body));
     el.querySelectorAll("input")[focused]?.focus();
-    const below = (el.querySelector(".wb-current")?.offsetTop ?? 0) + 40 - el.clientHeight;
-    el.scrollTop = Math.max(scrolled, below);
+    el.scrollTop = scrolled;
+    const place = `${model.get("current")} ${model.get("rows").length}`;
+    if (place !== revealed) reveal();
+    revealed = place;
   }
   for (const name of ["columns", "rows", "current", "ticked"]) model.on(`change:${name}`, draw);
   draw();

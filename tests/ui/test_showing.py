@@ -1,0 +1,229 @@
+"""What the panels say of a run, of a control and of a mistake."""
+
+import http.server
+import re
+import threading
+
+import pytest
+from ui.using import is_visible, open_tab, press
+
+import workbench as wb
+from workbench.core import Change, Trial, card
+from workbench.data.text import HOW_TO_NAME
+from workbench.engine import WORKERS, machine
+from workbench.ui import controls, listing
+from workbench.ui.plots import overview, pareto_front
+from workbench.ui.wording import without_python
+
+
+@pytest.fixture
+def run(bench):
+    return bench.run(wb.Recipe(quantize="int8-dynamic"))
+
+
+def timed(run, speedup, low, high, **more):
+    figures = {"median_ms": 10 / speedup, "baseline_ms": 10, "speedup": speedup, "speedup_range": (low, high)}
+    steady = {"busy": False, "baseline_busy": False, "against_export": False}
+    return run.replace(latency=run.latency.model_copy(update=figures | steady | more))
+
+
+def show(app, *runs):
+    app.screen.stored = list(runs)
+    app.screen.chosen = runs[-1].id
+    app.screen.redraw()
+
+
+def test_what_the_user_must_do_comes_first_and_is_never_folded(app, run):
+    findings = [
+        wb.Finding.info("data", "A note."),
+        wb.Finding.info("index", "The index must be rebuilt."),
+        wb.Finding.warning("quality-drop", "It is ruined."),
+    ]
+    show(app, run.replace(findings=tuple(findings)))
+    ruined, index = (row.value for row in app.results.findings.children)
+    assert "ruined" in ruined
+    assert "rebuilt" in index
+    assert "1 note on this run" in app.results.notes.value
+
+
+def test_a_slower_run_has_its_range_in_the_same_direction(run):
+    assert card.speedup_text(timed(run, 1 / 30, 1 / 32, 1 / 28).latency) == "30.0\u00d7 slower (28.0 to 32.0)"
+
+
+def test_a_narrowed_run_is_not_called_pruned(run):
+    assert "against the narrowed model" in card.as_text(run.replace(recipe=wb.Recipe(width=32)))
+
+
+def test_noisy_timings_show_their_range_and_are_not_ranked(app, run):
+    show(app, timed(run, 2, 1.5, 2.5), timed(run, 2.2, 2.15, 2.25).replace(id="other", number=2))
+    assert [row[4] for row in app.results.table.rows[1:]] == ["2.2\u00d7", "1.5\u20132.5\u00d7"]
+    assert "cannot tell this run from #1" in app.results.unplotted.value
+    points = [(4, 90), (5, 89)]
+    assert pareto_front(points, [(3, 5), (4, 6)]) == points
+    assert pareto_front(points, [(3.9, 4.1), (4.9, 5.1)]) == points[:1]
+
+
+def test_a_timing_from_another_machine_is_marked(app, run):
+    show(app, timed(run, 2, 2, 2, elsewhere=True))
+    assert app.results.table.rows[1][4] == "2.0\u00d7 elsewhere"
+    assert "machine that prepared this workspace" in app.results.headline.value
+
+
+def test_a_provisional_quality_looks_provisional(app, run):
+    quality = run.quality.model_copy(update={"rows": 40, "out_of": 320})
+    app.screen.show_unfinished(run.replace(number=0, quality=quality))
+    assert "provisional: 40 of 320 rows" in app.results.headline.value
+    assert "Compression" not in app.results.headline.value
+    assert app.results.table.rows[1][5].startswith("\u2248")
+    assert app.results.download.disabled
+
+
+def test_an_accuracy_axis_ends_at_a_hundred(run):
+    quality = run.quality.model_copy(update={"baseline": 100, "drop": 50, "interval": (-15, 95)})
+    plots = overview([run.replace(quality=quality)], run.replace(quality=quality))
+    ticks = re.findall(r">(\d+)</text>", plots.partition('id="axes_3"')[2].partition("ytick")[2])
+    assert max(map(int, ticks)) == 100
+
+
+def test_ticking_compare_never_blanks_the_plots(app, run):
+    app.refresh(app.bench.run())
+    drawn = []
+    app.results.plot.observe(lambda change: drawn.append(change.new), "value")
+    app.results.table.ticked = [app.results.table.current]
+    assert len(drawn) == 1
+    assert "<svg" in drawn[0]
+
+
+def test_a_search_says_what_it_knows(app, run):
+    search = run.replace(stage="Searching", findings=(wb.Finding.error("over-budget", "No."),))
+    assert "time ran out" in app._show(search, [])
+    assert "ran out of time" in card.verdict(search)
+    tried = search.replace(trials=(Trial(run_id=run.id, label="int8", estimated_drop=3.73),))
+    assert "can be 0 by luck" in listing.trials_table(tried, [run])
+    app.controls.target.value = "torchscript"
+    assert "not your target" in app.goal.about.value
+
+
+def test_a_choice_that_a_target_refused_comes_back(app):
+    app.controls.quantize.kind.value = "int4-weights"
+    app.controls.embeddings.value = "int4"
+    for target in ("torchscript", "torch-export", "onnx"):
+        app.controls.target.value = target
+    assert app.controls.recipe() == wb.Recipe(quantize="int4-weights", embeddings="int4")
+
+
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_slow_int8_is_foretold(app, monkeypatch, has_vnni):
+    monkeypatch.setattr(machine, "has_int8_instructions", lambda: has_vnni)
+    app.controls.target.value = "torch-export"
+    assert (controls.SLOW_INT8 in app.controls.about_target.value) != has_vnni
+
+
+def test_the_controls_suit_a_listed_model_before_it_is_downloaded(app, monkeypatch):
+    monkeypatch.setattr("workbench.ui.app.config_at_hand", lambda model: None)
+    for model, has_cache, has_table in (("distilbert/distilgpt2", True, True), ("microsoft/resnet-50", False, False)):
+        app.inputs.model.value = model
+        assert (is_visible(app.controls.cache), is_visible(app.controls.embeddings)) == (has_cache, has_table)
+
+
+def test_a_graph_that_cannot_be_cut_says_so(app, run):
+    traced = app.bench.run(wb.Recipe(target="torchscript"))
+    app.refresh(run)
+    open_tab(app, app.graph)
+    app.graph.choices[1].value = traced.id
+    app.graph.section.index = 1
+    assert ["shown whole" in caption.value for caption in app.graph.captions] == [False, True]
+
+
+def test_changed_answers_without_labels_have_no_label_column(app, run):
+    show(app, run.replace(changes=(Change(text="a", label=None, original="b", answer="c"),)))
+    open_tab(app, app.try_it)
+    assert "<th>Example</th><th>Original</th>" in app.try_it.changes.value
+
+
+def test_an_empty_passage_gets_no_score(app, run):
+    show(app, run.replace(job=run.job.model_copy(update={"task": "regression"})))
+    open_tab(app, app.try_it)
+    app.try_it.pair.value = ""
+    app.activity.thread.join()
+    assert "Type the passage" in app.try_it.answers.value
+
+
+def test_an_upload_shows_its_name(app):
+    app.inputs.data._receive(None, {"name": "mine.csv", "size": 10, "start": 0}, [b"text\ngood\n"])
+    app.activity.thread.join()
+    assert app.inputs.data.path.value == "mine.csv (uploaded)"
+
+
+@pytest.mark.parametrize("content", ["text,label\nfine,good\ndull,bad\n", "a,b\n1,2\n3,4\n"])
+def test_the_data_tab_gives_no_python(app, tmp_path, content):
+    (tmp_path / "mine.csv").write_text(content)
+    app.inputs.data.path.value = str(tmp_path / "mine.csv")
+    press(app, app.data.look)
+    assert "under Data." in app.data.summary.value
+    assert not re.search(r"(labels|columns)=|--(labels|columns)|None", app.data.summary.value)
+    assert without_python(HOW_TO_NAME) == "Save it as UTF-8, or name its encoding in the Data tab."
+
+
+@pytest.mark.parametrize(
+    ("subject", "answer"),
+    [("", "nothing to diagnose"), ("./gone.onnx", "Check the path"), ("OddError: so odd", "does not know this error")],
+)
+def test_the_doctor_answers_in_its_tab(app, subject, answer):
+    app.doctor.subject.value = subject
+    press(app, app.doctor.examine)
+    assert answer in app.doctor.verdict.value
+    assert app.activity.status.value == ""
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Refuses every request, or keeps it waiting while the server `hangs`."""
+
+    def do_GET(self):
+        self.server.asked.set()
+        if self.server.hangs:
+            self.server.closing.wait()
+        else:
+            self.send_error(400)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.asked = threading.Event()
+    server.closing = threading.Event()
+    server.hangs = False
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    WORKERS.light.close()  # a worker reads the environment as it starts
+    yield server
+    WORKERS.light.close()
+    server.closing.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize("tab", ["doctor", "data"])
+def test_a_hub_that_fails_is_explained_and_one_that_hangs_can_be_cancelled(hub, app, tab):
+    app.doctor.subject.value = "owner/model"
+    app.inputs.other.value = "owner/model"
+    button, place = (app.doctor.examine, app.doctor.verdict) if tab == "doctor" else (app.data.look, app.data.summary)
+    press(app, button)
+    assert hub.asked.is_set()
+    assert "could not be downloaded" in place.value
+
+    hub.hangs = True
+    hub.asked.clear()
+    button.click()
+    hub.asked.wait()
+    press(app, app.activity.cancel)
+    assert "Cancelled" in app.activity.status.value
+    assert not button.disabled

@@ -1,0 +1,183 @@
+"""The one owner of what the screen shows. Panels draw from it, and keep no copy."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from workbench.background import Listeners
+from workbench.bench import Bench
+from workbench.ui.choices import Choices
+from workbench.ui.listing import on_one_scale
+from workbench.ui.work import Work
+from workbench.workspace import Run
+
+SCREENS: dict[Path, "Screen"] = {}
+"""There is one for each workspace, so panels whose cell is run again carry on where the earlier ones were."""
+
+
+def screen_of(bench: Bench) -> "Screen":
+    folder = bench.store.folder
+    if folder not in SCREENS:
+        SCREENS[folder] = Screen(bench)
+    return SCREENS[folder]
+
+
+class Screen:
+    def __init__(self, bench: Bench) -> None:
+        self._store = bench.store
+        self._in_use: Bench | None = None
+        self.choices = Choices(bench.store.folder)
+        self.work = Work()
+        self.stored: list[Run] = []
+        self.deleted: list[Run] = []
+        self.unfinished: Run | None = None
+        self.chosen: str = self.choices.get("results", "chosen", "")
+        self.ticked: list[str] = []
+        self.swept = ""
+        """The control of the latest sweep, whose runs' ids are in `sweep`."""
+        self.sweep: list[str] = []
+        self.just_deleted = False
+        self._views: list[Callable[[], object]] = []
+        self._lock = threading.RLock()  # a job, the background and the user's clicks each have a thread
+        self.work.observe(lambda change: None if change.new else self._after_work(), "busy")
+
+    @property
+    def runs(self) -> list[Run]:
+        """The stored runs and then the one in progress, which has no number yet, with their speeds on one scale."""
+        unfinished = self.unfinished
+        if unfinished is None:
+            return on_one_scale(self.stored)
+        return on_one_scale([*(run for run in self.stored if run.id != unfinished.id), unfinished])
+
+    @property
+    def current(self) -> Run | None:
+        return next((run for run in self.runs if run.id == self.chosen), None)
+
+    @property
+    def usable(self) -> Run | None:
+        """The chosen run, if it has ended and has a model to work with."""
+        run = self.current
+        return run if run and run.ok and run.number else None
+
+    def watch(self, view: Callable[[], object]) -> None:
+        """Call `view` after every change."""
+        self._views.append(view)
+
+    def redraw(self) -> None:
+        with self._lock:
+            self.choices.put("results", "chosen", self.chosen)
+            for view in self._views:
+                view()
+
+    def reload(self, select: Run | None = None) -> None:
+        """Read the workspace again, and show the run to select, or else the one that was shown, or else the newest."""
+        with self._lock:
+            self.stored = self._store.runs()
+            self.deleted = self._store.deleted()
+            if select:
+                self.unfinished = None
+                self.chosen = select.id
+                self.just_deleted = False
+            listed = [run.id for run in self.runs]
+            self.ticked = [run_id for run_id in self.ticked if run_id in listed]
+            if self.chosen not in listed:
+                self.chosen = listed[-1] if listed and not self.just_deleted else ""
+            self.redraw()
+
+    def choose(self, run_id: str) -> None:
+        with self._lock:
+            if run_id != self.chosen:
+                self.chosen = run_id
+                self.just_deleted = False
+                self.redraw()
+
+    def tick(self, run_ids: list[str]) -> None:
+        with self._lock:
+            if run_ids != self.ticked:
+                self.ticked = list(run_ids)
+                self.redraw()
+
+    def show_unfinished(self, run: Run, asked_for: bool = True) -> None:
+        """List the run in progress. One that the user asked for is chosen as it starts, and can then be left."""
+        with self._lock:
+            is_new = self.unfinished is None or self.unfinished.id != run.id
+            self.unfinished = run
+            if is_new and (asked_for or not (self.chosen or self.just_deleted)):
+                self.chosen = run.id
+            self.redraw()
+
+    def start_sweep(self, control: str) -> None:
+        with self._lock:
+            self.swept = control
+            self.sweep = []
+            self.ticked = []
+
+    def add_point(self, run: Run) -> None:
+        with self._lock:
+            self.sweep = [*self.sweep, run.id]
+            self.reload(run)
+
+    def end_sweep(self) -> None:
+        """Go back to the plots of all runs."""
+        with self._lock:
+            self.swept = ""
+            self.sweep = []
+
+    def delete(self, runs: list[Run]) -> None:
+        """Delete these runs and then show none, so that a second click finds nothing."""
+        with self._lock:
+            for run in runs:
+                self._store.delete(run)
+            self.choices.put("results", "deleted together", [*self._deletions(), [run.id for run in runs]])
+            self.just_deleted = True
+            self.chosen = ""
+            self.reload()
+
+    @property
+    def last_deleted(self) -> list[Run]:
+        """The runs that Undo brings back: the one that was deleted last, and those that went with it."""
+        if not self.deleted:
+            return []
+        last = self.deleted[-1].id
+        together = next((ids for ids in reversed(self._deletions()) if last in ids), [last])
+        return [run for run in self.deleted if run.id in together]
+
+    def undo(self) -> None:
+        with self._lock:
+            self.deleted = self._store.deleted()  # the cache may have been cleared since
+            restored = [self._store.restore(run) for run in self.last_deleted]
+            self.reload(restored[-1] if restored else None)
+
+    def _deletions(self) -> list[list[str]]:
+        kept = [run.id for run in self.deleted]
+        deletions = self.choices.get("results", "deleted together", [])
+        return [ids for ids in deletions if isinstance(ids, list) and any(run_id in kept for run_id in ids)]
+
+    def kept_in_float(self, model: str) -> list[str]:
+        """Return the layers of this model that are ticked to stay in float."""
+        return [str(name) for name in self.choices.get("float", model, [])]
+
+    def keep_in_float(self, model: str, layers: list[str]) -> None:
+        if layers != self.kept_in_float(model):
+            self.choices.put("float", model, list(layers))
+            self.redraw()
+
+    def work_ahead_for(self, bench: Bench) -> None:
+        """Prepare for this workbench's model and data in the background, now and after each job."""
+        self._in_use = bench
+        listeners = Listeners(
+            progress=lambda title, _: setattr(self.work, "ahead", title),
+            on_result=lambda run: self.show_unfinished(run, asked_for=False),
+            on_runs=self._drop_unfinished,
+        )
+        bench.resume_background(listeners)
+
+    def _drop_unfinished(self) -> None:
+        with self._lock:
+            self.unfinished = None
+            self.reload()
+
+    def _after_work(self) -> None:
+        self._drop_unfinished()
+        if self._in_use:
+            self.work_ahead_for(self._in_use)
