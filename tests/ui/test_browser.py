@@ -26,6 +26,16 @@ def test_the_main_job_under_a_url_prefix(trained, tmp_path):
         with page.expect_download() as download:
             page.get_by_role("button", name="Download", exact=True).click()
         assert "model.onnx" in zipfile.ZipFile(download.value.path()).namelist()
+        with page.expect_download() as download:
+            page.get_by_role("button", name="For the Hub").click()
+        assert "onnx/model.onnx" in zipfile.ZipFile(download.value.path()).namelist()
+
+        kind = page.locator(".wb-side select", has_text="INT8 static")
+        kind.press("ArrowDown")
+        expect(kind).to_have_value("INT8 static")
+        expect(kind).to_be_focused()
+        for part in (page.get_by_text("Advanced", exact=True), page.get_by_role("button", name="Search", exact=True)):
+            expect(part).to_be_in_viewport(ratio=1)
 
         requests = []
         page.on("request", lambda request: requests.append(request.url))

@@ -43,7 +43,7 @@ def test_what_the_user_must_do_comes_first_and_is_never_folded(app, run):
     ruined, index = (row.value for row in app.results.findings.children)
     assert "ruined" in ruined
     assert "rebuilt" in index
-    assert "1 note on this run" in app.results.notes.value
+    assert "Show details, 1 note" in app.results.notes.value
 
 
 def test_a_slower_run_has_its_range_in_the_same_direction(run):
@@ -66,7 +66,8 @@ def test_noisy_timings_show_their_range_and_are_not_ranked(app, run):
 def test_a_timing_from_another_machine_is_marked(app, run):
     show(app, timed(run, 2, 2, 2, elsewhere=True))
     assert app.results.table.rows[1][4] == "2.0\u00d7 elsewhere"
-    assert "machine that prepared this workspace" in app.results.headline.value
+    assert "machine that prepared this workspace" in app.results.unplotted.value
+    assert "(elsewhere)" in app.results.headline.value
 
 
 def test_a_provisional_quality_looks_provisional(app, run):
@@ -76,6 +77,15 @@ def test_a_provisional_quality_looks_provisional(app, run):
     assert "Compression" not in app.results.headline.value
     assert app.results.table.rows[1][5].startswith("\u2248")
     assert app.results.download.disabled
+
+
+def test_a_provisional_point_leaves_the_others_where_they_are(run):
+    def plots(baseline):
+        quality = run.quality.model_copy(update={"out_of": 320, "baseline": baseline})
+        unfinished = run.replace(id="new", number=0, quality=quality)
+        return re.findall(r">([^<]+)</text>", overview([run, unfinished], unfinished))
+
+    assert plots(20) == plots(90)
 
 
 def test_an_accuracy_axis_ends_at_a_hundred(run):

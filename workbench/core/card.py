@@ -147,8 +147,6 @@ def small_print(run: RunRecord) -> list[str]:
     lines = []
     rows = run.job.data
     quality = run.quality
-    if run.timed_elsewhere:
-        lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
     if quality and not quality.out_of:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
@@ -167,6 +165,8 @@ def small_print(run: RunRecord) -> list[str]:
     if speed and run.latency:
         timed = f"{speed.new_tokens} tokens after a prompt of {speed.prompt_tokens}, on {run.latency.threads} threads"
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
+    if run.timed_elsewhere:
+        lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
     check = run.verification
     if check and run.ok:
         changed = "narrowed" if run.recipe.prune == "none" else "pruned"
@@ -192,7 +192,7 @@ def as_text(run: RunRecord) -> str:
     return "\n".join([f"{run.name} of {run.job.model.name}", *warnings, verdict(run), *figures, *details, *notes])
 
 
-def figures_html(run: RunRecord) -> str:
+def figures_html(run: RunRecord, with_small_print: bool = True) -> str:
     """Return the headline and the figures. An unfinished run shows which are still to come."""
     figures = headlines(run)
     settled = len(figures) - 1 if run.quality and run.quality.out_of else len(figures)
@@ -206,7 +206,8 @@ def figures_html(run: RunRecord) -> str:
         for index, (value, change, method) in enumerate(figures)
     )
     small = f'<div style="font-size:.88em;line-height:1.25;{MUTED}">{escape(" ".join(small_print(run)))}</div>'
-    return f'<div><b>{escape(verdict(run))}</b></div><div style="display:flex;gap:14px">{cells}</div>{small}'
+    figures_row = f'<div style="display:flex;gap:14px">{cells}</div>'
+    return f"<div><b>{escape(verdict(run))}</b></div>{figures_row}{small if with_small_print else ''}"
 
 
 def finding_html(finding: Finding, run: RunRecord | None = None, with_code: bool = True) -> str:

@@ -41,8 +41,8 @@ class Workbench(Bench):
         from workbench.ui.app import App
 
         self._panels = self._panels or App(self)
-        self.warm_up()
         self._panels.start()
+        self.warm_up()
         return self._panels._repr_mimebundle_(**options) | {"text/plain": repr(self)}
 
 

@@ -37,8 +37,7 @@ class Graph(w.VBox):
     def enter(self, runs: list[Run], current: Run | None) -> None:
         """List the runs and draw the current one. This waits for the tab to open, as Netron needs to be in view."""
         self._runs = {run.id: run for run in runs if run.ok and run.size}
-        several = len({run.job.model.name for run in runs}) > 1
-        options = [(full_name(run) if several else run.name, run.id) for run in self._runs.values()]
+        options = [(self._name(run), run.id) for run in self._runs.values()]
         first, second = self.choices
         beside = second.value
         self.filling = True
@@ -49,6 +48,10 @@ class Graph(w.VBox):
         first.value = current.id if current and current.id in self._runs else None
         self.filling = False
         self._draw()
+
+    def _name(self, run: Run) -> str:
+        has_several_models = len({each.job.model.name for each in self._runs.values()}) > 1
+        return full_name(run) if has_several_models else run.name
 
     def _draw(self) -> None:
         if self.filling:
@@ -69,7 +72,7 @@ class Graph(w.VBox):
                 path = view(run, section if is_cut else None)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
             whole = ". It is shown whole, as it cannot be cut to that layer." if section and not is_cut else ""
-            caption.value = escape(full_name(run) + whole) if run and second else ""
+            caption.value = escape(self._name(run) + whole) if run and second else ""
         changes = str(compare(first, second)) if first and second else ""
         self.differences.value = "".join(f"<div>{escape(line)}</div>" for line in changes.splitlines())
         self.about.value = _hint_for(first)

@@ -59,7 +59,7 @@ def sweep_curves(runs: list[Any], chosen: str, control: str) -> str:
     """Return quality against size and against speed as SVG, for a sweep's runs in the order of their values."""
     bits = {"int8-static": 8} | {kind: count for count, kind in QUANTIZE_BY_BITS.items()}
     names = [f"{x.recipe.sparsity:.0%}" if control == "sparsity" else f"{bits[x.recipe.quantize]} bits" for x in runs]
-    quality = runs[-1].quality
+    quality = _settled(runs[0], runs)
     figures = [quality.after(run.quality.drop) for run in runs]
     speed = "tokens a second" if runs[-1].generation else "latency, ms"
     with figure(7, 1.95) as drawing:
@@ -72,7 +72,8 @@ def sweep_curves(runs: list[Any], chosen: str, control: str) -> str:
             axes.axhline(quality.after(0), color=GREY, lw=0.7, ls=":", label="original" if axes is by_size else None)
             axes.plot(costs, figures, color=BLUE, lw=1)
             for run, place in zip(runs, zip(costs, figures, strict=True), strict=True):
-                _point(axes, run, place, PURPLE if run.id == chosen else BLUE, with_range=axes is by_speed)
+                colour = PURPLE if run.id == chosen else BLUE
+                _point(axes, run, place, quality, colour, with_range=axes is by_speed)
             axes.set_title(f"Quality against {title}")
             axes.margins(x=0.14, y=0.16)
         _quality_axis(by_size, quality)
@@ -126,7 +127,7 @@ def _latencies(axes: Any, runs: list[Any], current: Any, chosen: str) -> None:
 
 def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tuple[str, Point]]:
     """Draw quality against latency, and return each point's label and place, the most important first."""
-    quality = current.quality
+    quality = _settled(current, runs)
     points = [(_speeds(current)[1], 0.0)]
     labels = [("original", (points[0][0], quality.after(0)))]
     axes.plot(*labels[0][1], "s", color=GREY, markersize=5)
@@ -137,7 +138,7 @@ def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tu
         ranges.append(latency_range(run))
         place = (points[-1][0], quality.after(run.quality.drop))
         colour = PURPLE if run.id == chosen else GREY
-        _point(axes, run, place, colour, legend=legends.pop(colour, None))
+        _point(axes, run, place, quality, colour, legend=legends.pop(colour, None))
         labels.append((_name(run), place))
     sign = -1 if current.generation else 1  # more tokens a second are better
     unbeaten = pareto_front([(sign * x, y) for x, y in points], ranges)
@@ -152,10 +153,17 @@ def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tu
     return labels
 
 
-def _point(axes: Any, run: Any, place: Point, colour: str, with_range: bool = True, legend: str | None = None) -> None:
+def _settled(first: Any, runs: list[Any]) -> Any:
+    """Return the quality whose baseline places every run. A provisional one would move them all as rows are scored."""
+    return next((run.quality for run in (first, *runs) if not run.quality.out_of), first.quality)
+
+
+def _point(
+    axes: Any, run: Any, place: Point, scale: Any, colour: str, with_range: bool = True, legend: str | None = None
+) -> None:
     """Draw a run with the intervals of its quality and its latency. A provisional one is hollow."""
     quality = run.quality
-    axes.vlines(place[0], *map(quality.after, quality.interval), color=colour, lw=0.7)
+    axes.vlines(place[0], *map(scale.after, quality.interval), color=colour, lw=0.7)
     span = latency_range(run) if with_range else None
     if span:
         axes.hlines(place[1], *span, color=colour, lw=0.7)

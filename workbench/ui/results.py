@@ -9,7 +9,7 @@ import ipywidgets as w
 
 from workbench.bench import Bench
 from workbench.core import Listener, Recipe, WorkbenchError
-from workbench.core.card import figures_html, finding_html, html_table, needs_action
+from workbench.core.card import figures_html, finding_html, html_table, needs_action, small_print
 from workbench.core.errors import ROUTINE
 from workbench.ui.activity import Activity
 from workbench.ui.doctor import Apply, Findings
@@ -23,6 +23,7 @@ WELCOME = (
     "<p>Each run is exported, checked against the original, scored and timed. "
     "The first one also downloads the model.</p>"
 )
+ELSEWHERE = " \u201cElsewhere\u201d marks a timing from the machine that prepared this workspace."
 
 
 class Results(w.VBox):
@@ -73,7 +74,7 @@ class Results(w.VBox):
         runs = screen.runs
         run = self.current
         ticked = self.ticked
-        self.headline.value = figures_html(run) if run else self._why_empty()
+        self.headline.value = figures_html(run, with_small_print=False) if run else self._why_empty()
         self.findings.fill(run, only_actions=True)
         self.notes.value = _notes(run, runs) if run else ""
         self.differences.value = _differences(ticked) if len(ticked) > 1 else ""
@@ -91,7 +92,9 @@ class Results(w.VBox):
         self._enable_buttons()
         plot, caption = plots_of(screen)
         self.plot.value = plot
-        self.unplotted.value = escape(caption)
+        if any(each.timed_elsewhere for each in runs):
+            caption += ELSEWHERE
+        self.unplotted.value = escape(caption.strip())
 
     def _why_empty(self) -> str:
         deleted = self._screen.last_deleted
@@ -148,16 +151,22 @@ def _names(runs: list[Run]) -> str:
 
 
 def _notes(run: Run, runs: list[Run]) -> str:
-    """Return what asks nothing of the user, folded into a line. It opens in the page, and never in a box."""
+    """Return what asks nothing of the user, folded into a line that names the data. It opens in the page."""
     notes = [x for x in run.findings if not needs_action(x) and x.code not in ROUTINE]
+    lines = small_print(run)
+    data = lines.pop(0) if run.quality and not run.quality.out_of else ""
     trials = trials_table(run, runs)
-    titles = [f"{len(notes)} {'note' if len(notes) == 1 else 'notes'} on this run"] if notes else []
-    if trials:
-        titles.append("what the search tried" if notes else "What the search tried")
-    if not titles:
-        return ""
-    body = "".join(finding_html(note, run, with_code=False) for note in notes) + trials
-    return f"<details{'' if run.ok else ' open'}><summary>{', and '.join(titles)}</summary>{body}</details>"
+    contents = {
+        "details": lines,
+        f"{len(notes)} {'note' if len(notes) == 1 else 'notes'}": notes,
+        "what the search tried": trials,
+    }
+    inside = ", ".join(title for title, content in contents.items() if content)
+    if not inside:
+        return escape(data)
+    summary = f"<summary>{escape(data)} <u>Show {inside}</u></summary>"
+    body = escape(" ".join(lines)) + "".join(finding_html(note, run, with_code=False) for note in notes) + trials
+    return f"<details{'' if run.ok else ' open'}>{summary}{body}</details>"
 
 
 def _zip(run: Run, layout: str, folder: Path, progress: Listener) -> Path:

@@ -27,7 +27,7 @@ class Screen:
         self._store = bench.store
         self._in_use: Bench | None = None
         self.choices = Choices(bench.store.folder)
-        self.work = Work()
+        self.work = Work(self._after_work)
         self.stored: list[Run] = []
         self.deleted: list[Run] = []
         self.unfinished: Run | None = None
@@ -39,7 +39,6 @@ class Screen:
         self.just_deleted = False
         self._views: list[Callable[[], object]] = []
         self._lock = threading.RLock()  # a job, the background and the user's clicks each have a thread
-        self.work.observe(lambda change: None if change.new else self._after_work(), "busy")
 
     @property
     def runs(self) -> list[Run]:

@@ -27,8 +27,9 @@ class Work(t.HasTraits):
     ahead = t.Unicode()
     """The step that is being worked on in the background, if any."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_idle: Callable[[], object]) -> None:
         super().__init__()
+        self._on_idle = on_idle
         self.cancelled = threading.Event()
         """This is set by Cancel, for work that does not go through the workbench."""
         self.thread: threading.Thread | None = None
@@ -64,11 +65,12 @@ class Work(t.HasTraits):
                 if not self._waiting:
                     self.status = ending
                     self.busy = False
-                    return
+                    break
                 job, self._bench = self._waiting.pop(0)
             self.cancelled.clear()
             self.progress("Starting", None)
             ending = _ending_of(job) or ending
+        self._on_idle()
 
 
 def _ending_of(job: Job) -> str:
