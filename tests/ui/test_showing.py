@@ -151,6 +151,14 @@ def test_changed_answers_without_labels_have_no_label_column(app, run):
     assert "<th>Example</th><th>Original</th>" in app.try_it.changes.value
 
 
+def test_the_layers_of_a_four_bit_run_are_drawn(app):
+    app.refresh(app.bench.run(wb.Recipe(quantize="int4-weights")))
+    open_tab(app, app.layers)
+    press(app, app.layers.analyse)
+    assert app.activity.status.value == ""
+    assert "Inputs" in app.layers.plot.value
+
+
 def test_an_empty_passage_gets_no_score(app, run):
     show(app, run.replace(job=run.job.model_copy(update={"task": "regression"})))
     open_tab(app, app.try_it)

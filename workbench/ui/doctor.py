@@ -82,7 +82,9 @@ class Findings(w.VBox):
             assert run
             if only_actions and not needs_action(finding):
                 continue
-            rows.append(w.HTML(finding_html(finding, run, with_code=not only_actions)))
+            # A node's path can take two lines from the plots, and the Doctor tab has it.
+            shown = finding.model_copy(update={"where": None}) if only_actions and run.ok else finding
+            rows.append(w.HTML(finding_html(shown, run, with_code=not only_actions)))
             for repair in finding.repairs if run.number else ():  # a run in progress cannot be made again
                 label = f"Apply: {repair.label.partition(';')[0]}"
                 rows.append(button(label, "Make the run again with this change", partial(self._apply, run, repair)))

@@ -47,7 +47,7 @@ class Layers(w.VBox):
         twin = " The layers are measured as ONNX." if run and run.recipe.target != "onnx" else ""
         self.about.value = escape(ABOUT + twin + widths) if run else "The layers of a finished run show here."
         roots = {layer.name.partition(".")[0] for layer in layers if "." in layer.name}
-        root = f"{roots.pop()}." if len(roots) == 1 else ""  # the model's own name tells nothing
+        root = f"{roots.pop()}." if len(roots) == 1 < len(layers) else ""  # the model's own name tells nothing
         rows = []
         for layer in layers:
             is_float = run and layer.name in run.recipe.keep_float

@@ -1,5 +1,6 @@
 """The plots of runs: size, latency and quality side by side, what pruning kept, and one layer's histograms."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -177,7 +178,7 @@ def _quality_axis(axes: Any, quality: Any) -> None:
     axes.set_ylabel(quality.metric, parse_math=False)
     if not quality.own and quality.unit != "%":
         low, high = axes.get_ylim()
-        room = 0.1 * (min(high, 100) - low)  # for the label of a point at 100
+        room = 0.16 * (min(high, 100) - low)  # for the label of a point at 100
         least = -100 if quality.metric.startswith("Spearman") else 0
         axes.set_ylim(low, min(high, 100 + room))
         axes.set_yticks([tick for tick in axes.get_yticks() if max(low, least) <= tick <= min(high, 100)])
@@ -195,7 +196,7 @@ def _label_apart(axes: Any, labels: list[tuple[str, Point]]) -> None:
             label = axes.annotate(text, place, xytext=(3 * x, 3 * y), textcoords="offset points", **corner)
             label.set_in_layout(False)
             box = label.get_window_extent()
-            if not box.count_overlaps(taken) and box.x1 < axes.bbox.x1 + 4:
+            if not box.count_overlaps(taken) and box.x1 < axes.bbox.x1 + 4 and box.y1 < axes.bbox.y1 + 2:
                 taken.append(box)
                 break
             label.remove()
@@ -236,7 +237,7 @@ def _kept(axes: Any, kind: str, counts: tuple[int, ...], whole: tuple[int, ...])
 def _histogram(axes: Any, title: str, histogram: Histogram) -> None:
     edges = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)
     axes.stairs(histogram.counts, edges, fill=True, color=BLUE)
-    every = 1 + (len(histogram.grid) - 1) // MAX_LINES
+    every = max(1, math.ceil(len(histogram.grid) / MAX_LINES))  # inputs that stay in float have no grid
     axes.vlines(histogram.grid[::every], 0, 1, transform=axes.get_xaxis_transform(), color=ORANGE, lw=0.5)
     unit = "steps of the scale" if title == "Weights" and histogram.grid else "value"
     lines = f"; a line every {every} levels" if every > 1 else "; a line at each level" if histogram.grid else ""

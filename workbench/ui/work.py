@@ -27,7 +27,7 @@ class Work(t.HasTraits):
     ahead = t.Unicode()
     """The step that is being worked on in the background, if any."""
 
-    def __init__(self, on_idle: Callable[[], object]) -> None:
+    def __init__(self, on_idle: Job) -> None:
         super().__init__()
         self._on_idle = on_idle
         self.cancelled = threading.Event()
@@ -70,7 +70,9 @@ class Work(t.HasTraits):
             self.cancelled.clear()
             self.progress("Starting", None)
             ending = _ending_of(job) or ending
-        self._on_idle()
+        failure = _ending_of(self._on_idle)
+        if failure:
+            self.status = failure
 
 
 def _ending_of(job: Job) -> str:
