@@ -14,7 +14,7 @@ RUNS = {
     "The first INT8 run": wb.Recipe(quantize="int8-dynamic"),
     "Then INT4": wb.Recipe(quantize="int4-weights"),
     "Then static INT8": wb.Recipe(quantize="int8-static"),
-    "The first structured run, at 50%": wb.Recipe(prune="structured", quantize="int8-dynamic"),
+    "The first structured run, at 50%": wb.Recipe(prune="structured", sparsity=0.5, quantize="int8-dynamic"),
     "Then 60%": wb.Recipe(prune="structured", sparsity=0.6, quantize="int8-dynamic"),
 }
 

@@ -64,14 +64,19 @@ def workbench(page):
     heavy = [*ONE_CPU, "python", "-c", "import torch, transformers; transformers.DistilBertModel"]
     importing = min(seconds(lambda: subprocess.run(heavy, check=True, **AS_USER)) for _ in range(2))
     page.get_by_text("| Idle").wait_for()
-    print(f"The panels take {seconds(lambda: lab.show_panels(page)):.1f} s, and the import {importing:.1f} s.")
-    lab.run(page, "int8-dynamic")
-    page.get_by_label("Prune", exact=True).check()
-    lab.run(page, "structured 50% + int8-dynamic")
-    page.get_by_text("1 thread").wait_for()
+    start = time.perf_counter()
+    lab.show_panels(page)
+    marked = page.locator(".wb").get_by_text("marks a timing from the machine that prepared").first
+    marked.wait_for()
+    print(f"The stored runs show after {time.perf_counter() - start:.1f} s. The import takes {importing:.1f} s.")
+    page.screenshot(path=folder / "opening.png")
+    marked.wait_for(state="detached", timeout=lab.LONG)
+    print(f"They have been timed here after {time.perf_counter() - start:.0f} s.")
+    page.get_by_text("1 thread").first.wait_for()
     lab.tab(page, "Graph")
     page.frame_locator(".wb-graph iframe").locator(".graph-node").first.wait_for()
     page.frame_locator(".wb-graph iframe").locator("body.spinner").wait_for(state="detached")
+    page.get_by_label("Work ahead").uncheck()  # the lessons are timed next
 
 
 def lesson(page, path):

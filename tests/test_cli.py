@@ -14,6 +14,14 @@ def call(tmp_path, monkeypatch):
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.parametrize("options", [[], ["--allow-root"], ["--port", "9000", "--ServerApp.ip=0.0.0.0"]])
+def test_jupyterlab_gets_its_own_options(call, monkeypatch, tmp_path, options):
+    commands = []
+    monkeypatch.setattr("subprocess.call", lambda command: commands.append(command) or 0)
+    assert call(*options, "--folder", "mine").exit_code == 0
+    assert commands[0][2:] == ["jupyterlab", str(tmp_path / "mine" / "00-workbench.ipynb"), *options]
+
+
 def test_run_prints_one_object_and_saves(call, trained, tmp_path):
     (tmp_path / "r.json").write_text('{"prune": "magnitude", "quantize": "fp16"}', encoding="utf-8-sig")
     result = call("run", trained, "--recipe", "r.json", "--quantize", "int8-dynamic", "--out", "out", "--json")

@@ -65,7 +65,7 @@ class Background:
     def _work(self) -> None:
         # A failure is not cached, so the user's own run meets it again and explains it.
         with suppress(StageFailed, WorkbenchError, OSError):
-            for step in ahead.plan(self.settings, self.store.runs()):
+            for step in ahead.plan(self.settings, self.store):
                 while self._wait_for_quiet() and not self._attempt(step):
                     pass
 

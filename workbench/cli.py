@@ -1,5 +1,6 @@
 """The command line."""
 
+import argparse
 import inspect
 import json
 import os
@@ -14,6 +15,7 @@ from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperGroup
 
 from workbench.core import Listener, Recipe, WorkbenchError
 from workbench.core.card import disk_text, finding_text
@@ -23,7 +25,22 @@ from workbench.ui.display import Workbench
 from workbench.workspace import Run, notebooks
 from workbench.workspace.saved_folder import check_layout
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+LAB_OPTIONS = "lab options"
+
+
+class _Commands(TyperGroup):
+    """With no command, the options that are not the workbench's own are kept for JupyterLab."""
+
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        if args and args[0].startswith("-") and "--help" not in args:
+            own = argparse.ArgumentParser("workbench", add_help=False, allow_abbrev=False)
+            own.add_argument("--folder")
+            known, context.meta[LAB_OPTIONS] = own.parse_known_args(args)
+            args = ["--folder", known.folder] if known.folder else []
+        return super().parse_args(context, args)
+
+
+app = typer.Typer(cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 KV_CACHE = "Whether a language model gets a key-value cache. It does by default, where it can."
@@ -72,11 +89,15 @@ def main(
     context: typer.Context,
     folder: Annotated[Path | None, Option(help="Copy the notebooks here, and work here.")] = None,
 ) -> None:
-    """Quantize, prune, export and check Hugging Face models. With no command, open JupyterLab."""
+    """Quantize, prune, export and check Hugging Face models.
+
+    With no command, open JupyterLab. Its own options, such as --port, --ip and --allow-root, are passed on.
+    """
     if context.invoked_subcommand is None:
         with _exit_on_error(False):
             notebook = notebooks.provide(folder).resolve() / notebooks.FIRST
-        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook)]))
+        options = context.meta.get(LAB_OPTIONS, [])
+        raise typer.Exit(subprocess.call([sys.executable, "-m", "jupyterlab", os.fspath(notebook), *options]))
 
 
 @app.command()

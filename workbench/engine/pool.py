@@ -66,6 +66,8 @@ class Workers:
             other.call(drop_models, cancel)
         if timed:
             other.settle(cancel)
+        elif torch and memory.limit() >= memory.SMALL_MACHINE:
+            other.prepare()  # if it was ended to make room, its imports need not hold up the stage after this one
 
         def make_room() -> None:
             too_much = worker.bytes_used + other.bytes_used > MAX_TOGETHER_BYTES

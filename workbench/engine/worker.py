@@ -32,7 +32,7 @@ from workbench.engine import memory
 T = TypeVar("T")
 PROGRESS_SECONDS = 0.7
 """The least time between progress reports. Each makes the browser redraw, on the cores that do the work."""
-READ_AT_IMPORT = re.compile(r"(?i)HF_|TRANSFORMERS_|OMP_|.*_proxy")
+READ_AT_IMPORT = re.compile(r"(?i)HF_|TRANSFORMERS_|G?OMP_|.*_proxy")
 """Environment variables that libraries read only once, so that a change needs a fresh worker."""
 MEMORY_FIX = "Close other notebooks or choose a smaller model, and run again. Earlier runs are safe."
 INSTALLED = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
@@ -144,6 +144,9 @@ class Worker:
     def _send(self, work: Callable[[], object]) -> None:
         environment = os.environ | {"OMP_NUM_THREADS": str(self.threads), "TOKENIZERS_PARALLELISM": "false"}
         environment |= {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's idle threads would spin on the cores that do the work
+        # A PyTorch thread that waits for another spins a hundred times as long as this by default. Beside a second
+        # job, that keeps the very thread that it waits for off the core.
+        environment.setdefault("GOMP_SPINCOUNT", "3000")
         # PyTorch would keep a bfloat16 kernel for each of a thousand shapes, at about a megabyte each.
         environment |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
         settings = {name: value for name, value in environment.items() if READ_AT_IMPORT.match(name)}

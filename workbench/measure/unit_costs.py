@@ -22,7 +22,7 @@ def unit_costs(sublayers: list[RankedSublayer], length: int, threads: int) -> li
         counts = (max(1, units // 12), units)
         sessions = [open_session(_sublayer(kind, width, size, count, first_only, gated), threads) for count in counts]
         x = np.random.default_rng(0).normal(size=(1, length, width)).astype(np.float32)
-        times = race([partial(session.run, None, {"x": x}) for session in sessions], seconds=0.3, pause=0)
+        times = race([partial(session.run, None, {"x": x}) for session in sessions], seconds=0.15, pause=0)
         few, whole = np.median(times, axis=1)
         # For a tiny layer the difference drowns in noise; it can be neither free nor faster when larger.
         slope = float(np.clip((whole - few) / max(1, units - counts[0]), 0.1 * whole / units, whole / units))

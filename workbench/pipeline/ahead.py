@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from workbench.core import Job, Recipe
 from workbench.models.hub import weights_at_hand
-from workbench.pipeline import run_recipe
+from workbench.pipeline import run_recipe, stored
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import calibrate, verified_export
 from workbench.pipeline.loading import Model, load
@@ -18,7 +18,7 @@ from workbench.pipeline.transforming import supply
 from workbench.pipeline.transforms.base import Need
 from workbench.pipeline.transforms.pruning import rank_units
 from workbench.tasks import TASKS
-from workbench.workspace import Run, Session
+from workbench.workspace import Run, Session, Store
 
 INT8 = Recipe(quantize="int8-dynamic")
 STATIC = Recipe(quantize="int8-static")
@@ -37,21 +37,22 @@ class Step(NamedTuple):
     changes_runs: bool = False
 
 
-def plan(settings: Settings, runs: list[Run]) -> list[Step]:
-    """Return the steps for a workspace that has these runs. Only the opening comparison may download a model."""
+def plan(settings: Settings, store: Store) -> list[Step]:
+    """Return the steps for this workspace. Only the opening comparison may download a model."""
+    runs = store.runs()
     steps = []
     elsewhere = [run for run in runs if run.ok and run.timed_elsewhere and not run.untrusted]
     elsewhere = [run for run in elsewhere if weights_at_hand(run.job.model.name)]
     if elsewhere:
         steps.append(Step("Timing the runs on this machine", partial(_time, settings, elsewhere), changes_runs=True))
 
-    is_untouched = settings.model == DEFAULT_MODEL and settings.data is None and settings.calibration is None
-    compares = is_untouched and not runs
-    if not (compares or weights_at_hand(settings.model)):
+    missing = [] if store.deleted() else _missing_from_comparison(settings, runs)
+    if not (missing or weights_at_hand(settings.model)):
         return steps
 
     def comparing(recipes: tuple[Recipe, ...]) -> list[Step]:
-        return [Step(f"Making {x.label}", partial(_run, settings, x), x.__eq__, True) for x in recipes if compares]
+        wanted = [recipe for recipe in recipes if recipe in missing]
+        return [Step(f"Making {x.label}", partial(_run, settings, x), x.__eq__, changes_runs=True) for x in wanted]
 
     return [
         *steps,
@@ -63,6 +64,16 @@ def plan(settings: Settings, runs: list[Run]) -> list[Step]:
         Step("Preparing to prune", partial(prepare_ranking, settings), lambda recipe: recipe.prune == PRUNED.prune),
         *comparing(PRUNED_COMPARISON),
     ]
+
+
+def _missing_from_comparison(settings: Settings, runs: list[Run]) -> list[Recipe]:
+    """Return what the opening comparison still lacks. It is over once the user has made a choice of their own."""
+    is_untouched = settings.model == DEFAULT_MODEL and settings.data is None and settings.calibration is None
+    if not is_untouched:
+        return []
+    missing = [recipe for recipe in COMPARISON if not stored.find(runs, settings, recipe)]
+    has_other_runs = len(runs) > len(COMPARISON) - len(missing)
+    return [] if has_other_runs else missing
 
 
 def prepare_export(settings: Settings, session: Session) -> None:

@@ -66,6 +66,7 @@ def rank(gram: Tensor, weight: Tensor, size: int) -> list[int]:
     `gram` has shape (columns, columns). `weight` has shape (outputs, columns), and is scaled so that an error in each
     of its outputs does the same harm.
     """
+    gram = gram.clone()  # it is changed in place from here on
     cross = weight @ gram  # (outputs, columns)
     remaining = torch.arange(len(gram) // size)
     order: list[int] = []
@@ -73,24 +74,36 @@ def rank(gram: Tensor, weight: Tensor, size: int) -> list[int]:
         best = _best_head(gram, cross, size) if size > 1 else _best_neurons(gram, cross)
         order += remaining[best].tolist()
 
-        is_picked = torch.zeros(len(remaining), dtype=torch.bool)
-        is_picked[best] = True
-        gram, cross = _eliminate(gram, cross, is_picked.repeat_interleave(size))
-        remaining = remaining[~is_picked]
+        _pivot(gram, cross, remaining, best)
+        gram, cross = _eliminate(gram, cross, len(best) * size)
+        remaining = remaining[len(best) :]
     return order
 
 
-def _eliminate(gram: Tensor, cross: Tensor, is_picked: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `gram` and `cross` for the other columns, less what the picked ones predict: the Schur complement."""
-    others = (~is_picked).nonzero().flatten()
-    picked_rows = gram[is_picked]
-    overlap = picked_rows[:, others]  # (picked, others)
-    coefficients = torch.linalg.inv(picked_rows[:, is_picked]) @ overlap  # they predict the others from the picked
+def _pivot(gram: Tensor, cross: Tensor, units: Tensor, picked: Tensor) -> None:
+    """Swap the picked units to the front, in place. That moves far less than a copy of the other units would."""
+    front = torch.arange(len(picked))
+    leaving = front[~torch.isin(front, picked)]
+    arriving = picked[picked >= len(picked)]
+    sources = torch.cat([leaving, arriving])
+    places = torch.cat([arriving, leaving])
+    units[places] = units[sources]
 
-    other_gram = gram.index_select(0, others).index_select(1, others)
-    other_gram.addmm_(overlap.T, coefficients, alpha=-1)  # -= overlap^T @ coefficients, without a copy
-    other_cross = cross.index_select(1, others)
-    other_cross.addmm_(cross[:, is_picked], coefficients, alpha=-1)
+    columns = torch.arange(len(gram)).view(len(units), -1)  # (units, size)
+    sources = columns[sources].flatten()
+    places = columns[places].flatten()
+    gram[places] = gram[sources]
+    gram[:, places] = gram[:, sources]
+    cross[:, places] = cross[:, sources]
+
+
+def _eliminate(gram: Tensor, cross: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return `gram` and `cross` less the first `count` columns and all that those predict: the Schur complement."""
+    overlap = gram[:count, count:]  # (picked, others)
+    coefficients = torch.linalg.inv(gram[:count, :count]) @ overlap  # they predict the others from the picked
+
+    other_gram = gram[count:, count:].addmm_(overlap.T, coefficients, alpha=-1)  # -= overlap^T @ coefficients
+    other_cross = cross[:, count:].addmm_(cross[:, :count], coefficients, alpha=-1)
     return other_gram, other_cross
 
 
