@@ -15,6 +15,8 @@ from workbench.workspace import Run, Store
 POLL_SECONDS = 0.05
 QUIET_SECONDS = 2.0
 """How long no job must have run before the work goes on. It keeps out of the gaps in a series of runs."""
+DRAWING_SECONDS = 4.0
+"""Where there are runs to show, the work waits this long, so that their plots and graph get the processor first."""
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Background:
     def _work(self) -> None:
         # A failure is not cached, so the user's own run meets it again and explains it.
         with suppress(StageFailed, WorkbenchError, OSError):
+            if self.store.runs():
+                self._stopped.wait(DRAWING_SECONDS)
             for step in ahead.plan(self.settings, self.store):
                 while self._wait_for_quiet() and not self._attempt(step):
                     pass
