@@ -2,6 +2,7 @@
 
 from workbench.core import (
     Cancelled,
+    Cascade,
     Finding,
     Generation,
     Latency,
@@ -22,7 +23,7 @@ from workbench.ui.display import Trace, Workbench, trace
 from workbench.workspace import Run
 
 __all__ = [
-    "Cancelled", "Finding", "Generation", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe", "Repair",
-    "Run", "Trace", "TracedLayer", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose", "load_pruned",
-    "save_pruned", "trace",
+    "Cancelled", "Cascade", "Finding", "Generation", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe",
+    "Repair", "Run", "Trace", "TracedLayer", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose",
+    "load_pruned", "save_pruned", "trace",
 ]  # fmt: skip

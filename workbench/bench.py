@@ -272,6 +272,17 @@ class Bench:
             on_note(note)
         return answers
 
+    def answered_by(self, run: Run, text: str, pair: str | None = None) -> str:
+        """Return which of a cascade's models answers this text: "small" or "large"."""
+        require_run(run).require_ok("try")
+        if not (run.cascade and isinstance(text, str) and isinstance(pair, str | None)):
+            raise WorkbenchError('answered_by() takes a run with a cascade, and one text, such as "A fine film.".')
+        task = TASKS[run.job.task]
+        with self.working() as session:
+            job = self.settings.job_of(session, run.job)
+            work = partial(predicting.answered_by, job, task, run.folder, task.reader.question(text, pair))
+            return session.call("Asking the cascade", work, torch=True)
+
     def generate(
         self,
         run: Run,

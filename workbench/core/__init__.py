@@ -4,6 +4,8 @@ from workbench.core.errors import Cancelled, Fault, Finding, Repair, StageFailed
 from workbench.core.examples import Examples, ExamplesFile, Query
 from workbench.core.job import Job, OwnMetric, Rows, Source
 from workbench.core.measurements import (
+    Cascade,
+    CascadePoint,
     Change,
     Generation,
     Histogram,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from workbench.core.errors import Finding
 from workbench.core.job import EXAMPLE, SAMPLE
-from workbench.core.measurements import Latency
+from workbench.core.measurements import Cascade, Latency
 from workbench.core.run import RunRecord
 from workbench.core.traces import Mending
 
@@ -67,7 +67,8 @@ def verdict(run: RunRecord) -> str:
     if not run.ok:
         return f"This run failed at the step \u201c{run.stage}\u201d."
     source = "your ONNX file" if run.job.model.is_graph else "PyTorch"
-    matches = f"The export matches {source}." if run.verification else "The export has not been checked yet."
+    export = "large model's export" if run.cascade else "export"
+    matches = f"The {export} matches {source}." if run.verification else "The export has not been checked yet."
     if run.mended and not run.verification:
         matches = "Traced again, the mended file differs from the original only by rounding."
     quality = run.quality
@@ -79,7 +80,7 @@ def verdict(run: RunRecord) -> str:
         return f"{matches} The {quality.metric} tells nothing on this data."
     if not run.mended and run.job.model.is_graph and any(x.code == "already-quantized" for x in run.findings):
         return f"{matches} That file is quantized already, and only its original can show what that cost."
-    cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights else "The fixed length"
+    cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights or run.cascade else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     cause = "It" if run.mended else cause
     if quality.drop < 0.05 * quality.point:
@@ -125,6 +126,8 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
         threads = "threads" if latency.threads > 1 else "thread"
         setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} {threads}"
+        if run.cascade:
+            setting = f"mean on real rows; {run.cascade.early:.0%} answered early"
         figures.append((milliseconds(latency.median_ms) + doubt, speedup_text(latency), setting))
     quality = run.quality
     if quality:
@@ -165,6 +168,8 @@ def small_print(run: RunRecord) -> list[str]:
     if speed and run.latency:
         timed = f"{speed.new_tokens} tokens after a prompt of {speed.prompt_tokens}, on {run.latency.threads} threads"
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
+    if run.cascade and run.latency:
+        lines.append(cascade_text(run.cascade, run.latency))
     if run.timed_elsewhere:
         lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
     check = run.verification
@@ -177,6 +182,14 @@ def small_print(run: RunRecord) -> list[str]:
             compared += f", and over {check.steps} steps with the cache"
         lines.append(f"{compared}; the largest difference is {check.max_error:.0e}.")
     return lines
+
+
+def cascade_text(cascade: Cascade, latency: Latency) -> str:
+    slow = milliseconds(latency.median_ms * cascade.slow_time / cascade.time)
+    return (
+        f"The small model answered {cascade.early:.0%} of the rows. It never answers the {cascade.unfamiliar:.0%} "
+        f"that are unlike the calibration text. If every row goes on to the large model, the latency is {slow}."
+    )
 
 
 def finding_text(finding: Finding, run: RunRecord | None = None) -> str:

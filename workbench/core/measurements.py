@@ -177,6 +177,28 @@ class Training(Record):
         return self.after < self.before
 
 
+class CascadePoint(Record):
+    """What a cascade gives if its recipe asks for this `share`. The other fields are as in `Cascade`."""
+
+    share: float
+    early: float
+    time: float
+    quality: Quality
+
+
+class Cascade(Record):
+    """A cascade on the data. Its times are multiples of what the large model alone takes, one row at a time."""
+
+    early: float
+    """The share of the rows that the small model answered."""
+    unfamiliar: float
+    """The share that it may never answer, since they are unlike the calibration text."""
+    time: float
+    slow_time: float
+    """The time if every row goes on to the large model."""
+    curve: tuple[CascadePoint, ...]
+
+
 class Change(Record):
     """An example that the run answers differently from the original."""
 

@@ -50,6 +50,8 @@ class Recipe(BaseModel):
     block: tuple[Side, Side] = (16, 1)
     width: int | None = Field(default=None, ge=8, le=16_384)
     distill_tokens: int = Field(default=0, ge=0, le=10**10)
+    cascade: float = Field(default=0.0, ge=0, lt=1)
+    cascade_tokens: int = Field(default=300_000, ge=1000, le=10**8)
 
     lengths: tuple[Annotated[int, Field(ge=1, le=4096)], ...] = ()
     fixed_batch: int | None = Field(default=None, ge=1, le=512)
@@ -74,9 +76,13 @@ class Recipe(BaseModel):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
         if self.quantize != "int4-weights" and (self.rounding == "compensated" or self.keep_8bit):
             raise WorkbenchError('rounding and keep_8bit need quantize="int4-weights". Set it, or leave them out.')
-        if self.kv_cache and not self.allows_cache:
+        if self.kv_cache and not self.is_onnx_at_any_shape:
             raise WorkbenchError(
                 "kv_cache needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
+            )
+        if self.cascade and not self.is_onnx_at_any_shape:
+            raise WorkbenchError(
+                "cascade needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
             )
         for rule in RULES:
             reason = rule(self)
@@ -112,8 +118,8 @@ class Recipe(BaseModel):
         return self.model_copy(update=chosen | {"kv_cache": bool(self.kv_cache)})
 
     @property
-    def allows_cache(self) -> bool:
-        """Whether its target and shapes leave room for a key-value cache."""
+    def is_onnx_at_any_shape(self) -> bool:
+        """Whether its target and shapes leave room for a key-value cache or a cascade."""
         return self.target == "onnx" and not self.lengths and not self.fixed_batch
 
     @property
@@ -125,7 +131,7 @@ class Recipe(BaseModel):
     def without_pruning(self) -> "Recipe":
         """Return the fields that matter once the weights are pruned, so that the others stay out of cache keys."""
         pruning = {"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block", "width", "distill_tokens"}
-        return Recipe(**self.model_dump(exclude=pruning))
+        return Recipe(**self.model_dump(exclude=pruning | {"cascade", "cascade_tokens"}))
 
     @property
     def quantizes(self) -> bool:
@@ -141,7 +147,7 @@ class Recipe(BaseModel):
     def is_fitted(self) -> bool:
         """Whether the result depends on the calibration data."""
         scales = self.quantize == "int8-static" or (self.quantize == "int8-dynamic" and self.smooth)
-        trained = self.distill_tokens > 0 and self.removes_weights
+        trained = (self.distill_tokens > 0 and self.removes_weights) or self.cascade > 0
         scales |= self.rounding == "compensated"
         return scales or trained or self.prune not in ("none", "magnitude") or self.width is not None
 
@@ -183,6 +189,8 @@ class Recipe(BaseModel):
             parts.append(f"{self.embeddings} embeddings")
         if self.keep_float:
             parts.append(f"{len(self.keep_float)} in float")
+        if self.cascade:
+            parts.append(f"cascade {self.cascade:.0%}")
         if self.lengths:
             parts.append(f"{'/'.join(map(str, self.lengths))} tokens")
         if self.fixed_batch:

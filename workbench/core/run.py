@@ -10,6 +10,7 @@ from workbench.core.errors import Finding, Repair, WorkbenchError
 from workbench.core.files import checksum
 from workbench.core.job import Job
 from workbench.core.measurements import (
+    Cascade,
     Change,
     Generation,
     Latency,
@@ -49,6 +50,7 @@ class RunRecord(Record):
     widths: tuple[int, ...] = ()
     """A narrowed model's hidden width at its embeddings, and then at each sub-layer that has one of its own."""
     training: Training | None = None
+    cascade: Cascade | None = None
     weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
     mended: Mending | None = None

@@ -4,7 +4,7 @@ from workbench.core import Finding, Quality, RunRecord
 from workbench.tasks import TASKS
 
 REMOVING = 3
-"""Removing weights may cost so many times what 8 bits may."""
+"""Removing weights, or answering with a small model, may cost so many times what 8 bits may."""
 FOUR_BITS = 5
 """Rounding weights to 4 bits with compensation may cost so many times what 8 bits may."""
 NEAR = 0.1
@@ -26,7 +26,7 @@ def loses_too_much(run: RunRecord) -> bool:
     if not (run.quality and loses_quality(run)):
         return False
     allowed = TASKS[run.job.task].scorer.tolerated(run.quality)
-    if run.recipe.removes_weights:
+    if run.recipe.removes_weights or run.recipe.cascade:
         allowed *= REMOVING
     elif run.recipe.rounding == "compensated":
         allowed *= FOUR_BITS

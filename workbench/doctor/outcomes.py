@@ -117,6 +117,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     change = f"raises {quality.metric} by {quality.drop:.1f}%" if quality.unit == "%" else f"loses {quality.loss}"
     message = f"This run {change}, more than chance explains."
     finding = Finding.warning if loses_too_much(run) else Finding.info
+    if recipe.cascade:
+        return finding("quality-drop", message, "Let the small model answer fewer rows, or give more calibration text.")
     if recipe.removes_weights:
         fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
         return finding("quality-drop", message, fix)

@@ -28,7 +28,7 @@ def with_default(recipe: Recipe, model: Source, task: Task) -> Recipe:
     """Return the recipe with a cache wherever one can be had, unless the user has chosen."""
     if recipe.kv_cache is not None:
         return recipe
-    possible = recipe.allows_cache and not model.is_graph and not obstacle(saved_config(model.folder), task)
+    possible = recipe.is_onnx_at_any_shape and not model.is_graph and not obstacle(saved_config(model.folder), task)
     return recipe.model_copy(update={"kv_cache": possible})
 
 

@@ -1,6 +1,7 @@
 """The graph that Netron is shown: with what was measured written on its nodes, and cut down to one layer if asked."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,18 @@ def _layer(node: onnx.NodeProto) -> str:
     return next((entry.value for entry in node.metadata_props if entry.key == LAYER), "")
 
 
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """Yield the nodes of subgraphs too. A cascade's large model lies in one."""
+    for node in graph.node:
+        subgraphs = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+        for subgraph in subgraphs:
+            yield from _all_nodes(subgraph)
+        yield node
+
+
 def sections(outline: Path) -> list[str]:
     """Return the sections that a graph can be cut down to: each numbered block, and each part beside the blocks."""
-    layers = map(_layer, onnx.load(outline, load_external_data=False).graph.node)
+    layers = map(_layer, _all_nodes(onnx.load(outline, load_external_data=False).graph))
     found = (re.match(r".*\.\d+(?=\.|$)|.*embeddings(?=\.)|.*pooler|.*classifier|.*head", layer) for layer in layers)
     return list(dict.fromkeys(match[0] for match in found if match))
 
@@ -23,7 +33,7 @@ def sections(outline: Path) -> list[str]:
 def write_view(outline: Path, out: Path, measured: dict[str, Any], section: str | None) -> None:
     model = onnx.load(outline, load_external_data=False)
     graph = model.graph
-    for node in graph.node:
+    for node in _all_nodes(graph):
         time = measured.get("nodes", {}).get(node.name)
         if time is not None:
             node.metadata_props.add(key="time", value=f"{time:.3f} ms, with the nodes that the runtime fused into it")
@@ -39,7 +49,7 @@ def _cut_out(graph: onnx.GraphProto, section: str) -> onnx.GraphProto:
     """Return a graph of one section's nodes. What crosses its border becomes an input or an output."""
     nodes = []
     read_outside = {value.name for value in graph.output}
-    for node in graph.node:
+    for node in _all_nodes(graph):
         if f"{_layer(node)}.".startswith(f"{section}."):
             nodes.append(node)
         else:

@@ -11,6 +11,7 @@ from workbench.core.examples import SUFFIX
 from workbench.doctor import messages, outcomes
 from workbench.engine import WORKERS, digest, machine
 from workbench.engine.code import added_code
+from workbench.pipeline import cascading
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.generating import verify_cache
@@ -28,6 +29,7 @@ from workbench.workspace import Run, Session
 def stages(session: Session, run: Run) -> Iterator[Run]:
     """Load, transform, export, verify, quantize and measure. Yield the run each time that more of it is known."""
     model = load(session, run.job, run.recipe)
+    cascading.require_possible(model)
     model = transform(session, model)
     while True:
         yield model.noted_on(run)
@@ -42,6 +44,7 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
     run = verify_cache(session, model, exported, run)
 
     built = quantize(session, model, exported)
+    built, run = cascading.add_cascade(session, model, built, run)
     run = measure_size(session, model, built, run)
     yield run
     run = measure_latency(session, model, built, run)

@@ -10,7 +10,7 @@ from workbench.pipeline import run_recipe, stored
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.exporting import calibrate, verified_export
 from workbench.pipeline.loading import Model, load
-from workbench.pipeline.measuring import answer_with_original
+from workbench.pipeline.measuring import original_answers
 from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.settings import DEFAULT_MODEL, Settings
 from workbench.pipeline.timing import measure_here
@@ -83,7 +83,7 @@ def prepare_export(settings: Settings, session: Session) -> None:
 def prepare_answers(settings: Settings, session: Session) -> None:
     model = _loaded(settings, session, INT8)
     if not model.job.model.is_graph:
-        answer_with_original(session, model)
+        original_answers(session, model)
 
 
 def prepare_calibration(settings: Settings, recipe: Recipe, session: Session) -> None:

@@ -122,19 +122,18 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         few_pictures = model.task.reader.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
         too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
         with suppress(StageFailed):  # the loss is reported all the same
-            layers = (
-                [] if model.recipe.removes_weights or too_slow else analyse_layers(session, model.job, model.recipe)
-            )
+            if not (model.recipe.removes_weights or model.recipe.cascade or too_slow):
+                layers = analyse_layers(session, model.job, model.recipe)
         run = run.with_findings(outcomes.quality_drop(run, layers))
-    if outcomes.is_slow(run):
+    if outcomes.is_slow(run) and not run.cascade:  # one made-up batch would not show where its time goes
         times = profile.using(torch=model.target.needs_torch)(session, model.target, built, Workload.of(session, model))
         run = run.with_findings(outcomes.not_faster(run, times.operators, machine.has_int8_instructions()))
     return run
 
 
-def answer_with_original(session: Session, model: Model) -> None:
-    """Put the original's outputs on the model's data into the cache."""
-    answer(session, model.job.model, model.task, model.data, None)
+def original_answers(session: Session, model: Model) -> Output:
+    """Return the original's outputs on the model's data."""
+    return answer(session, model.job.model, model.task, model.data, None)
 
 
 class Zipped(Output):

@@ -40,3 +40,11 @@ def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]
     if read < max(inputs.lengths):
         notes.append(f"The text has {max(inputs.lengths)} {inputs.unit}, and was cut to this run's length of {read}.")
     return notes
+
+
+def answered_by(job: Job, task: Task, folder: Path, asked: Examples) -> str:
+    """Return which of a cascade's two models answers the text."""
+    from workbench.cascade.graph import open_router
+
+    inputs, _ = task.encode(job.model, asked)
+    return "large" if open_router(folder)(inputs.batch([0]))[0] else "small"

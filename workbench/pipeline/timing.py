@@ -9,14 +9,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from workbench.core import Job, Latency, Source, StageFailed
 from workbench.doctor import outcomes
 from workbench.engine import machine
-from workbench.inputs import Runner, shape_of, shape_text
+from workbench.inputs import Batch, Encoded, Runner, shape_of, shape_text
 from workbench.measure import timing
+from workbench.measure.cascade import evenly, typical_batches
 from workbench.pipeline.exporting import export
 from workbench.pipeline.generating import measure_generation
 from workbench.pipeline.layers import Workload
@@ -27,6 +29,8 @@ from workbench.workspace import Run, Session
 
 RUN_SECONDS = 0.9
 BASELINE_SECONDS = 1.3
+CASCADE_ROWS = 96
+RIVAL_BATCHES = 10
 THOROUGH = 3
 """A run that is measured again is timed so many times as long."""
 
@@ -49,7 +53,11 @@ def measure_latency(
 
     def duel(title: str, first: Callable[[], Runner], second: Callable[[], Runner], torch: bool) -> timing.Duel:
         seconds, pause = (BASELINE_SECONDS, timing.PAUSE) if torch else (RUN_SECONDS, 0)
-        work = partial(_duel, first, second, workload, seconds * (THOROUGH if afresh else 1), pause)
+        seconds *= THOROUGH if afresh else 1
+        if model.recipe.cascade and first is ours:
+            work = partial(_duel_on_rows, first, second, built.folder, model.data, workload, seconds, pause)
+        else:
+            work = partial(_duel, first, second, workload, seconds, pause)
         return session.call(title, work, torch=torch, timed=True)
 
     # PyTorch is loaded to time the writing anyway, and a float export is as large.
@@ -132,6 +140,31 @@ def _duel(
     for call in calls:
         call()  # the first call loads and allocates
     return timing.duel(calls[0], calls[1], workload.threads, seconds, pause)
+
+
+def _duel_on_rows(
+    ours: Callable[[], Runner],
+    rival: Callable[[], Runner],
+    folder: Path,
+    data: Encoded,
+    workload: Workload,
+    seconds: float,
+    pause: float,
+) -> timing.Duel:
+    """Time a cascade, whose speed depends on the text. Each time is a mean over typical batches of the data."""
+    from workbench.cascade.graph import open_router
+
+    count = max(RIVAL_BATCHES, CASCADE_ROWS // workload.batch_size)
+    batches = typical_batches(workload.task.inputs.load(data.folder), workload.batch_size, open_router(folder), count)
+    rival_batches = evenly(sorted(batches, key=shape_of), RIVAL_BATCHES)  # its time follows from the length alone
+    calls = partial(_answer_all, ours(), batches), partial(_answer_all, rival(), rival_batches)
+    duel = timing.duel(*calls, workload.threads, seconds, pause)
+    return duel._replace(ours=duel.ours / len(batches), rival=duel.rival / len(rival_batches))
+
+
+def _answer_all(run: Runner, batches: list[Batch]) -> None:
+    for batch in batches:
+        run(batch)
 
 
 def _latency(duel: timing.Duel, workload: Workload, scale: Latency | None, rival_ms: float | None) -> Latency:

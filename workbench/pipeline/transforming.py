@@ -30,7 +30,7 @@ def supply(session: Session, model: Model, *needs: Need) -> Given:
 def _teacher(session: Session, model: Model) -> Teacher:
     original = model.job.model.model_copy(update={"repairs": model.weights.repairs})
     recipe = Recipe(quantize="int8-dynamic", repairs=model.recipe.repairs).resolved()
-    as_int8 = replace(model, weights=original, recipe=recipe)
+    as_int8 = replace(model, weights=original, recipe=recipe, rounded=None)
     with suppress(StageFailed):  # PyTorch then gives the answers
         exported = export(session, as_int8)
         verify(session, as_int8, exported)

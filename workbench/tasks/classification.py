@@ -33,6 +33,7 @@ TEXT_CLASSIFICATION = Task(
     scorer=Classes(),
     sample=SENTIMENT,
     safe_sparsity={"structured": 0.5, "magnitude": 0.3, "block": 0.3},
+    can_cascade=True,
     clients=Clients(
         "text-classification",
         optimum=("SequenceClassification", "text-classification", '"A fine film."'),

@@ -56,6 +56,8 @@ class Task:
     sample: Sample = REVIEWS
     safe_sparsity: Mapping[str, float] = field(default_factory=SAFE_SPARSITY.copy)
     """For each kind of pruning, a sparsity that such models survive. docs/benchmarks.md has the measurements."""
+    can_cascade: bool = False
+    """Whether its one output is a logit for each label of a text, so that a small model can answer in its place."""
     clients: Clients = field(default_factory=Clients)
 
     def __eq__(self, other: object) -> bool:

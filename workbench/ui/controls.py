@@ -12,6 +12,7 @@ from workbench.checkpoints import Config
 from workbench.core import Recipe, WorkbenchError
 from workbench.engine import machine
 from workbench.generation import cache
+from workbench.pipeline import cascading
 from workbench.pipeline.defaults import safe_sparsity
 from workbench.pipeline.transforms import TRANSFORMS
 from workbench.pipeline.transforms.distilling import Distillation
@@ -30,6 +31,7 @@ EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "IN
 ROUNDING = {"As suits the model": "auto", "Compensated": "compensated", "Nearest": "nearest"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
 SLOW_INT8 = "This CPU has no INT8 instructions (VNNI), so INT8 in this format is far slower than the original."
+NEEDS_ONNX = "It needs ONNX, with no fixed length."
 INT8 = ("int8-dynamic", "int8-static")
 
 
@@ -126,12 +128,13 @@ class Controls(w.VBox):
         tokens = w.BoundedIntText(200_000, min=1, max=10**10, step=1, description="on tokens")
         self.width = Amount("Narrow", width, Narrowing.about)
         self.distill = Amount("Distil", tokens, Distillation.about)
+        share = w.BoundedIntText(50, min=1, max=99, step=5, description="% of texts")
+        self.cascade = Amount("Cascade", share, cascading.ABOUT)
         self._cannot_narrow: str | None = None
+        self._cannot_cascade: str | None = None
         rounding = w.Dropdown(options=ROUNDING, description="Rounding")
         self.rounding = Option(rounding, "Compensated loses far less than nearest.")
-        self.cache = Option(
-            _checkbox("Key-value cache"), "Lets a language model write text.", "It needs ONNX, with no fixed length."
-        )
+        self.cache = Option(_checkbox("Key-value cache"), "Lets a language model write text.", NEEDS_ONNX)
         self._writes: bool | None = False
         """Whether the model writes text, or None if that is not known before it is downloaded."""
         self._reads_pictures = False
@@ -170,9 +173,8 @@ class Controls(w.VBox):
         self.options["block"] = self.block
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self._floats_row]
-        super().__init__(
-            [heading("Compress"), *quantizing, self.prune, self.sparsity, self.width, self.distill, self.cache]
-        )
+        shrinking = [self.prune, self.sparsity, self.width, self.distill, self.cascade]
+        super().__init__([heading("Compress"), *quantizing, *shrinking, self.cache])
         self.by_name = {
             "target": self.target,
             "quantize": self.quantize.on,
@@ -186,13 +188,15 @@ class Controls(w.VBox):
             "width": width,
             "distil": self.distill.on,
             "tokens": tokens,
+            "cascade": self.cascade.on,
+            "share": share,
             "cache": self.cache.control,
             "lengths": self.lengths,
             **{name: option.control for name, option in self.options.items()},
         }
         """Every control of the recipe. One that limits another comes before it."""
         on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
-        on_change(self.update, self.width.on, self.distill.on, self.lengths)
+        on_change(self.update, self.width.on, self.distill.on, self.cascade.on, self.lengths)
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
@@ -200,7 +204,7 @@ class Controls(w.VBox):
         """Offer only what suits the model. Until it is downloaded, `config` is None and at most its `kind` is known."""
         self._writes = None if config is None and kind is None else kind == "writes"
         self._reads_pictures = kind == "pictures"
-        self._cannot_narrow = None
+        self._cannot_narrow = self._cannot_cascade = None
         whole = hidden_width(config or {})
         self._task = ANY_MODEL
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
@@ -208,6 +212,7 @@ class Controls(w.VBox):
                 found = find_task(config, "", task) if config else ANY_MODEL
                 self._task = found
                 self._cannot_narrow = obstacle(config, found)
+                self._cannot_cascade = cascading.obstacle(config, found)
                 self._writes = not cache.obstacle(config, found)
                 self._reads_pictures = found.reader.folder == "pictures"
         if (whole or 16_384) != self.width.number.max:
@@ -238,7 +243,9 @@ class Controls(w.VBox):
         show(self.cache, self._writes is not False)
         show(self.embeddings, not self._reads_pictures)
         show(self.tables, not self._reads_pictures)
-        self.cache.enable(target == "onnx" and not self.lengths.value.strip())
+        at_any_shape = target == "onnx" and not self.lengths.value.strip()
+        self.cache.enable(at_any_shape)
+        self.cascade.update(self._cannot_cascade or (None if at_any_shape else NEEDS_ONNX))
         show(self.rounding, self.quantize.value == "int4-weights")
         smaller = self.prune.on.value or self.width.value
         self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
@@ -270,6 +277,7 @@ class Controls(w.VBox):
             sparsity=None if self.sparsity.disabled else round(self.sparsity.value, 2),
             width=self.width.value,
             distill_tokens=self.distill.value or 0,
+            cascade=(self.cascade.value or 0) / 100,
             keep_float=self.keep_float,
             rounding=self.rounding.control.value if self.quantize.value == "int4-weights" else "auto",
             **self.for_search_too(),

@@ -44,7 +44,7 @@ def overview(runs: list[Any], current: Run, is_chosen: bool = True) -> str:
         labels = _trade_off(quality, runs, current, chosen)
         drawing.legend(
             loc="outside lower center",
-            ncols=7,
+            ncols=8,
             handlelength=1,
             columnspacing=0.9,
             handletextpad=0.4,
@@ -141,6 +141,8 @@ def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tu
         colour = PURPLE if run.id == chosen else GREY
         _point(axes, run, place, quality, colour, legend=legends.pop(colour, None))
         labels.append((_name(run), place))
+    if current.cascade and current.id == chosen and not current.job.metric:
+        _thresholds(axes, current)
     sign = -1 if current.generation else 1  # more tokens a second are better
     unbeaten = pareto_front([(sign * x, y) for x, y in points], ranges)
     front = [(sign * x, quality.after(-gain)) for x, gain in unbeaten]
@@ -152,6 +154,14 @@ def _trade_off(axes: Any, runs: list[Any], current: Any, chosen: str) -> list[tu
     axes.margins(x=0.14, y=0.16)
     _quality_axis(axes, quality)
     return labels
+
+
+def _thresholds(axes: Any, run: Any) -> None:
+    """Draw what a cascade would give as its small model answers more and more of the rows."""
+    curve = run.cascade.curve
+    latencies = [run.latency.median_ms * point.time / run.cascade.time for point in curve]
+    figures = [point.quality.after(point.quality.drop) for point in curve]
+    axes.plot(latencies, figures, color=PURPLE, lw=1, alpha=0.6, label="other shares")
 
 
 def _settled(first: Any, runs: list[Any]) -> Any:

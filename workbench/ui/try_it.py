@@ -123,6 +123,8 @@ class TryIt(w.VBox):
             return
         notes: list[str] = []
         answers = self._bench.predict(run, text, pair, progress=self._activity.progress, on_note=notes.append)
+        if run.cascade:
+            notes.append(f"The cascade's {self._bench.answered_by(run, text, pair)} model answered.")
         above = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
         if is_picture:
             above += _picture(text)

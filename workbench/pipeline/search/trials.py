@@ -19,7 +19,7 @@ from workbench.pipeline import new_run, run_recipe
 from workbench.pipeline.defaults import with_defaults
 from workbench.pipeline.layers import Workload, analyse_layers
 from workbench.pipeline.loading import load
-from workbench.pipeline.measuring import answer_with_original
+from workbench.pipeline.measuring import original_answers
 from workbench.pipeline.search import bits, judge, rows, widths
 from workbench.pipeline.settings import Settings
 from workbench.pipeline.transforms.narrowing import hidden_width, obstacle
@@ -174,7 +174,7 @@ class Search:
         self.convolutional = model.original.convolutional
         self.job, self.report = (job.model_copy(update={"length": length}) for job in (self.job, self.report))
         with suppress(StageFailed):  # done now, so that little is left to do when the time has run out
-            answer_with_original(self.session, model)
+            original_answers(self.session, model)
         if self.writes_text and not self.job.model.is_graph:
             return bits.fewest_bits(self, tuple(name for name in model.original.modules if name and "." not in name))
         base = self._quantization()

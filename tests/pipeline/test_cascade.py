@@ -1,0 +1,123 @@
+"""A small model in front of the large one, in one file."""
+
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tiny
+import torch
+import transformers
+
+import workbench as wb
+from workbench.cascade import gate, student
+from workbench.core import Fault
+from workbench.graph.view import sections
+from workbench.measure.cascade import check_routing, evenly
+
+INT8 = wb.Recipe(quantize="int8-dynamic")
+CASCADE = INT8.replace(cascade=0.5, cascade_tokens=6000)
+TEXTS = list(tiny.sample("evaluation").texts[:80])
+
+
+def ask(run, texts, side="right"):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run.folder, padding_side=side)
+    session = onnxruntime.InferenceSession(run.folder / "model.onnx")
+    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+    return session.run(None, {x.name: batch[x.name] for x in session.get_inputs()})[0]
+
+
+def is_early(ours, large):
+    return ~np.isclose(ours, large, atol=1e-4).all(1)
+
+
+def test_each_row_is_routed_on_its_own_in_a_file_with_the_same_inputs_and_outputs(bench):
+    large, run = bench.run(INT8), bench.run(CASCADE)
+    assert run.ok, run
+    files = [onnx.load(x.folder / "model.onnx") for x in (large, run)]
+    onnx.checker.check_model(files[1])
+    assert (files[0].graph.input, files[0].graph.output) == (files[1].graph.input, files[1].graph.output)
+    assert run.size_bytes == (run.folder / "model.onnx").stat().st_size
+    assert set(sections(large.folder / "graph.onnx")) <= set(sections(run.folder / "graph.onnx"))
+
+    alone = np.concatenate([ask(run, [text]) for text in TEXTS[:20]])
+    np.testing.assert_allclose(ask(run, TEXTS[:20]), alone, atol=1e-4)
+    early = is_early(ask(run, TEXTS), ask(large, TEXTS))
+    assert 0.2 < early.mean() < 0.8
+    np.testing.assert_allclose(ask(run, TEXTS, "left")[early], ask(run, TEXTS)[early], atol=1e-4)
+    assert [bench.answered_by(run, TEXTS[row]) for row in (early.argmax(), early.argmin())] == ["small", "large"]
+
+
+def test_long_texts_and_strange_words_go_to_the_large_model(bench):
+    large, run = bench.run(INT8), bench.run(CASCADE.replace(cascade=0.99))
+    assert is_early(ask(run, TEXTS), ask(large, TEXTS)).mean() > 0.7
+    unlike = [" ".join(TEXTS[start : start + 12]) for start in range(5)] + ["\u4e2d\u6587 " * 9]
+    assert not is_early(ask(run, unlike), ask(large, unlike)).any()
+
+
+def test_the_curve_agrees_with_the_runs_that_it_foretells(bench, stages):
+    run = bench.run(CASCADE)
+    points = {point.share: point for point in run.cascade.curve}
+    assert (points[0.5].early, points[0.5].quality.changed) == (run.cascade.early, run.quality.changed)
+    assert (points[0].early, points[0].time) == (0, run.cascade.slow_time)
+    assert f"answered {run.cascade.early:.0%} of the rows" in str(run)
+
+    stages.clear()
+    other = bench.run(CASCADE.replace(cascade=0.8))
+    assert "teach" not in stages
+    assert other.cascade.early == points[0.8].early > run.cascade.early
+    assert other.quality.value == points[0.8].quality.value
+    assert bench.measure_again(other).cascade == other.cascade
+    with pytest.raises(wb.WorkbenchError, match="cascade=0"):
+        bench.trace(run)
+
+
+@pytest.mark.slow
+def test_pairs_are_routed_too(open_bench, trained, tmp_path):
+    texts = tiny.sample("calibration").texts
+    rows = "".join(f"{first[:30]}\t{second[:30]}\n" for first, second in pairwise(texts))
+    (tmp_path / "pairs.tsv").write_text("premise\thypothesis\n" + rows.replace('"', ""))
+    run = open_bench(trained, data=tmp_path / "pairs.tsv").run(CASCADE)
+    assert run.ok, run
+    assert 0.1 < run.cascade.early < 0.9
+
+
+def test_it_is_refused_with_the_reason_where_it_cannot_work(open_bench, trained, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="ONNX target"):
+        CASCADE.replace(target="torchscript")
+    with pytest.raises(wb.WorkbenchError, match="classifiers of texts"):
+        open_bench(trained, task="embeddings").run(CASCADE)
+    (tmp_path / "few.txt").write_text("\n".join(tiny.sample("calibration").texts[:40]))
+    with pytest.raises(wb.WorkbenchError, match="100 or more calibration rows"):
+        open_bench(trained, calibration=tmp_path / "few.txt").run(CASCADE)
+
+
+def test_a_file_that_routes_wrongly_is_caught():
+    batch = {"input_ids": np.zeros((2, 3), np.int64)}
+
+    def small(_):
+        return [np.zeros((2, 2), np.float32), np.array([5.0, 0.5])]
+
+    def large(rows):
+        return np.ones((len(rows["input_ids"]), 2), np.float32)
+
+    check_routing(lambda _: np.array([[0, 0], [1, 1.0]]), small, large, 1, [batch])
+    with pytest.raises(Fault, match="does not answer as its two models"):
+        check_routing(lambda _: np.array([[1, 1.0], [0, 0]]), small, large, 1, [batch])
+
+
+def test_no_threshold_lets_an_unfamiliar_text_through():
+    confidences = [gate.UNFAMILIAR] * 5 + [1, 2, 3, 4, 5]
+    assert gate.threshold(confidences, 0.9) == 0
+    assert sum(x > gate.threshold(confidences, 0.3) for x in confidences) == 3
+
+
+def test_the_students_probabilities_are_scaled_to_the_originals():
+    theirs = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
+    assert student.best_sharpness(theirs / 2, theirs) == pytest.approx(2, rel=0.03)
+
+
+def test_a_sample_is_spread_evenly():
+    assert evenly(range(100), 4) == [12, 37, 62, 87]
+    assert evenly([1, 2], 5) == [1, 2]
