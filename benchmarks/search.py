@@ -16,6 +16,7 @@ parser.add_argument("out")
 parser.add_argument("--calibration")
 parser.add_argument("--model", default=DEFAULT_MODEL)
 parser.add_argument("--max-drop", type=float, default=1)
+parser.add_argument("--objective", default="latency")
 parser.add_argument("--workspace", help="keep the trials here")
 arguments = parser.parse_args()
 
@@ -25,7 +26,9 @@ with tempfile.TemporaryDirectory() as folder, peak_memory(os.getpid()) as peak:
     )
     start = time.perf_counter()
     run = bench.search(
-        arguments.max_drop, on_run=lambda x: print(f"{time.perf_counter() - start:.0f} s", x, flush=True)
+        arguments.max_drop,
+        objective=arguments.objective,
+        on_run=lambda x: print(f"{time.perf_counter() - start:.0f} s", x, flush=True),
     )
     print(run, run.recipe, *run.trials, f"{time.perf_counter() - start:.0f} s, {peak[0]:.2f} GB", sep="\n")
     run.save(arguments.out)

@@ -25,7 +25,7 @@ def _quick():
             "timing.RUN_SECONDS",
             "timing.BASELINE_SECONDS",
             "zeros.TIMING_SECONDS",
-            "search.trials.RACE_SECONDS",
+            "search.result.RACE_SECONDS",
         ):
             patch.setattr(f"workbench.pipeline.{name}", 0.01)
         patch.setattr("workbench.measure.timing.PAUSE", 0)

@@ -22,7 +22,8 @@ from workbench.models.local import local_source
 from workbench.pipeline import generating, predicting, run_recipe, stored, subjects, sweeps, warm_up, zeros
 from workbench.pipeline.layers import analyse_layers
 from workbench.pipeline.loading import load
-from workbench.pipeline.search.trials import DEFAULT_SECONDS, Goal, Search
+from workbench.pipeline.search.goal import DEFAULT_SECONDS, Goal
+from workbench.pipeline.search.result import search
 from workbench.pipeline.settings import DEFAULT_MODEL, Settings
 from workbench.pipeline.timing import measure_again
 from workbench.pipeline.transforming import transform
@@ -174,7 +175,15 @@ class Bench:
         goal = Goal(max_drop, objective, time_budget, Recipe(kv_cache=kv_cache))
         with self.working(progress) as session:
             warm_up(torch=self._is_new_model())
-            return Search(session, self.settings, goal, on_run).run()
+            return search(session, self.settings, goal, on_run or id)
+
+    def front(self, result: Run) -> list[Run]:
+        """Return a search's trials that no other beats on size, speed and quality at once, the most faithful first."""
+        if not require_run(result).trials:
+            raise WorkbenchError("This run has no trials. Give the run that bench.search() returned.")
+        stored = {run.id: run for run in self.runs}
+        ordered = sorted(result.trials, key=lambda trial: trial.estimated_drop)
+        return [stored[trial.run_id] for trial in ordered if trial.on_front and trial.run_id in stored]
 
     def layers(self, run: Run, *, progress: Listener | None = None) -> list[Layer]:
         """Return a run's linear layers and embedding tables, the most sensitive to quantization first."""
@@ -389,7 +398,10 @@ class Bench:
             self.store.clear_cache()
 
     def cancel(self) -> None:
-        """Stop the work that another thread is waiting for. That call raises `Cancelled`."""
+        """Stop the work that another thread is waiting for. That call raises `Cancelled`.
+
+        A search in which a trial has passed returns the best so far instead, unless it is cancelled again.
+        """
         self._cancel.set()
 
     @contextmanager

@@ -20,7 +20,7 @@ from typer.core import TyperGroup
 from workbench.core import Listener, Recipe, WorkbenchError
 from workbench.core.card import disk_text, finding_text
 from workbench.pipeline.diagnosis import HEALTHY, diagnose
-from workbench.pipeline.search.trials import DEFAULT_SECONDS
+from workbench.pipeline.search.goal import DEFAULT_SECONDS
 from workbench.ui.display import Workbench
 from workbench.workspace import Run, notebooks
 from workbench.workspace.saved_folder import check_layout

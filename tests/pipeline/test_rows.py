@@ -132,7 +132,7 @@ def test_the_training_split_is_fitted_on_by_a_run_and_by_a_search(session, model
     job = settled(session, DYNAMIC, model, data=data)
     assert [set(side.texts) for side in sides(session, job)] == [train, test]
     assert "fitted on 149 rows of the training split" in said(job)
-    trial, report = search_rows.split(session, Settings(model, data), 1, 600)
+    trial, report = search_rows.split(session, Settings(model, data), 600)
     fitted, chosen = sides(session, trial)
     assert (sorted(fitted.texts + chosen.texts), chosen.labelled) == (sorted(train), True)
     assert set(sides(session, report)[1].texts) == test
@@ -161,7 +161,7 @@ def test_a_module_has_no_sample_so_it_smooths_on_rows_that_are_set_aside(session
 
 def test_documents_that_queries_are_cut_from_are_not_fitted_on(session, model):
     settings = Settings(model, [record["text"] for record in RECORDS], task="embeddings")
-    jobs = [kept_apart(session, settings.job(session), PRUNED), *search_rows.split(session, settings, 10, 600)]
+    jobs = [kept_apart(session, settings.job(session), PRUNED), *search_rows.split(session, settings, 600)]
     for fitted, scored in (sides(session, job) for job in jobs):
         assert (len(fitted.texts), len(scored.texts)) == (50, 150)
         assert not set(fitted.texts) & {*scored.texts, *(query.text for query in scored.queries)}
@@ -180,7 +180,7 @@ def test_the_files_in_a_runs_python_give_its_rows(session, model, tmp_path, kind
 def test_absent_rows_come_back_from_the_present_data(session, model, tmp_path):
     settings = Settings(model, write(tmp_path / "a.json", RECORDS))
     jobs = [kept_apart(session, settings.job(session), recipe) for recipe in (DYNAMIC, PRUNED)]
-    for job in (*jobs, *search_rows.split(session, settings, 1, 600)):
+    for job in (*jobs, *search_rows.split(session, settings, 600)):
         settings.job_of(session, job)
         before = sides(session, job)
         shutil.rmtree(session.store.folder / "examples")

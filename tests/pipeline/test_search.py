@@ -2,7 +2,6 @@ import json
 import threading
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import tiny
 from typer.testing import CliRunner
@@ -10,13 +9,13 @@ from typer.testing import CliRunner
 import workbench as wb
 from workbench.cli import app
 from workbench.core.examples import Examples
-from workbench.pipeline.search import judge, rows, trials, widths
-from workbench.tasks import TASKS
+from workbench.pipeline.search import candidates, result, rows, schedule, trials
 
 
 @pytest.fixture(autouse=True)
 def _two_sparsities(monkeypatch):
-    monkeypatch.setattr(trials, "PRUNING_TRIALS", 2)
+    monkeypatch.setattr(schedule, "BISECTIONS", 2)
+    monkeypatch.setattr(schedule, "TIME_TO_TRAIN", 1)
 
 
 def texts(bench, kept):
@@ -53,6 +52,50 @@ def test_it_fits_chooses_and_reports_on_separate_rows_and_resumes(bench, stages)
     assert bench.search(8) == run
     assert stages == []
 
+    on_front = bench.front(run)
+    assert min(x.size_bytes for x in tried) == min(x.size_bytes for x in on_front)
+    assert min(tried, key=lambda x: x.quality.divergence).id in [x.id for x in on_front]
+
+
+def test_the_reported_rows_change_no_choice(open_bench, trained, tmp_path):
+    calibration = write(tmp_path / "calibration.tsv", tiny.sample("calibration"))
+    evaluation = tiny.sample("evaluation")
+    other = Examples(
+        texts=[text[:25] for text in evaluation.texts[:60]], labels=[1 - x for x in evaluation.labels[:60]]
+    )
+    first, second = (
+        open_bench(trained, data=write(tmp_path / f"{len(data.texts)}.tsv", data), calibration=calibration).search(8)
+        for data in (evaluation, other)
+    )
+    assert first.quality.value != second.quality.value
+    assert (first.trials, first.recipe) == (second.trials, second.recipe)
+
+
+def test_cancelled_it_gives_the_best_so_far(bench):
+    bench.settings.max_rows = 141  # rows that no other test has left in the cache
+    run = bench.search(30, on_run=lambda _: bench.cancel())
+    assert run.ok
+    assert [trial.label for trial in run.trials] == [run.recipe.label]
+    assert "The search was cancelled" in str(run)
+
+
+def test_with_too_few_rows_it_says_how_many_it_needs_and_gives_the_safer_model(bench):
+    bench.settings.max_rows = 20
+    run = bench.search(1)
+    assert run.ok and run.recipe.prune == "none"
+    assert run.recipe.label == min(bench.runs[:-1], key=lambda trial: trial.quality.divergence).recipe.label
+    warning = tiny.finding(run.findings, "too-few-rows")
+    assert "20 choosing rows cannot show" in warning.message and "about 190." in warning.message
+
+
+@pytest.mark.slow
+def test_a_cascade_takes_what_the_large_model_leaves_of_the_budget(bench, monkeypatch):
+    monkeypatch.setattr(candidates, "FEWEST_FOR_CASCADE", 0)
+    monkeypatch.setattr(schedule, "TEACHING_TIME", 1e-9)
+    tried = []
+    assert bench.search(8, on_run=tried.append).ok
+    assert any(trial.cascade and trial.recipe.prune == "structured" for trial in tried)
+
 
 @pytest.mark.slow
 def test_one_file_is_split_and_the_size_objective_prunes(trained, tmp_path, monkeypatch):
@@ -62,7 +105,6 @@ def test_one_file_is_split_and_the_size_objective_prunes(trained, tmp_path, monk
     report = json.loads(CliRunner().invoke(app, list(map(str, arguments))).stdout)
     messages = {finding["message"]: finding["code"] for finding in report["findings"]}
     assert "Fitted on 35 rows, chosen on 35 others and reported on 30." in messages
-    assert "too-few-rows" in messages.values()
     runs = wb.Workbench(trained).runs
     passing = {trial["run_id"] for trial in report["trials"] if trial["estimated_drop"] <= 7.5}
     assert report["size_bytes"] == min(run.size_bytes for run in runs if run.id in passing)
@@ -96,7 +138,7 @@ def test_no_trial_ends_after_the_deadline(bench, monkeypatch):
     bench.settings.max_rows = 37  # rows that no other test has left in the cache
     run = bench.search(30, time_budget=1000, progress=progress)
     assert 0 < timers[0][0] <= 950
-    assert [trial.label for trial in run.trials] == [run.recipe.label] == ["int8-dynamic + int4 embeddings"]
+    assert [trial.label for trial in run.trials] == [run.recipe.label] == ["int8-static + int4 embeddings"]
     assert "The time ran out" in str(run)
 
 
@@ -114,18 +156,13 @@ def test_the_winner_is_the_fastest_of_the_final_race(bench, monkeypatch, fastest
 
     def race(session, entrants, *_):
         raced.extend(folder for _, folder in entrants)
-        return trials.Race(slowdowns=[1 if folder == raced[fastest] else 2 for folder in raced])
+        return result.Race(slowdowns=[1 if folder == raced[fastest] else 2 for folder in raced])
 
-    monkeypatch.setattr(trials, "race_runs", race)
+    monkeypatch.setattr(result, "race_runs", race)
     run = bench.search(8, on_run=tried.append)
     assert len(raced) > 1
     assert set(raced) <= {str(x.folder) for x, y in zip(tried, run.trials, strict=True) if y.estimated_drop <= 8}
     assert [run.recipe] == [trial.recipe for trial in tried if str(trial.folder) == raced[fastest]]
-
-
-@pytest.mark.parametrize(("seconds", "tokens"), [(720, 24_000), (360, 12_000), (120, 3_000), (1, 3_000)])
-def test_a_shorter_search_fits_on_less_text(seconds, tokens):
-    assert trials.affordable_tokens(seconds, weights=42.5e6) == tokens
 
 
 @pytest.mark.parametrize("options", [{"max_drop": float("nan")}, {"objective": "fun"}, {"time_budget": 0}])
@@ -142,61 +179,18 @@ def test_the_split_is_seeded_stratified_and_free_of_repeats():
     assert rows.distinct(examples, avoid=examples.take(range(99))).texts == ["t99"]
 
 
-def test_the_luckiest_of_many_like_trials_does_not_pass():
-    """Twenty trials each lose 1.5 points in truth. By their own scores several are within 1."""
-    counts = np.random.default_rng(0).multinomial(800, [0.03, 0.015, 0.955], size=20)
-    drops = (counts[:, 0] - counts[:, 1]) / 8
-    qualities = [
-        SimpleNamespace(drop=drop, rows=800, divergence=2.0, interval=(-1, 3), point=1, own=False) for drop in drops
-    ]
-    assert (drops <= 1).sum() > 1
-    assert min(judge.estimates(qualities)) > 1
-
-
-def test_a_language_model_is_not_charged_a_whole_row_for_luck():
-    quality = SimpleNamespace(drop=1.5, rows=50, divergence=1.0, interval=(1, 2), point=1, own=False)
-    assert judge.estimates([quality], TASKS["text-generation"].scorer.answers_per_row) == [1.7]
-
-
-@pytest.mark.parametrize("edge", [0.1, 0.45, 0.66, 0.9])
-def test_the_sparsity_closes_in_on_the_budget(edge):
-    drops, sparsity = {}, 0.6
-    while sparsity:
-        drops[sparsity] = 2 ** ((sparsity - edge - 0.005) / 0.09)
-        sparsity = judge.next_sparsity(drops, 1)
-    assert len(drops) <= 5
-    assert max(sparsity for sparsity, drop in drops.items() if drop <= 1) == pytest.approx(edge, abs=0.011)
-
-
 def test_the_smaller_file_wins_within_three_percent():
-    runs = [SimpleNamespace(id=index, size_bytes=size) for index, size in enumerate((100, 80, 50))]
-    assert trials.smallest_of_the_fastest(runs, [1.0, 1.02, 1.04], dict.fromkeys(range(3), 0)) is runs[1]
+    runs = [SimpleNamespace(size_bytes=size, quality=SimpleNamespace(divergence=0)) for size in (100, 80, 50)]
+    assert result.smallest_of_the_fastest(runs, [1.0, 1.02, 1.04]) is runs[1]
 
 
 @pytest.mark.slow
-def test_a_wide_enough_encoder_is_narrowed_and_distilled_and_that_resumes_too(open_bench, tmp_path, stages):
+def test_a_wide_enough_encoder_is_narrowed_and_that_resumes_too(open_bench, tmp_path, stages, monkeypatch):
+    monkeypatch.setattr(schedule, "TIME_TO_TRAIN", 0)
     bench, tried = open_bench(tiny.save(tiny.trained(hidden_size=128), tmp_path / "wide"), max_rows=60), []
     run = bench.search(15, objective="size", on_run=tried.append)
-    lengths = [trial.recipe.distill_tokens for trial in tried if trial.training]
-    assert len(lengths) > 1
-    assert lengths == sorted(lengths)
-    assert run.recipe.width == 64
+    assert run.recipe.width <= 64
     assert run.size_bytes < 0.7 * min(trial.size_bytes for trial in tried if not trial.recipe.width)
     stages.clear()
     assert bench.search(15, objective="size") == run
     assert stages == []
-
-
-def test_a_wider_budget_or_longer_training_gives_a_narrower_model():
-    chosen = [widths.next_width({384: 2.0}, 768, 1.0, allowed) for allowed in (0.5, 1.5, 2.0, 4.0, 99)]
-    assert chosen == [736, 512, 384, 224, 192]
-    assert widths.loss_left(0.7, 10**4, 10**6) < widths.loss_left(0.7, 10**4, 10**5) < 0.7
-
-
-@pytest.mark.parametrize(("affordable", "tokens"), [(15e3, 0), (2e5, 200_000), (9e5, 80_000), (1e9, 80_000)])
-def test_distillations_grow_until_one_takes_the_time_that_is_left(affordable, tokens):
-    assert widths.next_tokens(10_000, affordable, most=10**7) == tokens
-
-
-def test_two_trials_that_fail_alike_lead_to_a_much_lower_sparsity():
-    assert judge.next_sparsity({0.6: 55, 0.46: 45}, 25) in (0.16, 0.18)

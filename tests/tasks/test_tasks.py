@@ -113,7 +113,8 @@ def test_the_metrics():
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["embeddings", "text-generation", "module"])
 def test_search(open_bench, tmp_path, monkeypatch, task):
-    monkeypatch.setattr("workbench.pipeline.search.trials.PRUNING_TRIALS", 1)
+    monkeypatch.setattr("workbench.pipeline.search.schedule.BISECTIONS", 1)
+    monkeypatch.setattr("workbench.pipeline.search.schedule.TIME_TO_TRAIN", 1)
     if task == "module":
         bench = open_bench(torch.nn.Sequential(torch.nn.Linear(32, 32)), example_inputs=torch.randn(9, 32))
     else:

@@ -254,8 +254,10 @@ class Point(Record):
 
 
 class Trial(Record):
-    """A run that a search made on its way, and the drop that it was judged to have."""
+    """A run that a search made on its way, and the most that it was judged to lose."""
 
     run_id: str
     label: str
     estimated_drop: float
+    on_front: bool = False
+    """Whether no other trial beats it on size, speed and quality at once."""

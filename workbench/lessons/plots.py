@@ -97,4 +97,4 @@ def budget(runs: list[Run], found: Run, max_drop: float) -> str:
         size = megabytes(run.size_bytes)
         latency = milliseconds(run.latency.median_ms)
         rows.append([run.recipe.label, size, latency, f"{drop:.2f}", "yes" if drop <= max_drop else ""])
-    return html_table(["Trial", "Size", "Latency", "Estimated drop", "Within the budget"], rows)
+    return html_table(["Trial", "Size", "Latency", "May lose", "Within the budget"], rows)

@@ -72,7 +72,7 @@ def _draw_ids(odds: np.ndarray, seed: np.ndarray) -> np.ndarray:
 class Language(Scorer):
     """A token's key is the id that should be predicted there, or -1."""
 
-    answers_per_row = 10
+    labels_itself = True
     tolerance = 2.0
     metrics: Any
 

@@ -37,8 +37,8 @@ class Scorer(ABC):
     """Whether the user can map a table's labels to the model's."""
     tolerance = 1.0
     """The points of quality that quantization alone may lose, beyond the confidence interval."""
-    answers_per_row = 1
-    """How many answers a row is worth, at least. With more than one, the examples are their own labels."""
+    labels_itself = False
+    """Whether the examples are their own labels, as text is for a language model."""
     rows_for_pair = 1
     """How many outputs `score` is given for an example that has two texts."""
     shares = True

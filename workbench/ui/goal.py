@@ -2,7 +2,7 @@
 
 import ipywidgets as w
 
-from workbench.pipeline.search.trials import DEFAULT_SECONDS
+from workbench.pipeline.search.goal import DEFAULT_SECONDS
 from workbench.ui.activity import Activity
 from workbench.ui.controls import Controls
 from workbench.ui.widgets import hint, on_change, styled

@@ -8,8 +8,8 @@ from workbench.workspace import Run
 STEADY = 1.15
 """A speed-up whose range is wider than this ratio is listed as that range."""
 ABOUT_ESTIMATES = (
-    "A trial's measured change counts only the answers that flipped on a few rows, and can be 0 by luck. "
-    "The search goes by the estimated loss, which also counts how far the outputs moved."
+    "A trial's measured change rests on a few answers, and can be 0 by luck. The search goes by the most that it may "
+    "lose. No trial beats one on the front in size, speed and quality at once; choose it in the table to download it."
 )
 
 
@@ -141,8 +141,10 @@ def trials_table(search: Run, runs: list[Run]) -> str:
         run = stored.get(trial.run_id)
         speed = _speedup(run) if run and run.latency else ""
         change = run.quality.change(run.quality.drop) if run and run.quality else ""
-        outcome = "chosen" if search.ok and run and run.recipe == search.recipe else ""
+        outcome = "on the front" if trial.on_front else ""
+        if search.ok and run and run.recipe == search.recipe:
+            outcome = "chosen"
         name = f"#{run.number} {trial.label}" if run else trial.label
-        table.append([name, speed, change, f"{trial.estimated_drop:g}", outcome])
-    header = ["The search tried", "Speed-up", "Measured change", "Estimated loss", ""]
+        table.append([name, speed, change, f"{trial.estimated_drop:z.3g}", outcome])
+    header = ["The search tried", "Speed-up", "Measured change", "May lose", ""]
     return f"{html_table(header, table)}<div>{ABOUT_ESTIMATES}</div>" if table else ""

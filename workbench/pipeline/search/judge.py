@@ -1,56 +1,73 @@
-"""Judges trials without rewarding luck.
+"""Decides which trials are within the budget, with a stated confidence and without rewarding luck.
 
-A trial's own drop rests on the few answers that changed, so among several like trials the best score is mostly
-the luckiest. Its divergence rests on every example and is steady. So all trials together give one exchange rate
-from divergence to points, and each is judged by its divergence at that rate.
+A trial's drop rests on the few answers that changed, so among several like trials the best score is mostly the
+luckiest. Two things guard against that. A trial is held to the upper end of its paired interval. And the trials are
+tested in an order that no label has a say in, from the one nearest to the original to the furthest, where none passes
+once an earlier one has failed. This is a fixed-sequence test, as in Learn then Test (Angelopoulos et al. 2021): a
+sequence of any length has the error rate of one test. Several sequences share the error rate equally.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import NormalDist
+from typing import Any
 
 from workbench.core import Quality
+from workbench.scoring.summary import Z
 
-SPARSITY_STEP = 0.02
-MAX_SPARSITY = 0.94
-DOUBLING = 0.11
-"""Until two trials have measured it, the loss is taken to double with this much more sparsity."""
-QUERY_MARGIN = 1.25
-"""A drop that rests on judged queries counts so many times, since a hundred of them leave it uncertain by a point."""
+CONFIDENCE = 0.85
 
 
-def estimates(qualities: Sequence[Quality], answers_per_row: int = 1) -> list[float]:
-    if not qualities:
-        return []
-    # One lost answer is added, so that seeing none in few rows does not pass for losing none.
-    lost = max(0.0, sum(quality.drop for quality in qualities)) + 100 * qualities[0].point / (
-        qualities[0].rows * answers_per_row
-    )
-    rate = lost / max(sum(quality.divergence for quality in qualities), 1e-3)
-    # Nothing says that the user's own metric follows the divergence, so there the measured drop counts in full.
-    return [rounded(max(rate * x.divergence, x.drop if x.own else x.interval[0]), x) for x in qualities]
+@dataclass(frozen=True)
+class Judge:
+    max_drop: float
+    sequences: int = 1
+    """One for the trials without a cascade, and one for each large model that may be given a cascade."""
+
+    def margin(self, quality: Quality) -> float:
+        """Return how much more than its measured drop a trial may lose."""
+        error_rate = (1 - CONFIDENCE) / self.sequences
+        if quality.changed == 0 and not quality.own and quality.agreement == 100:
+            return -math.log(error_rate) * 100 / quality.rows  # a rate of change that so few rows could have missed
+        return max(0, quality.interval[1] - quality.drop) * NormalDist().inv_cdf(1 - error_rate) / Z
+
+    def in_sequence(self, qualities: Iterable[Quality]) -> list[float]:
+        """Return the most that each may lose, which is never less than for one that came before it."""
+        return list(accumulate((quality.drop + self.margin(quality) for quality in qualities), max))
+
+    def bounds(self, runs: Sequence[Any]) -> dict[str, float]:
+        """Return the most that each trial may lose, by its id. A cascade's sequence is that of its rising shares."""
+        plain = sorted((run for run in runs if not run.cascade), key=lambda run: run.quality.divergence)
+        found = dict(zip((run.id for run in plain), self.in_sequence(run.quality for run in plain), strict=True))
+        for run in runs:
+            if run.cascade:
+                milder = [point.quality for point in run.cascade.curve if point.share < run.recipe.cascade]
+                found[run.id] = self.in_sequence([*milder, run.quality])[-1]
+        return found
+
+    def best_share(self, run: Any) -> float:
+        """Return the share at which a cascade is fastest within the budget, or 0 if it is best left out."""
+        curve = run.cascade.curve
+        bounds = self.in_sequence(point.quality for point in curve)
+        allowed = [point for point, bound in zip(curve, bounds, strict=True) if bound <= self.max_drop]
+        fastest = min(allowed, key=lambda point: point.time, default=None)
+        return fastest.share if fastest and fastest.time < 1 else 0
+
+    def rows_needed(self, quality: Quality) -> int | None:
+        """Return how many rows would show that a trial is within the budget, if its measured drop is the true one."""
+        room = self.max_drop - quality.drop
+        if room <= 0:
+            return None
+        power = 1 if quality.changed == 0 else 2  # a margin shrinks with the root of the rows, unless nothing changed
+        return math.ceil(quality.rows * (self.margin(quality) / room) ** power)
 
 
-def rounded(drop: float, quality: Quality) -> float:
-    return round(drop, 2 if quality.point == 1 else 4)
+def front(costs: Sequence[tuple[float, ...]]) -> list[bool]:
+    """Return whether each is on the Pareto front: no other is as low in every cost, and lower in one."""
 
+    def beats(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
+        return one != other and all(ours <= theirs for ours, theirs in zip(one, other, strict=True))
 
-def points(budget: float) -> str:
-    return "1 point" if budget == 1 else f"{budget:g} points"
-
-
-def next_sparsity(drops: dict[float, float], max_drop: float) -> float | None:
-    """Return the sparsity at which the trials so far should just meet the budget, or None if no step is left."""
-    low = max((sparsity for sparsity, drop in drops.items() if drop <= max_drop), default=0.0)
-    high = min((sparsity for sparsity in drops if sparsity > low), default=MAX_SPARSITY + SPARSITY_STEP)
-    logs = {sparsity: math.log2(max(drop, 1e-4, max_drop / 100)) for sparsity, drop in drops.items()}
-    goal = math.log2(max(max_drop, 1e-4))
-    if low in logs and high in logs and logs[high] > logs[low]:
-        guess = low + (high - low) * (goal - logs[low]) / (logs[high] - logs[low])
-    else:
-        known = low if low in logs else high
-        guess = known + DOUBLING * (goal - logs[known])
-        higher = max(drops)
-        if low not in logs and drops[higher] > drops[high]:  # some losses fall far more slowly than that
-            guess = min(guess, high - (higher - high) * (drops[high] - max_drop) / (drops[higher] - drops[high]))
-    guess = min(max(math.floor(guess / SPARSITY_STEP) * SPARSITY_STEP, low + SPARSITY_STEP), high - SPARSITY_STEP)
-    return round(guess, 2) if round(high - low, 2) > SPARSITY_STEP else None
+    return [not any(beats(other, each) for other in costs) for each in costs]

@@ -10,7 +10,6 @@ from workbench.data import sources
 from workbench.data.parts import distinct, stratified, without
 from workbench.inputs import collection
 from workbench.pipeline.rows import IN_BOTH, kept_apart
-from workbench.pipeline.search.judge import points
 from workbench.tasks import TASKS
 from workbench.workspace import Session
 
@@ -37,7 +36,7 @@ class Pool(NamedTuple):
     notes: list[Finding]
 
 
-def split(session: Session, settings: "Settings", max_drop: float, seconds: float) -> tuple[Job, Job]:
+def split(session: Session, settings: "Settings", seconds: float) -> tuple[Job, Job]:
     """Return the job that trials are judged on, and the job that the winner is reported on."""
     job = settings.job(session)
     task = TASKS[job.task]
@@ -46,7 +45,7 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
         note = Finding.warning("too-few-rows", message, "Check the result on other inputs.")
         return job, job.model_copy(update={"notes": (*job.notes, note)})
     if job.data.queries:
-        return _split_queries(session, job, max_drop)
+        return _split_queries(session, job)
     name, pool, reported, notes = _pool(session, settings, job)
     if len(pool.texts) < MIN_ROWS:
         raise WorkbenchError(
@@ -68,15 +67,9 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
     chosen = sources.keep(session, name, choose, CHOOSING)
 
     counts = f"Fitted on {fitted.count:,} rows, chosen on {chosen.count:,} others and reported on {reported.count:,}."
-    if not (chosen.labelled or task.scorer.answers_per_row > 1):
+    if not (chosen.labelled or task.scorer.labels_itself):
         counts += " With no labels to choose by, every changed answer counts against the budget."
     notes.append(Finding.info("search", counts))
-    # About two answers change for each one lost, and the standard error should be within half the budget.
-    needed = round(800 / max(max_drop, 0.1) / task.scorer.answers_per_row)
-    if chosen.count < min(needed, task.reader.trial_rows) or needed > 2 * task.reader.trial_rows:
-        message = f"{chosen.count:,} rows cannot resolve a budget of {points(max_drop)}; that takes {needed:,}."
-        fix = "Give more calibration rows or a wider budget, and heed the interval."
-        notes.append(Finding.warning("too-few-rows", message, fix))
     trial = job.model_copy(update={"data": chosen, "calibration": fitted, "notes": ()})
     return trial, trial.model_copy(update={"data": reported, "notes": tuple(notes)})
 
@@ -84,7 +77,7 @@ def split(session: Session, settings: "Settings", max_drop: float, seconds: floa
 def keep_again(session: Session, settings: "Settings", present: Job, stored: Job) -> None:
     """Divide the present data into sets of the sizes that a stored run's search had, which gives its rows back."""
     if present.data.queries:
-        _split_queries(session, present, max_drop=1)
+        _split_queries(session, present)
         return
     name, pool, reported, _ = _pool(session, settings, present)
     for part in stratified(pool, [len(pool.texts) - stored.calibration.count]):
@@ -131,7 +124,7 @@ def _pool(session: Session, settings: "Settings", job: Job) -> Pool:
     return Pool(name, pool, job.data, notes)
 
 
-def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Job]:
+def _split_queries(session: Session, job: Job) -> tuple[Job, Job]:
     """Choose on half of the queries and report on the others. Fitting sees documents alone."""
     job = kept_apart(session, job, FITTED)
     job = job.model_copy(update={"calibration": job.calibration.model_copy(update={"part": FITTING})})
@@ -145,12 +138,8 @@ def _split_queries(session: Session, job: Job, max_drop: float) -> tuple[Job, Jo
     reported = sources.keep(session, job.data.name, whole.model_copy(update={"queries": queries[count:]}), REPORTING)
     counts = f"Chosen on {chosen.queries:,} queries and reported on {reported.queries:,} others. None was fitted on."
     notes = [Finding.info("search", counts)]
-    needed = round(200 / max(max_drop, 0.1))
     if not whole.labelled:
         message = "With no judgements, the budget is in points of top-10 overlap, and INT8 alone costs several."
         notes.append(Finding.info("search", message, "A budget of 10 to 20 is usual."))
-    elif chosen.queries < needed:
-        message = f"{chosen.queries:,} queries cannot resolve a budget of {points(max_drop)}; that takes {needed:,}."
-        notes.append(Finding.warning("too-few-rows", message, "Give more queries or a wider budget."))
     trial = job.model_copy(update={"data": chosen, "notes": ()})
     return trial, job.model_copy(update={"data": reported, "notes": (*job.notes, *notes)})
