@@ -22,6 +22,7 @@ LAYER = "g (int64[b,n] ids) => (float[b,n,64] y) { x = Gather(words, ids) y = Ma
         ({"quantize": "fp16"}, "float16"),
         ({"embeddings": "int8"}, "integer embedding tables"),
         ({"embeddings": "int4"}, "integer embedding tables"),
+        ({"embeddings": "int2"}, "integer embedding tables"),
     ],
 )
 def test_our_own_file_given_back(tmp_path, recipe, scheme):

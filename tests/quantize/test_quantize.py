@@ -3,14 +3,17 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import workbench as wb
+from workbench.graph.edit import tidy
+from workbench.graph.runtime import open_session
 from workbench.measure.verification import load_cases
-from workbench.quantize import four_bits, symmetric
+from workbench.quantize import embeddings, four_bits, symmetric
 
 MATRICES = arrays(np.float32, (4, 8), elements=st.integers(-8000, 8000).map(lambda x: x / 64))
 BLOCK_WEIGHTS, TABLE = 2 * (4 * 64 * 64 + 2 * 64 * 128), 600 * 64
@@ -69,6 +72,23 @@ def test_embeddings_alone(bench, width, bits, tolerance):
     run = bench.run(wb.Recipe(embeddings=width))
     assert tensors(run)[f"bert.embeddings.word_embeddings.weight.{width}"].nbytes == TABLE * bits / 8
     assert 0 < distance(run, bench.run()) < tolerance
+
+
+def test_two_bit_words_lose_what_four_levels_must(bench):
+    table = np.random.default_rng(0).normal(3, 2, size=(600, 64)).astype(np.float32)
+    ids = ir.val("ids", ir.DataType.INT64, ["rows", "length"])
+    words = ir.val("words", const_value=ir.tensor(table))
+    node = ir.node("Gather", [words, ids], outputs=[ir.val("rows", ir.DataType.FLOAT)])
+    graph = ir.Graph([ids], node.outputs, nodes=[node], initializers=[words], opset_imports={"": 20}, name="table")
+    model = ir.Model(graph, ir_version=9)
+    embeddings.quantize([node], "int2")
+    tidy(model)
+    (rows,) = open_session(model, 1).run(None, {"ids": np.arange(600).reshape(2, 300)})
+    # Max (1960) gives 0.1188 of the variance for four even levels on normal values.
+    assert np.square(rows.reshape(table.shape) - table).mean() / 4 == pytest.approx(0.1188, abs=0.006)
+
+    run = bench.run(wb.Recipe(embeddings="int2"))
+    assert tensors(run)["bert.embeddings.word_embeddings.weight.int2"].nbytes == TABLE / 4
 
 
 def test_the_advanced_options_reach_the_file(bench):

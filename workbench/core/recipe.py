@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from workbench.core.errors import WorkbenchError
 
 Quantize = Literal["none", "int8-dynamic", "int8-static", "int4-weights", "fp16"]
-Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4"]
+Embeddings = Literal["auto", "fp32", "fp16", "int8", "int4", "int2"]
 RepairName = Literal[
     "inline-functions", "cast-bools", "full-attention", "unpack-quantized", "float-weights", "own-attention"
 ]

@@ -27,7 +27,7 @@ QUANTIZE = {
     "int4-weights": ("INT4 weights", "The smallest file, and the fastest to write text."),
     "fp16": ("FP16", "Half the size, at the same speed."),
 }
-EMBEDDINGS = {"Same as the weights": "auto", "FP32": "fp32", "FP16": "fp16", "INT8": "int8", "INT4": "int4"}
+EMBEDDINGS = {"Same as the weights": "auto"} | {kind.upper(): kind for kind in ("fp32", "fp16", "int8", "int4", "int2")}
 ROUNDING = {"As suits the model": "auto", "Compensated": "compensated", "Nearest": "nearest"}
 BLOCKS = {f"{height}x{width}": (height, width) for height, width in ((16, 1), (8, 1), (16, 16), (32, 32), (1, 1))}
 SLOW_INT8 = "This CPU has no INT8 instructions (VNNI), so INT8 in this format is far slower than the original."

@@ -60,10 +60,12 @@ def quantizations(levers: Levers, objective: str) -> list[Recipe]:
     if levers.convolutional:
         return [levers.int8]
     table = "int4" if levers.has_word_table else "auto"
-    boldest = (
-        Recipe(quantize="int4-weights") if objective == "size" else Recipe(quantize="int8-static", embeddings=table)
-    )
-    return list(dict.fromkeys([boldest, levers.int8.replace(embeddings=table), levers.int8]))
+    if objective == "latency":
+        boldest = [Recipe(quantize="int8-static", embeddings=table)]
+    else:
+        tables = ("int2", "auto") if levers.has_word_table else ("auto",)
+        boldest = [Recipe(quantize="int4-weights", embeddings=each) for each in tables]
+    return list(dict.fromkeys([*boldest, levers.int8.replace(embeddings=table), levers.int8]))
 
 
 def fallbacks(levers: Levers, objective: str, worst_layers: list[str]) -> list[Recipe]:

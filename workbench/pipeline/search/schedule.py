@@ -22,7 +22,7 @@ RUNGS = (3, 2, 1)
 """How many shapes go on untrained, with a short training, and with all the time that is left."""
 TIME_TO_TRAIN = 0.3
 """Training begins only if this share of the time is left."""
-TEACHING_TIME = 0.14
+TEACHING_TIME = 0.2
 """The share of the time in which the original answers the texts that a cascade's small model learns from."""
 FIT_TOKENS = (48_000, 24_000, 12_000, 6_000, 3_000)
 WORK_PER_SECOND = 1.8e9
