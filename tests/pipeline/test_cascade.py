@@ -69,8 +69,13 @@ def test_the_curve_agrees_with_the_runs_that_it_foretells(bench, stages):
     assert other.cascade.early == points[0.8].early > run.cascade.early
     assert other.quality.value == points[0.8].quality.value
     assert bench.measure_again(other).cascade == other.cascade
-    with pytest.raises(wb.WorkbenchError, match="cascade=0"):
-        bench.trace(run)
+
+
+def test_the_debugger_traces_the_large_model_and_blames_neither_the_student_nor_two_bit_words(bench):
+    trace = bench.trace(bench.run(CASCADE.replace(embeddings="int2")))
+    assert "Only its large model is traced" in str(trace)
+    assert len(trace.layers) > 20
+    assert "not a rounding" not in str(trace)
 
 
 @pytest.mark.slow

@@ -111,6 +111,8 @@ def test_the_clients(open_bench, optimum, node, tmp_path):
 
     for name, model in tiny.one_of_each_head().items():
         runs.append(open_bench(tiny.save(model, tmp_path / name), max_rows=5).run(INT8))
+    classifier = tiny.save(tiny.trained(), tmp_path / "classifier")
+    runs.append(open_bench(classifier, max_rows=5).run(INT8.replace(cascade=0.5, cascade_tokens=2000)))
     writer = tiny.save(
         tiny.build("qwen3", transformers.AutoModelForCausalLM, num_key_value_heads=2, head_dim=32), tmp_path / "qwen"
     )

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from workbench.cascade.gate import UNFAMILIAR
-from workbench.graph import LAYER, files
+from workbench.graph import LAYER, files, subgraphs
 from workbench.graph.edit import Builder, tidy
 from workbench.graph.runtime import open_session
 from workbench.inputs import MASK, Batch
@@ -58,6 +58,26 @@ def join(model: ir.Model, student: Path, threshold: float) -> None:
     }
     end.replace_input_with(0, add("If", add("Greater", add("Size", hard_rows), np.int64(0)), **branches))
     tidy(model)
+
+
+def remove_student(model: ir.Model) -> bool:
+    """Undo `join`, so that the large model answers every row. Return whether the model had a student."""
+    graph = model.graph
+    if _is_hard(graph) is None:
+        return False
+    choice = next(node for node in graph if node.op_type == "If")
+    branch = choice.attributes["then_branch"].as_graph()
+    branch.outputs[0] = branch.outputs[0].producer().inputs[2]  # the rows that ScatterND is given
+    for value in graph.inputs:
+        for gather in [node for node in value.consumers() if node.graph is branch]:
+            gather.outputs[0].replace_all_uses_with(value)
+    subgraphs.take_branch(choice, "then_branch")
+    tidy(model)
+    return True
+
+
+def _is_hard(graph: ir.Graph) -> ir.Value | None:
+    return next((value for node in graph for value in node.outputs if value.name == IS_HARD), None)
 
 
 def _branch(name: str, nodes: list[ir.Node]) -> ir.Graph:
@@ -131,7 +151,8 @@ def open_student(folder: Path, threads: int) -> Callable[[Batch], list[np.ndarra
 def open_router(folder: Path) -> Callable[[Batch], np.ndarray]:
     """Return a function that says which rows the joined file in this folder sends to its large model."""
     model = ir.load(folder / files.MODEL)
-    is_hard = next(value for node in model.graph for value in node.outputs if value.name == IS_HARD)
+    is_hard = _is_hard(model.graph)
+    assert is_hard is not None
     is_hard.type = ir.TensorType(ir.DataType.BOOL)
     model.graph.outputs.clear()
     model.graph.outputs.append(is_hard)

@@ -5,16 +5,17 @@ import onnx_ir as ir
 
 from workbench.debugger.flow import operands
 from workbench.debugger.rounding import ROUNDS
-from workbench.graph.edit import is_constant
+from workbench.graph.edit import is_constant, source
 from workbench.measure.verification import TOLERANCE
 from workbench.quantize import symmetric
 from workbench.quantize.int8 import REDUCED_RANGE
 
-EXPLAINED = {32: TOLERANCE, 16: 0.02, 8: 0.05, 4: 0.3}
+EXPLAINED = {32: TOLERANCE, 16: 0.02, 8: 0.05, 4: 0.3, 2: 0.6}
 """The error that weights of so many bits may always add to a layer.
 
 Rounding adds 0.29 steps. At 8 bits, that allows for a largest weight that is 20 times the typical one. At 4 bits,
-a group's largest is about 4 times the typical one, and the limit is twice what that costs.
+a group's largest is about 4 times the typical one, and the limit is twice what that costs. At 2 bits, the best
+rounding of normal values is 34% off.
 """
 FEWEST_WEIGHTS = 16
 """A constant with fewer numbers is part of a formula, and was not learned."""
@@ -26,8 +27,10 @@ def weight_bits(nodes: list[ir.Node]) -> int:
     for node in nodes:
         if node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"):
             widths.append(node.attributes.get_int("bits", 4))
-        elif node.op_type == "Floor":  # it unpacks an embedding table with two weights in each byte
-            widths.append(4)
+        elif (
+            node.op_type == "Floor"
+        ):  # it unpacks an embedding table with two weights in each byte, or divides four apart
+            widths.append(2 if source(node.inputs[0], "Div") else 4)
         elif node.op_type == "Cast" and node.attributes.get_int("to") in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             widths.append(16)
         elif node.op_type in ROUNDS and is_constant(node.inputs[0]):  # as after training with quantization
@@ -35,7 +38,7 @@ def weight_bits(nodes: list[ir.Node]) -> int:
         for tensor in (value.const_value for value in operands(node) if is_constant(value)):
             if tensor.size >= FEWEST_WEIGHTS and tensor.dtype != ir.DataType.BOOL:
                 widths.append(tensor.dtype.bitwidth)
-    return max(4, min(widths))
+    return min(bits for bits in EXPLAINED if bits >= min(widths))
 
 
 def coarsest_int8_error(weight: np.ndarray) -> float:

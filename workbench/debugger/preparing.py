@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from workbench.cascade.graph import remove_student
 from workbench.core import Fault
 from workbench.graph import SPAN_PARTS, SPANS, files, foreign
 from workbench.graph.adapt import ADAPTED, adapt
@@ -12,15 +13,24 @@ from workbench.graph.edit import Builder
 from workbench.inputs import Axes, Batch, FixedShape
 from workbench.tasks import Task
 
+CASCADE_LEFT_OUT = (
+    "The file is a cascade, whose small model has no layer in common with the original. Only its large model is "
+    "traced, scored and mended here."
+)
 
-def unpack(path: Path, out: Path) -> ir.Model:
-    """Write the file's graph for Netron, with its weights in a file beside it, and return the graph that reads them."""
+
+def unpack(path: Path, out: Path) -> tuple[ir.Model, list[str]]:
+    """Write the file's graph for Netron, with its weights in a file beside it.
+
+    Return the graph that reads them, and a note if part of the file was left out.
+    """
     model = foreign.load(path)
+    notes = [CASCADE_LEFT_OUT] if remove_student(model) else []
     common.TopologicalSortPass()(model)
     files.save_apart(model, out)
     del model  # it may hold all the weights
     (out / files.MODEL).replace(out / files.OUTLINE)
-    return foreign.load(out / files.OUTLINE)
+    return foreign.load(out / files.OUTLINE), notes
 
 
 def fit_ends(model: ir.Model, folder: Path, task: Task, example: Batch) -> list[str]:

@@ -33,10 +33,6 @@ def with_original(settings: Settings, original: Any) -> Settings:
 
 
 def of_run(session: Session, settings: Settings, run: Run, original: Any) -> Request:
-    if run.cascade:
-        raise WorkbenchError(
-            "A cascade's small model has no layers in common with the original. Trace the same recipe with cascade=0."
-        )
     is_as_given = run.job.model.is_graph and not (run.recipe.quantizes or run.mended)
     if original is not None:
         given = settings.model_of(session, run.job.model) if is_as_given else None

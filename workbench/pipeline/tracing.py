@@ -207,9 +207,9 @@ def prepare(out: Path, source: Source, original: Source, task: Task, described: 
     from workbench.quantize.recognition import already_quantized, how_quantized
 
     inputs = task.inputs.load(described.folder)
-    model = unpack(source.folder / source.file, out)
+    model, left_out = unpack(source.folder / source.file, out)
     given = {value: value.name for node in model.graph for value in node.outputs if value.name}
-    notes = fit_ends(model, original.folder, task, inputs.example())
+    notes = left_out + fit_ends(model, original.folder, task, inputs.example())
     tidy(model)
     ir.save(model, out / files.MODEL)
     (out / NAMES).write_text(json.dumps({value.name: name for value, name in given.items()}))
@@ -218,7 +218,7 @@ def prepare(out: Path, source: Source, original: Source, task: Task, described: 
         fixed=fixed_shape(model.graph, inputs.axes),
         first_token_only=keeps_first_token(model.graph),
         notes=tuple(Finding.info("data", note) for note in notes),
-        findings=tuple(already_quantized(model)),
+        findings=(*(Finding.info("data", note) for note in left_out), *already_quantized(model)),
     )
 
 
