@@ -6,6 +6,7 @@ import tiny
 from ui.using import press
 
 import workbench as wb
+from workbench.checkpoints import saved_config
 from workbench.core import Repair
 from workbench.ui.app import App
 from workbench.ui.plots import pareto_front
@@ -19,6 +20,16 @@ def test_the_controls_make_a_recipe_and_say_why_they_are_off(app):
     assert controls.recipe() == wb.Recipe(quantize="fp16", prune="structured", sparsity=0.7)
     assert controls.options["per_channel"].control.disabled
     assert "INT8 only" in controls.options["per_channel"].about.value
+
+
+def test_a_cascade_is_offered_for_a_classifier_and_elsewhere_the_reason_is_given(app, trained):
+    controls, config = app.controls, saved_config(trained)
+    controls.follow_model(config, None)
+    controls.cascade.on.value = True
+    assert controls.recipe().cascade == 0.5
+    controls.follow_model(config, "embeddings")
+    assert controls.cascade.on.disabled and "classifiers of texts" in controls.cascade.about.value
+    assert controls.recipe().cascade == 0
 
 
 def test_narrowing_and_distillation_are_offered_where_they_work(app, family):

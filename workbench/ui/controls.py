@@ -173,8 +173,8 @@ class Controls(w.VBox):
         self.options["block"] = self.block
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self._floats_row]
-        shrinking = [self.prune, self.sparsity, self.width, self.distill, self.cascade]
-        super().__init__([heading("Compress"), *quantizing, *shrinking, self.cache])
+        shrinking = [self.prune, self.sparsity, self.width, self.distill]
+        super().__init__([heading("Compress"), *quantizing, *shrinking, self.cache, self.cascade])
         self.by_name = {
             "target": self.target,
             "quantize": self.quantize.on,

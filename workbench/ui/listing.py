@@ -9,7 +9,7 @@ STEADY = 1.15
 """A speed-up whose range is wider than this ratio is listed as that range."""
 ABOUT_ESTIMATES = (
     "A trial's measured change rests on a few answers, and can be 0 by luck. The search goes by the most that it may "
-    "lose. No trial beats one on the front in size, speed and quality at once; choose it in the table to download it."
+    "lose. No trial beats one that is marked \u201cfront\u201d in size, speed and quality at once; choose it in the table to download it."
 )
 
 
@@ -141,7 +141,7 @@ def trials_table(search: Run, runs: list[Run]) -> str:
         run = stored.get(trial.run_id)
         speed = _speedup(run) if run and run.latency else ""
         change = run.quality.change(run.quality.drop) if run and run.quality else ""
-        outcome = "on the front" if trial.on_front else ""
+        outcome = "front" if trial.on_front else ""
         if search.ok and run and run.recipe == search.recipe:
             outcome = "chosen"
         name = f"#{run.number} {trial.label}" if run else trial.label

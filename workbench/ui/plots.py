@@ -49,7 +49,7 @@ def overview(runs: list[Any], current: Run, is_chosen: bool = True) -> str:
             columnspacing=0.9,
             handletextpad=0.4,
             borderpad=0,
-            fontsize=8,
+            fontsize=7 if current.cascade else 8,  # its curve adds an entry
         )
         drawing.draw_without_rendering()  # which settles where the points are
         _label_apart(quality, labels)
