@@ -9,7 +9,8 @@ STEADY = 1.15
 """A speed-up whose range is wider than this ratio is listed as that range."""
 ABOUT_ESTIMATES = (
     "A trial's measured change rests on a few answers, and can be 0 by luck. The search goes by the most that it may "
-    "lose. No trial beats one that is marked \u201cfront\u201d in size, speed and quality at once; choose it in the table to download it."
+    "lose. No other trial beats one on the front in size, speed and quality at once. To download a trial, choose it "
+    "in the table of runs."
 )
 
 
