@@ -16,7 +16,7 @@ import workbench as wb
 from workbench.targets import TARGETS
 
 HERE = Path(__file__).parent
-NEW_DEFAULTS = {("workbench.Workbench", "search", "kv_cache")}
+NEW_DEFAULTS = {("workbench.Workbench", "search", "time_budget"), ("workbench.Workbench", "search", "kv_cache")}
 NEW_IN_RECIPES = {"kv_cache", "rounding"}
 """The arguments and fields whose default has changed since a release. CHANGELOG.md has the upgrade step for each."""
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
