@@ -5,9 +5,10 @@ import onnx_ir as ir
 
 from workbench.debugger.flow import operands
 from workbench.debugger.rounding import ROUNDS
-from workbench.graph.edit import is_constant, source
+from workbench.graph.edit import is_constant, read, source
 from workbench.measure.verification import TOLERANCE
 from workbench.quantize import symmetric
+from workbench.quantize.embeddings import DIGIT_VALUES
 from workbench.quantize.int8 import REDUCED_RANGE
 
 EXPLAINED = {32: TOLERANCE, 16: 0.02, 8: 0.05, 4: 0.3, 2: 0.6}
@@ -27,10 +28,8 @@ def weight_bits(nodes: list[ir.Node]) -> int:
     for node in nodes:
         if node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"):
             widths.append(node.attributes.get_int("bits", 4))
-        elif (
-            node.op_type == "Floor"
-        ):  # it unpacks an embedding table with two weights in each byte, or divides four apart
-            widths.append(2 if source(node.inputs[0], "Div") else 4)
+        elif node.op_type == "Floor":  # it unpacks an embedding table with several weights in each byte
+            widths.append(2 if _splits_two_bit_digits(node) else 4)
         elif node.op_type == "Cast" and node.attributes.get_int("to") in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             widths.append(16)
         elif node.op_type in ROUNDS and is_constant(node.inputs[0]):  # as after training with quantization
@@ -39,6 +38,14 @@ def weight_bits(nodes: list[ir.Node]) -> int:
             if tensor.size >= FEWEST_WEIGHTS and tensor.dtype != ir.DataType.BOOL:
                 widths.append(tensor.dtype.bitwidth)
     return min(bits for bits in EXPLAINED if bits >= min(widths))
+
+
+def _splits_two_bit_digits(floor: ir.Node) -> bool:
+    """Any other division that is rounded down, as for position buckets, must not excuse a 2-bit table's error."""
+    division = source(floor.inputs[0], "Div")
+    if division is None or not is_constant(division.inputs[1], 1):
+        return False
+    return np.array_equal(read(division.inputs[1]), DIGIT_VALUES)
 
 
 def coarsest_int8_error(weight: np.ndarray) -> float:
