@@ -76,14 +76,10 @@ class Recipe(BaseModel):
             raise WorkbenchError("Give both heads and neurons, one count for each layer, or neither.")
         if self.quantize != "int4-weights" and (self.rounding == "compensated" or self.keep_8bit):
             raise WorkbenchError('rounding and keep_8bit need quantize="int4-weights". Set it, or leave them out.')
-        if self.kv_cache and not self.is_onnx_at_any_shape:
-            raise WorkbenchError(
-                "kv_cache needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
-            )
-        if self.cascade and not self.is_onnx_at_any_shape:
-            raise WorkbenchError(
-                "cascade needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
-            )
+        for name, is_on in (("kv_cache", self.kv_cache), ("cascade", self.cascade)):
+            if is_on and not self.is_onnx_at_any_shape:
+                message = f"{name} needs the ONNX target, at any shape. Leave out target, lengths and fixed_batch."
+                raise WorkbenchError(message)
         for rule in RULES:
             reason = rule(self)
             if reason:

@@ -129,9 +129,10 @@ def _choose(trials: Trials, listed: tuple[Trial, ...]) -> tuple[Run | None, list
     if passing:
         winner = _best(trials, passing)
         bound = trials.judge.bounds(trials.runs)[winner.id]
-        message = f"The best of {len(listed)} trials for {goal.objective} within {goal.budget}. On the rows that chose "
-        message += (
-            f"it, its drop is {winner.quality.drop:z.2g}, and at most {bound:z.2g} with {CONFIDENCE:.0%} confidence."
+        message = (
+            f"The best of {len(listed)} trials for {goal.objective} within {goal.budget}. "
+            f"On the rows that chose it, its drop is {winner.quality.drop:z.2g}, "
+            f"and at most {bound:z.2g} with {CONFIDENCE:.0%} confidence."
         )
         return winner, [Finding.info("search", message)]
 
@@ -142,17 +143,15 @@ def _choose(trials: Trials, listed: tuple[Trial, ...]) -> tuple[Run | None, list
         unit = "queries" if trials.job.data.queries else "rows"
         needed = max(count + 1, trials.judge.rows_needed(safest.quality) or 0)
         message = (
-            f"{count:,} choosing {unit} cannot show that any trial is within {goal.budget}. That would take about "
-        )
-        message += (
-            f"{needed:,}. So this is the trial nearest to the original, of those that measured within the budget."
+            f"{count:,} choosing {unit} cannot show that any trial is within {goal.budget}. "
+            f"That would take about {needed:,}. "
+            "So this is the trial nearest to the original, of those that measured within the budget."
         )
         return safest, [Finding.warning("too-few-rows", message, f"Give more {unit}, or a wider budget.")]
     closest = min(trials.runs, key=lambda run: run.quality.drop)
-    message = f"No trial met the budget of {goal.budget}. The closest, {closest.recipe.label}, loses "
-    return None, [
-        Finding.error("over-budget", f"{message}{closest.quality.loss}.", "Allow a larger drop, or more time.")
-    ]
+    message = f"No trial met the budget of {goal.budget}. "
+    message += f"The closest, {closest.recipe.label}, loses {closest.quality.loss}."
+    return None, [Finding.error("over-budget", message, "Allow a larger drop, or more time.")]
 
 
 def _best(trials: Trials, passing: list[Any]) -> Any:
