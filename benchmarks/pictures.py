@@ -17,6 +17,7 @@ parser.add_argument("model")
 parser.add_argument("data", type=Path, help="a folder of pictures with a metadata.csv of file names and class numbers")
 parser.add_argument("quantize", choices=["int8-dynamic", "int8-static"])
 parser.add_argument("--also", type=Path, nargs="*", default=[], help="more ONNX files, such as a search's result")
+parser.add_argument("--merge", type=int, nargs="*", default=[], help="also merge so many patches in each layer")
 parser.add_argument("--workspace", help="reuse the runs in this workspace")
 arguments = parser.parse_args()
 temporary = tempfile.TemporaryDirectory()
@@ -35,6 +36,7 @@ with peak_memory(os.getpid()) as peak:
     bench = wb.Workbench(arguments.model, workspace=arguments.workspace or folder / "workspace", **sets)
     run = bench.run(wb.Recipe(quantize=arguments.quantize))
 print(run, f"The peak is {peak[0]:.2f} GB.", sep="\n")
+runs = [run, *(bench.run(wb.Recipe(quantize=arguments.quantize, merge_patches=count)) for count in arguments.merge)]
 
 
 def compare():
@@ -59,7 +61,8 @@ def compare():
         stock.quantize_static(*paths, reader, per_channel=True, activation_type=stock.QuantType.QUInt8)
     else:
         stock.quantize_dynamic(*paths, per_channel=True, op_types_to_quantize=["MatMul", "Gemm"])
-    files = {"Stock INT8": paths[1], run.recipe.label: run.folder / "model.onnx"} | {str(x): x for x in arguments.also}
+    files = {"Stock INT8": paths[1]} | {x.recipe.label: x.folder / "model.onnx" for x in runs}
+    files |= {str(x): x for x in arguments.also}
     runners = {name: runner(open_session(path, cpu_count())) for name, path in files.items()}
     times = race([partial(each, batches[0]) for each in runners.values()], 15, 0.05)
     print("| Model | Size | Smaller | Top-1 | Latency | Against stock |\n" + "|---" * 6 + "|")

@@ -78,6 +78,8 @@ def seeing(family, folder, auto=transformers.AutoModelForImageClassification):
     if family == "resnet":
         sizes = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]}
     names = {index: f"class {index}, kind {index}" for index in range(20)}
+    if family == "deit":  # it has two classifiers, and this picks one
+        sizes["architectures"] = ["DeiTForImageClassificationWithTeacher"]
     model = auto.from_config(transformers.AutoConfig.for_model(family, id2label=names, **sizes))
     for norm in model.modules():
         if isinstance(norm, torch.nn.BatchNorm2d):

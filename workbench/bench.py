@@ -234,7 +234,7 @@ class Bench:
         require_run(run).require_ok("save")
         if run.job.model.kind != "checkpoint":
             raise WorkbenchError("Only a checkpoint's pruned weights can be saved. Give the model as a folder.")
-        if not run.recipe.removes_weights:
+        if not run.recipe.changes_model:
             raise WorkbenchError(
                 "This run was not pruned or narrowed, so its PyTorch model is the original. Load that one."
             )

@@ -111,6 +111,7 @@ def run(
     sparsity: Annotated[float | None, Option(help="The share of the blocks' weights to remove.")] = None,
     width: Annotated[int | None, Option(help="The hidden width to keep, such as 384 of 768.")] = None,
     distill_tokens: Annotated[int | None, Option(help="Then train on so many made-up tokens, such as 200000.")] = None,
+    merge_patches: Annotated[int | None, Option(help="How many patches each layer of a ViT joins, such as 8.")] = None,
     cascade: Annotated[float | None, Option(help="The share of texts for a tiny model to answer, such as 0.5.")] = None,
     rounding: Annotated[str | None, Option(help="For int4-weights: auto, nearest or compensated.")] = None,
     kv_cache: Annotated[bool | None, Option("--kv-cache/--no-kv-cache", help=KV_CACHE)] = None,
@@ -121,7 +122,8 @@ def run(
     """Carry out one recipe, verify it and measure it."""
     flags: dict[str, Any] = {"quantize": quantize, "embeddings": embeddings, "prune": prune, "sparsity": sparsity}
     flags |= {"width": width, "distill_tokens": distill_tokens, "rounding": rounding, "kv_cache": kv_cache}
-    flags |= {"cascade": cascade, "target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
+    flags |= {"merge_patches": merge_patches, "cascade": cascade}
+    flags |= {"target": target, "lengths": lengths.replace(",", " ").split() if lengths else None}
     with _exit_on_error(options["as_json"]):
         chosen = _read_recipe(recipe).replace(**{name: value for name, value in flags.items() if value is not None})
         check_layout(options["layout"], chosen.target)

@@ -181,3 +181,14 @@ def test_weights_that_the_checkpoint_keeps_apart_are_not_tied_again(tmp_path):
     model.predictions.decoder.bias = torch.nn.Parameter(torch.zeros(tiny.VOCABULARY))
     wb.save_pruned(model, tmp_path)
     torch.testing.assert_close(wb.load_pruned(tmp_path)(**tiny.inputs()).logits, model(**tiny.inputs()).logits)
+
+
+def test_an_even_cut_ignores_the_measured_losses():
+    def sublayer(name, weights, harm):
+        losses = [(kept, harm * (20 - kept)) for kept in range(21)]
+        sizes = {"size": 1, "width": 8, "weights": weights, "calls": 1, "first_token_only": False}
+        return budget.RankedSublayer(name=name, kind="neurons", order=list(range(20)), losses=losses, **sizes)
+
+    sublayers = [sublayer("early", 400, 100.0), sublayer("late", 200, 0.01)]
+    assert budget.allocate(sublayers, [(0, 20), (0, 10)], 150) == [20, 5]
+    assert budget.evenly(sublayers, 150) == [15, 15]

@@ -80,7 +80,7 @@ def verdict(run: RunRecord) -> str:
         return f"{matches} The {quality.metric} tells nothing on this data."
     if not run.mended and run.job.model.is_graph and any(x.code == "already-quantized" for x in run.findings):
         return f"{matches} That file is quantized already, and only its original can show what that cost."
-    cause = "Compression" if run.recipe.quantizes or run.recipe.removes_weights or run.cascade else "The fixed length"
+    cause = "Compression" if run.recipe.quantizes or run.recipe.changes_model or run.cascade else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     cause = "It" if run.mended else cause
     if quality.drop < 0.05 * quality.point:
@@ -174,8 +174,8 @@ def small_print(run: RunRecord) -> list[str]:
         lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
     check = run.verification
     if check and run.ok:
-        changed = "narrowed" if run.recipe.prune == "none" else "pruned"
-        against = f" against the {changed} model" if run.recipe.removes_weights else ""
+        changed = "pruned" if run.recipe.prune != "none" else "narrowed" if run.recipe.width else "merging"
+        against = f" against the {changed} model" if run.recipe.changes_model else ""
         largest = check.largest or f"length {check.longest:,}"
         compared = f"Checked{against} at {len(check.shapes)} shapes, up to {largest}"
         if check.steps:

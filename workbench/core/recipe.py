@@ -50,6 +50,7 @@ class Recipe(BaseModel):
     block: tuple[Side, Side] = (16, 1)
     width: int | None = Field(default=None, ge=8, le=16_384)
     distill_tokens: int = Field(default=0, ge=0, le=10**10)
+    merge_patches: int = Field(default=0, ge=0, le=4096)
     cascade: float = Field(default=0.0, ge=0, lt=1)
     cascade_tokens: int = Field(default=300_000, ge=1000, le=10**8)
 
@@ -127,7 +128,7 @@ class Recipe(BaseModel):
     def without_pruning(self) -> "Recipe":
         """Return the fields that matter once the weights are pruned, so that the others stay out of cache keys."""
         pruning = {"prune", "sparsity", "heads", "neurons", "calibration_tokens", "block", "width", "distill_tokens"}
-        return Recipe(**self.model_dump(exclude=pruning | {"cascade", "cascade_tokens"}))
+        return Recipe(**self.model_dump(exclude=pruning | {"merge_patches", "cascade", "cascade_tokens"}))
 
     @property
     def quantizes(self) -> bool:
@@ -136,8 +137,13 @@ class Recipe(BaseModel):
 
     @property
     def removes_weights(self) -> bool:
-        """Whether the model is pruned or narrowed, so that it is no longer the original before it is exported."""
+        """Whether the model is pruned or narrowed."""
         return self.prune != "none" or self.width is not None
+
+    @property
+    def changes_model(self) -> bool:
+        """Whether the model is no longer the original even before it is exported."""
+        return self.removes_weights or self.merge_patches > 0
 
     @property
     def is_fitted(self) -> bool:
@@ -168,6 +174,8 @@ class Recipe(BaseModel):
             parts.append(f"width {self.width}")
         if self.distill_tokens and self.removes_weights:
             parts.append(f"distilled {self.distill_tokens / 1000:,.10g}k")
+        if self.merge_patches:
+            parts.append(f"merging {self.merge_patches} patches")
         if self.quantize != "none":
             parts.append(self.quantize)
         if self.quantize.startswith("int8"):

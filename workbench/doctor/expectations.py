@@ -26,7 +26,7 @@ def loses_too_much(run: RunRecord) -> bool:
     if not (run.quality and loses_quality(run)):
         return False
     allowed = TASKS[run.job.task].scorer.tolerated(run.quality)
-    if run.recipe.removes_weights or run.recipe.cascade:
+    if run.recipe.changes_model or run.recipe.cascade:
         allowed *= REMOVING
     elif run.recipe.rounding == "compensated":
         allowed *= FOUR_BITS

@@ -119,6 +119,8 @@ def quality_drop(run: RunRecord, layers: list[Layer]) -> Finding:
     finding = Finding.warning if loses_too_much(run) else Finding.info
     if recipe.cascade:
         return finding("quality-drop", message, "Let the small model answer fewer rows, or give more calibration text.")
+    if recipe.merge_patches and not recipe.removes_weights:
+        return finding("quality-drop", message, "Merge fewer patches in each layer.")
     if recipe.removes_weights:
         fix = "Remove less, fit on more data that is like your own, or, for text, distil for longer."
         return finding("quality-drop", message, fix)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 
 from workbench.checkpoints import Config, saved_config
-from workbench.core import Finding, Source
+from workbench.core import Fault, Finding, Source
 from workbench.inputs import Batch, Inputs, Runner, shape_of
 from workbench.measure.verification import Case, error_of
+from workbench.models import patch_merging
 from workbench.models.loading import TaskModule, shared
 from workbench.models.repairs import quantized_layers
 from workbench.tasks import Task
@@ -92,10 +93,16 @@ def probe(model: Source, task: Task, inputs: Inputs) -> tuple[list[Case], list[F
         torch.backends.mha.set_fastpath_enabled(False)  # it returns zeros for padding, which no exporter can do
     for batch in inputs.probes():
         try:
-            cases.append((batch, original.run(batch)))
+            expected = original.run(batch)
+            # Where two pairs of patches are equally alike, a right export may merge either.
+            if model.is_graph or not patch_merging.met_tie(original.module):
+                cases.append((batch, expected))
         except Exception:
             if not cases or (inputs.limits_known and shape_of(batch)[1] not in inputs.probe_lengths):
                 raise
+    if not cases:
+        message = "Every picture has patches that are exactly alike, so no export that merges them can be checked."
+        raise Fault("unsupported-op", message, "Leave merge_patches out.")
     cases = cases[:1] + [case for case in cases[1:] if np.isfinite(case[1]).all()]
     longest = max(shape_of(batch)[1] for batch, _ in cases)
     if longest + 2 < (inputs.accepted_length or 0):  # some tables have two positions to spare

@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from workbench.checkpoints.config import POOLING
 from workbench.checkpoints.pooling import Pooling
 from workbench.core import WorkbenchError
-from workbench.models import stream
+from workbench.models import patch_merging, stream
 from workbench.models.families import Part
 from workbench.models.heads import attentions
 from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_sublayers, matrix
@@ -22,9 +22,10 @@ from workbench.models.structure import LINEAR, Sublayer, find_blocks, known_subl
 LAYOUT = "pruning.json"
 # Under another name than transformers looks for, so that from_pretrained() refuses the folder outright.
 WEIGHTS = "pruned.safetensors"
-FORMATS = (1, 2, 3)
+FORMATS = (1, 2, 3, 4)
 """Format 2 adds "parts", which describes discovered sub-layers. Format 3 adds "norms", the epsilon of each LayerNorm
-of a narrowed model, and its "head_sizes". A model is written in the first format that holds it."""
+of a narrowed model, and its "head_sizes". Format 4 adds "merged_patches", the number in each layer. A model is
+written in the first format that holds it."""
 Kept = dict[str, list[int]]
 """For each cut sub-layer, the original numbers of the units that it has left."""
 
@@ -57,6 +58,8 @@ def save(model: Any, folder: Path, kept: Kept) -> None:
     if norms:
         sizes = [attention.head_size for attention in attentions(model)]
         content |= {"format": 3, "norms": norms, "head_sizes": sizes}
+    if hasattr(model, "merged_patches"):
+        content |= {"format": 4, "merged_patches": model.merged_patches}
     (folder / LAYOUT).write_text(json.dumps(content | {"kept": layout}))
 
 
@@ -110,6 +113,8 @@ def load(folder: Path, attention: str | None = None) -> Any:
             heads.set_size(size)
     safetensors.torch.load_model(model, folder / WEIGHTS)
     model.kept_units = layout["kept"]
+    if "merged_patches" in layout:
+        patch_merging.install(model, layout["merged_patches"])
     return model.eval()
 
 

@@ -105,7 +105,7 @@ def _loaded(settings: Settings, session: Session, recipe: Recipe) -> Model:
 
 
 def _quantizes_like(prepared: Recipe) -> Callable[[Recipe], bool]:
-    return lambda recipe: recipe.quantize == prepared.quantize and not recipe.removes_weights
+    return lambda recipe: recipe.quantize == prepared.quantize and not recipe.changes_model
 
 
 def _run(settings: Settings, recipe: Recipe, session: Session) -> None:

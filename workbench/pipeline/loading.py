@@ -100,7 +100,7 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
     target = TARGETS[recipe.target]
     cured: list[tuple[Finding, Repair]] = []
     from_pytorch = cache.is_wanted(recipe) or recipe.rounding == "compensated"
-    if job.model.is_graph and (target.name != "onnx" or recipe.removes_weights or recipe.repairs or from_pytorch):
+    if job.model.is_graph and (target.name != "onnx" or recipe.changes_model or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
     reason = target.unavailable()
     if reason:

@@ -122,7 +122,7 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         few_pictures = model.task.reader.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
         too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
         with suppress(StageFailed):  # the loss is reported all the same
-            if not (model.recipe.removes_weights or model.recipe.cascade or too_slow):
+            if not (model.recipe.changes_model or model.recipe.cascade or too_slow):
                 layers = analyse_layers(session, model.job, model.recipe)
         run = run.with_findings(outcomes.quality_drop(run, layers))
     if outcomes.is_slow(run) and not run.cascade:  # one made-up batch would not show where its time goes

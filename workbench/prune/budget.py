@@ -99,6 +99,18 @@ def allocate(sublayers: list[RankedSublayer], times: list[tuple[float, float]], 
         kept[best.position] = best.units
 
 
+def evenly(sublayers: list[RankedSublayer], remove: float) -> list[int]:
+    """Return the number of units to keep so that every sub-layer loses about the same share, whatever was measured."""
+
+    def with_even_losses(sublayer: RankedSublayer) -> RankedSublayer:
+        units = len(sublayer.order)
+        losses = [(kept, sublayer.weights * (1 - kept / units) ** 2) for kept, _ in sublayer.losses]
+        return sublayer.model_copy(update={"losses": losses})
+
+    times = [(0.0, sublayer.weights / len(sublayer.order)) for sublayer in sublayers]
+    return allocate([with_even_losses(sublayer) for sublayer in sublayers], times, remove)
+
+
 def by_kind(sublayers: list[RankedSublayer], kept: list[int]) -> dict[str, tuple[int, ...]]:
     """Return the counts as a recipe holds them: heads and neurons, with one count for each layer."""
     counts: dict[str, tuple[int, ...]] = {"heads": (), "neurons": ()}

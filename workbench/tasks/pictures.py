@@ -31,6 +31,7 @@ IMAGE_CLASSIFICATION = Task(
     reader=Picture(),
     head=Classifier("AutoModelForImageClassification", ("ForImageClassification", "ForImageClassificationWithTeacher")),
     scorer=PictureClasses(),
+    prunes_evenly=True,
     sample=SAMPLE,
     safe_sparsity=SAFE_SPARSITY,
     clients=Clients(

@@ -56,6 +56,9 @@ class Task:
     sample: Sample = REVIEWS
     safe_sparsity: Mapping[str, float] = field(default_factory=SAFE_SPARSITY.copy)
     """For each kind of pruning, a sparsity that such models survive. docs/benchmarks.md has the measurements."""
+    prunes_evenly: bool = False
+    """Whether every layer loses the same share. A few examples show few of many classes, so the last layers, whose
+    neurons each serve some classes, would seem idle."""
     can_cascade: bool = False
     """Whether its one output is a logit for each label of a text, so that a small model can answer in its place."""
     clients: Clients = field(default_factory=Clients)

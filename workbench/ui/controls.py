@@ -14,7 +14,7 @@ from workbench.engine import machine
 from workbench.generation import cache
 from workbench.pipeline import cascading
 from workbench.pipeline.defaults import safe_sparsity
-from workbench.pipeline.transforms import TRANSFORMS
+from workbench.pipeline.transforms import TRANSFORMS, merging
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
 from workbench.targets import TARGETS
@@ -128,6 +128,9 @@ class Controls(w.VBox):
         tokens = w.BoundedIntText(200_000, min=1, max=10**10, step=1, description="on tokens")
         self.width = Amount("Narrow", width, Narrowing.about)
         self.distill = Amount("Distil", tokens, Distillation.about)
+        patches = w.BoundedIntText(8, min=1, max=4096, description="in each layer")
+        self.merge = Amount("Merge", patches, merging.PatchMerging.about)
+        self._cannot_merge: str | None = None
         share = w.BoundedIntText(50, min=1, max=99, step=5, description="% of texts")
         self.cascade = Amount("Cascade", share, cascading.ABOUT)
         self._cannot_narrow: str | None = None
@@ -173,7 +176,7 @@ class Controls(w.VBox):
         self.options["block"] = self.block
         self.advanced = [*self.options.values(), self.lengths, self.about_lengths]
         quantizing = [self.quantize, self.rounding, self.embeddings, self.tables, self._floats_row]
-        shrinking = [self.prune, self.sparsity, self.width, self.distill]
+        shrinking = [self.prune, self.sparsity, self.width, self.merge, self.distill]
         super().__init__([heading("Compress"), *quantizing, *shrinking, self.cache, self.cascade])
         self.by_name = {
             "target": self.target,
@@ -188,6 +191,8 @@ class Controls(w.VBox):
             "width": width,
             "distil": self.distill.on,
             "tokens": tokens,
+            "merge": self.merge.on,
+            "patches": patches,
             "cascade": self.cascade.on,
             "share": share,
             "cache": self.cache.control,
@@ -196,7 +201,7 @@ class Controls(w.VBox):
         }
         """Every control of the recipe. One that limits another comes before it."""
         on_change(self.update, self.quantize.on, self.quantize.kind, self.prune.on, self.prune.kind, self.target)
-        on_change(self.update, self.width.on, self.distill.on, self.cascade.on, self.lengths)
+        on_change(self.update, self.width.on, self.distill.on, self.merge.on, self.cascade.on, self.lengths)
         self.observe(lambda _: self.update(), "keep_float")
         self.update()
 
@@ -204,7 +209,7 @@ class Controls(w.VBox):
         """Offer only what suits the model. Until it is downloaded, `config` is None and at most its `kind` is known."""
         self._writes = None if config is None and kind is None else kind == "writes"
         self._reads_pictures = kind == "pictures"
-        self._cannot_narrow = self._cannot_cascade = None
+        self._cannot_narrow = self._cannot_cascade = self._cannot_merge = None
         whole = hidden_width(config or {})
         self._task = ANY_MODEL
         with suppress(WorkbenchError):  # a run explains what is wrong with such a model
@@ -213,6 +218,7 @@ class Controls(w.VBox):
                 self._task = found
                 self._cannot_narrow = obstacle(config, found)
                 self._cannot_cascade = cascading.obstacle(config, found)
+                self._cannot_merge = merging.obstacle(config, found)
                 self._writes = not cache.obstacle(config, found)
                 self._reads_pictures = found.reader.folder == "pictures"
         if (whole or 16_384) != self.width.number.max:
@@ -240,6 +246,8 @@ class Controls(w.VBox):
         show(self.sparsity, not self.sparsity.disabled)
         self.width.update(self._cannot_narrow)
         show(self.width, not self._writes)  # no such model can be narrowed, and the cache takes the room
+        self.merge.update(self._cannot_merge)
+        show(self.merge, self._reads_pictures)
         show(self.cache, self._writes is not False)
         show(self.embeddings, not self._reads_pictures)
         show(self.tables, not self._reads_pictures)
@@ -277,6 +285,7 @@ class Controls(w.VBox):
             sparsity=None if self.sparsity.disabled else round(self.sparsity.value, 2),
             width=self.width.value,
             distill_tokens=self.distill.value or 0,
+            merge_patches=(self._reads_pictures and self.merge.value) or 0,
             cascade=(self.cascade.value or 0) / 100,
             keep_float=self.keep_float,
             rounding=self.rounding.control.value if self.quantize.value == "int4-weights" else "auto",

@@ -6,7 +6,7 @@ from workbench.checkpoints import saved_config
 from workbench.core import Recipe
 from workbench.pipeline import cascading
 from workbench.pipeline.loading import Model
-from workbench.pipeline.transforms import narrowing
+from workbench.pipeline.transforms import merging, narrowing
 
 SPARSITIES = tuple(step / 20 for step in range(1, 19))
 SHARES_IN_4_BITS = tuple(step / 14 for step in range(1, 15))
@@ -29,6 +29,8 @@ class Levers:
     can_cascade: bool = False
     width: int = 0
     """Its hidden width, if it can be narrowed."""
+    most_merged: int = 0
+    """The most patches that each layer can merge, if it can merge any."""
 
     @classmethod
     def of(cls, model: Model) -> "Levers":
@@ -48,6 +50,7 @@ class Levers:
             can_train=model.task.inputs.unit == "tokens",
             can_cascade=block_weights >= FEWEST_FOR_CASCADE and not (job.metric or cascading.obstacle_of(model)),
             width=width if width >= MIN_WIDTH else 0,
+            most_merged=0 if job.model.is_graph or merging.obstacle(config, model.task) else merging.even_share(config),
         )
 
     @property
@@ -81,6 +84,11 @@ def fallbacks(levers: Levers, objective: str, worst_layers: list[str]) -> list[R
 def pruned(base: Recipe) -> list[Recipe]:
     """Return the recipe at ever higher sparsities."""
     return [base.replace(prune="structured", sparsity=sparsity) for sparsity in SPARSITIES]
+
+
+def merged(base: Recipe, levers: Levers) -> list[Recipe]:
+    """Return the recipe with ever more patches merged."""
+    return [base.replace(merge_patches=count) for count in range(1, levers.most_merged + 1)]
 
 
 def smaller_than(passing: Recipe, levers: Levers) -> list[Recipe]:

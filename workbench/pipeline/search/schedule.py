@@ -34,6 +34,9 @@ def explore(trials: Trials, levers: Levers, with_cascade: bool) -> None:
     base = quantize(trials, levers)
     if base is None or not levers.can_prune:
         return
+    if levers.most_merged and trials.goal.objective == "latency":
+        bisect(trials, candidates.merged(base, levers))
+        base = (_cheapest(trials) or trials.runs[0]).recipe
     base = base.replace(calibration_tokens=_fitting_tokens(trials, levers))
     bisect(trials, candidates.pruned(base))
     if with_cascade:  # the large model may take all of the budget, or leave half to the small one

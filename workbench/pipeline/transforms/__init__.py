@@ -4,6 +4,7 @@ from workbench.core import Recipe
 from workbench.core.recipe import RULES
 from workbench.pipeline.transforms.base import Transform
 from workbench.pipeline.transforms.distilling import Distillation
+from workbench.pipeline.transforms.merging import PatchMerging
 from workbench.pipeline.transforms.narrowing import Narrowing, Rotation
 from workbench.pipeline.transforms.pruning import Blocks, Magnitude, Structured
 from workbench.pipeline.transforms.rounding import Compensation
@@ -16,6 +17,7 @@ TRANSFORMS: list[Transform] = [
     Distillation(),
     Rotation(),
     Compensation(),
+    PatchMerging(),
 ]
 
 

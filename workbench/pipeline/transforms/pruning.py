@@ -65,11 +65,14 @@ class Structured(Transform):
     def apply(self, session: Session, given: Given) -> Transformed:
         recipe = given.recipe
         ranking = rank_units(session, given.fitting())
-        if recipe.heads is None or recipe.neurons is None:
-            costs = time_units(session, ranking, given.timed_length, given.threads)
-            units = budget.allocate(ranking.sublayers, costs.times, recipe.share_removed * ranking.weights)
-        else:
+        remove = recipe.share_removed * ranking.weights
+        if recipe.heads is not None and recipe.neurons is not None:
             units = budget.from_recipe(ranking.sublayers, {"heads": recipe.heads, "neurons": recipe.neurons})
+        elif given.task.prunes_evenly:
+            units = budget.evenly(ranking.sublayers, remove)
+        else:
+            costs = time_units(session, ranking, given.timed_length, given.threads)
+            units = budget.allocate(ranking.sublayers, costs.times, remove)
         recipe = recipe.model_copy(update=budget.by_kind(ranking.sublayers, units))
         share = budget.removed(ranking.sublayers, units) / ranking.weights
         if abs(share - recipe.share_removed) > 0.02:  # given counts, coarse units, or a part that could not be pruned
