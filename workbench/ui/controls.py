@@ -128,7 +128,7 @@ class Controls(w.VBox):
         tokens = w.BoundedIntText(200_000, min=1, max=10**10, step=1, description="on tokens")
         self.width = Amount("Narrow", width, Narrowing.about)
         self.distill = Amount("Distil", tokens, Distillation.about)
-        patches = w.BoundedIntText(8, min=1, max=4096, description="in each layer")
+        patches = w.BoundedIntText(8, min=1, max=4096, description="per layer")
         self.merge = Amount("Merge", patches, merging.PatchMerging.about)
         self._cannot_merge: str | None = None
         share = w.BoundedIntText(50, min=1, max=99, step=5, description="% of texts")
