@@ -23,5 +23,5 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --no-deps -c constraints.txt torch --index-url $(TORCH_INDEX))
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev,tvm]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[audio,dev,tvm]"
 	touch $@

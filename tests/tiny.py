@@ -48,10 +48,10 @@ def sample(role):
     return read(SAMPLES / f"reviews-{role}.tsv", ReadOptions(task=TASK, role=role, names=["negative", "positive"]))[0]
 
 
-def tokenizer():
+def tokenizer(**options):
     counts = Counter(re.findall(r"\w+|[^\w\s]", " ".join(sample("calibration").texts).lower()))
     words = SPECIAL + [word for word, _ in counts.most_common(VOCABULARY - len(SPECIAL))]
-    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)})
+    return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}, **options)
 
 
 def build(family, auto=transformers.AutoModelForSequenceClassification, **changes):
@@ -87,6 +87,29 @@ def seeing(family, folder, auto=transformers.AutoModelForImageClassification):
                 values.uniform_(0.3, 1)
     model.eval().save_pretrained(folder)
     transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return model
+
+
+def writing(family, folder, **generation):
+    """Save an encoder-decoder with these generation settings. Whisper hears one second at a time."""
+    sizes = {"decoder_layers": 3, "decoder_attention_heads": 4, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
+    sizes |= {"init_std": 0.2, "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 2}
+    auto = transformers.AutoModelForSeq2SeqLM
+    if family == "t5":  # as in Flan-T5, the heads do not add up to the width
+        sizes |= {"d_ff": 128, "d_kv": 8, "num_decoder_layers": 3, "feed_forward_proj": "gated-gelu"}
+    if family == "whisper":
+        auto = transformers.AutoModelForSpeechSeq2Seq
+        sizes |= {"num_mel_bins": 16, "max_source_positions": 50, "max_target_positions": 60}
+        sizes |= {"begin_suppress_tokens": None}
+        transformers.WhisperFeatureExtractor(feature_size=16, chunk_length=1).save_pretrained(folder)
+        languages = {"<|en|>": 10, "<|de|>": 11, "<|fr|>": 12}
+        tasks = {"transcribe": 13, "translate": 14}
+        generation = {"lang_to_id": languages, "task_to_id": tasks, "no_timestamps_token_id": 599} | generation
+    model = build(family, auto, **sizes)
+    ids = {"decoder_start_token_id": 2, "eos_token_id": 3, "pad_token_id": 0, "max_length": 30}
+    model.generation_config = transformers.GenerationConfig(**ids | generation)
+    model.save_pretrained(folder)
+    tokenizer(model_input_names=["input_ids", "attention_mask"]).save_pretrained(folder)
     return model
 
 

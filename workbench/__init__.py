@@ -7,6 +7,7 @@ from workbench.core import (
     Generation,
     Latency,
     Layer,
+    Part,
     Point,
     Quality,
     Recipe,
@@ -23,7 +24,7 @@ from workbench.ui.display import Trace, Workbench, trace
 from workbench.workspace import Run
 
 __all__ = [
-    "Cancelled", "Cascade", "Finding", "Generation", "Latency", "Layer", "Point", "Preview", "Quality", "Recipe",
-    "Repair", "Run", "Trace", "TracedLayer", "Weight", "Workbench", "WorkbenchError", "compare", "diagnose",
-    "load_pruned", "save_pruned", "trace",
+    "Cancelled", "Cascade", "Finding", "Generation", "Latency", "Layer", "Part", "Point", "Preview", "Quality",
+    "Recipe", "Repair", "Run", "Trace", "TracedLayer", "Weight", "Workbench", "WorkbenchError", "compare",
+    "diagnose", "load_pruned", "save_pruned", "trace",
 ]  # fmt: skip

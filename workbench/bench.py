@@ -63,11 +63,12 @@ class Bench:
         metric: Callable[..., float] | None = None,
         trust: bool = False,
         work_ahead: bool = True,
+        prefix: str | None = None,
     ) -> None:
         model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self.settings = Settings(
             model, data, calibration, task, batch_size, length, threads, example_inputs, tokenizer, columns, labels,
-            max_rows, sheet, header_row, encoding, metric, trust,
+            max_rows, sheet, header_row, encoding, metric, trust, prefix,
         )  # fmt: skip
         self.settings.check()
         self.store = Store(Path(workspace))
@@ -257,7 +258,7 @@ class Bench:
     ) -> dict[str, dict[str, float]]:
         """Return the scores for a text by name, under "original" and under "run". A plain module takes no text.
 
-        For an image model, `text` is the path of a picture.
+        For a model that reads pictures or sound, `text` is the path of a file.
 
         `on_note` is told if the text had to be cut.
         """
@@ -304,9 +305,15 @@ class Bench:
         """Let both models write, and return the text of each new token under "original" and under "run".
 
         Each takes its likeliest token. With `chat`, a model that has a chat template gets the prompt as a message.
-        `on_token` is given all the text so far, as it grows.
+        `on_token` is given all the text so far, as it grows. An encoder-decoder writes its whole answer to a text or
+        to the recording at a path, and that comes word by word.
         """
         require_run(run).require_ok("try")
+        if TASKS[run.job.task].head.writes_answers:
+            answers = self.predict(run, prompt)
+            texts = {side: predicting.words_of(answer) for side, answer in answers.items()}
+            on_token(texts)
+            return texts
         if not run.generation:
             raise WorkbenchError("Only a run with kv_cache=True can write. Run its recipe again with that.")
         if not (isinstance(prompt, str) and prompt.strip() and max_new_tokens in range(1, 1025)):

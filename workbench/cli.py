@@ -50,6 +50,7 @@ Data = Annotated[str | None, Option(help="The file or folder that quality is rep
 Columns = Annotated[str | None, Option(help="The data's columns, such as text=Review,label=Stars.")]
 Labels = Annotated[str | None, Option(help="Your labels as the model's, such as refund=0,billing=1.")]
 MaxRows = Annotated[int | None, Option(help="Score a seeded sample of at most this many rows.")]
+Prefix = Annotated[str | None, Option(help="What is put before every text, such as T5's instruction.")]
 Workspace = Annotated[Path, Option(help="Where runs and the cache are kept.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -59,6 +60,7 @@ def _shared_options(
     data: Data = None,
     calibration: Annotated[str | None, Option(help="What pruning and INT8 are fitted on.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hub name or folder, for a checkpoint that has none.")] = None,
+    prefix: Prefix = None,
     columns: Columns = None,
     labels: Labels = None,
     sheet: Annotated[str | None, Option(help="The sheet of a workbook; the longest if not given.")] = None,
@@ -163,11 +165,13 @@ def trace(
     columns: Columns = None,
     labels: Labels = None,
     max_rows: MaxRows = None,
+    prefix: Prefix = None,
     workspace: Workspace = Path("workbench-runs"),
     as_json: Json = False,
 ) -> None:
     """Find the layers at which a model departs from its original, say why, and mend them in a copy."""
     options = {"data": data, "task": task, "columns": columns, "labels": labels, "max_rows": max_rows}
+    options |= {"prefix": prefix}
     with _exit_on_error(as_json):
         if max_drop is not None and out is None:
             raise WorkbenchError("--max-drop is the budget for mending. Give --out too, for the mended file.")
@@ -275,5 +279,5 @@ def _save_and_report(result: Run, options: dict[str, Any]) -> None:
 def _summary(result: Run) -> dict[str, Any]:
     latency_ms = result.latency and result.latency.median_ms
     summary: dict[str, Any] = {"ok": result.ok, "size_bytes": result.size_bytes, "latency_ms": latency_ms}
-    fields = {"id", "recipe", "quality", "latency", "generation", "cascade", "findings", "stage", "trials"}
+    fields = {"id", "recipe", "quality", "latency", "generation", "cascade", "parts", "findings", "stage", "trials"}
     return summary | result.model_dump(mode="json", include=fields)

@@ -1,6 +1,7 @@
-"""Turns a text or a picture into a saved model's inputs. A copy goes into every saved folder, for run_model.py.
+"""Turns a text, a picture or a recording into a saved model's inputs.
 
-It imports nothing of the workbench. Every run checks what it gives against the original's own tokenizer or processor.
+A copy goes into every saved folder, for run_model.py, so it imports nothing of the workbench. Every run checks the
+tokens and pixels that it gives against the original's own tokenizer or processor.
 """
 
 import json
@@ -14,6 +15,11 @@ Row = dict[str, list[int]]
 """One text's token ids, attention mask and token types."""
 WINDOW_OVERLAP = 128
 """Windows of a long context overlap by so many tokens, so that every answer lies whole in one of them."""
+PREFIX = "source_prefix"
+"""The key of a config that holds what is put before every text."""
+CAPTION_START = "a photo of a "
+"""What is put before the name of a class for CLIP, unless there is a prefix."""
+PAUSE_SECONDS = 0.2
 TIMM_CROP = "timm_crop"
 """The key of a config that says how timm resizes and crops a picture."""
 
@@ -44,6 +50,7 @@ class TextReader:
         config = read_json(folder / "config.json")
         self.folder = folder
         self.step = _first_step(config)
+        self.prefix = config.get(PREFIX, "")
         self.options = self.step.get("processing_kwargs", {}).get("text", {})
         self.settings = read_json(folder / "tokenizer_config.json")
         positions = max(config.get("max_position_embeddings") or 0, 0)  # XLNet has no limit, and says -1
@@ -63,7 +70,7 @@ class TextReader:
 
     def read(self, text: str, pair: str | None = None) -> Row:
         """Return one text or a pair as the model takes it, cut to the longest input."""
-        prompt = self.step.get("prompt") or ""
+        prompt = self.step.get("prompt") or self.prefix
         if uses_chat_template(self.step):
             ids = chat_ids(self.tokenizer, self.step, prompt, [text] if pair is None else [text, pair], self.limit)
             return {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
@@ -191,3 +198,45 @@ def _crop_as_timm(picture: Any, shortest: int, side: int, resample: int) -> Any:
     left = round((width - side) / 2)
     top = round((height - side) / 2)
     return picture.resize((width, height), resample).crop((left, top, left + side, top + side))
+
+
+def caption_tokens(tokenizer: Any, names: Sequence[str], config: dict[str, Any]) -> dict[str, np.ndarray]:
+    """Return a caption for each class, padded to the longest that CLIP or SigLIP takes.
+
+    SigLIP reads its answer at the last position, and was trained with that padding and with no mask.
+    """
+    captions = [f"{config.get(PREFIX, CAPTION_START)}{name}." for name in names]
+    is_clip = config["model_type"] == "clip"
+    length = config.get("text_config", {}).get("max_position_embeddings", 77 if is_clip else 64)
+    encoded = tokenizer(captions, padding="max_length", truncation=True, max_length=length, return_attention_mask=True)
+    taken = ("input_ids", "attention_mask") if is_clip else ("input_ids",)
+    return {name: np.array(encoded[name], np.int64) for name in taken}
+
+
+def read_sound(file: Any, rate: int) -> np.ndarray:
+    """Return a recording as one channel with so many samples a second."""
+    import soundfile
+    import soxr
+
+    channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+    return np.asarray(soxr.resample(channels.mean(axis=1), own_rate, rate))
+
+
+def sound_windows(samples: np.ndarray, rate: int, longest: int) -> list[np.ndarray]:
+    """Divide a recording into windows of at most `longest` samples, each cut where its last third is quietest."""
+    pause = max(1, min(int(PAUSE_SECONDS * rate), longest // 3))
+    windows = []
+    while len(samples) > longest:
+        starts = range(longest - pause, 2 * longest // 3 - 1, -max(1, pause // 2))
+        quietest = min(starts, key=lambda start: np.square(samples[start : start + pause]).sum())
+        end = quietest + pause // 2
+        windows.append(samples[:end])
+        samples = samples[end:]
+    return [*windows, samples]
+
+
+def sound_features(file: Any, extractor: Any) -> list[np.ndarray]:
+    """Return the spectrogram of each window of a recording, by the model's own feature extractor."""
+    rate = extractor.sampling_rate
+    windows = sound_windows(read_sound(file, rate), rate, extractor.n_samples)
+    return [np.asarray(extractor(window, sampling_rate=rate)["input_features"][0], np.float32) for window in windows]

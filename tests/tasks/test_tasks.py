@@ -166,7 +166,7 @@ def test_past_the_size_of_one_file(bench, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("adapter_config.json", {"task_type": "SEQ_CLS"}, r"SequenceClassification.*merge_and_unload"),
+        ("adapter_config.json", {"task_type": "SEQ_CLS"}, "which model it was trained on"),
         ("config.json", {"architectures": ["T5Model"], "vocab_size": 9, "is_encoder_decoder": True}, "no task here"),
         ("config.json", {"architectures": ["ViTForImageClassification"]}, "no task here"),
     ],

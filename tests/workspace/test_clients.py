@@ -16,6 +16,7 @@ import torch
 import transformers
 
 import workbench as wb
+from workbench.read_input import read_sound
 from workbench.targets import TARGETS
 from workbench.tasks import TASKS
 from workbench.workspace.readme import clients
@@ -46,6 +47,27 @@ def node(tmp_path_factory):
         ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, "@huggingface/transformers"], check=True
     )
     return lambda code: subprocess.check_output(["node", "--input-type=module", "-e", code], cwd=folder, text=True)
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_optimum_writes_what_we_write(open_bench, optimum, tmp_path):
+    """It lies in this file so that it can share Optimum's environment."""
+    recording = TASKS["speech-to-text"].reader.example[0]
+    np.save(tmp_path / "sound.npy", read_sound(recording, 16_000))
+    models = [
+        ("google/flan-t5-small", {"prefix": "Translate to German:"}, "The garden is open.", "flat"),
+        ("openai/whisper-tiny", {}, recording, "hub"),
+    ]
+    for name, options, asked, layout in models:
+        bench = open_bench(name, max_rows=2, **options)
+        run = bench.run(INT8.replace(smooth=False))
+        (text,) = bench.predict(run, asked)["run"]
+        given = f"import numpy; folder = {str(run.save(tmp_path / layout, layout=layout))!r}\n"
+        given += f"sound = numpy.load({str(tmp_path / 'sound.npy')!r})\n"
+        code = next(code for client, _, code in clients(run, layout) if client == "Optimum")
+        assert len(text) > 10
+        assert text in optimum(given + code)
 
 
 def answers(run, texts, pairs=None):

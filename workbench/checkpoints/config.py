@@ -12,17 +12,7 @@ Config = dict[str, Any]
 POOLING = "pooling_steps"
 ADDED_HERE = ("kind", "type", "path", "prompt", "truncate_dim", "stated")
 """What `read_config` puts into a step, beside the step's own settings."""
-MERGE = (
-    "This is a LoRA or other PEFT adapter, which holds only changes to {}. Merge it into that model first: "
-    "peft.{}.from_pretrained(ADAPTER).merge_and_unload().save_pretrained('merged'). "
-    "Then give the folder merged, with the base model as its tokenizer."
-)
-PEFT_CLASSES = {
-    "SEQ_CLS": "AutoPeftModelForSequenceClassification",
-    "TOKEN_CLS": "AutoPeftModelForTokenClassification",
-    "QUESTION_ANS": "AutoPeftModelForQuestionAnswering",
-    "CAUSAL_LM": "AutoPeftModelForCausalLM",
-}
+ADAPTER = "adapter_config.json"
 
 
 def _read(path: Path) -> Any:
@@ -31,11 +21,10 @@ def _read(path: Path) -> Any:
 
 def read_config(folder: Path) -> Config:
     try:
-        if (folder / "adapter_config.json").exists():
-            adapter = _read(folder / "adapter_config.json")
-            base = adapter.get("base_model_name_or_path") or "its base model"
-            kind = adapter.get("task_type")
-            raise WorkbenchError(MERGE.format(base, PEFT_CLASSES.get(kind, "AutoPeftModel")))
+        if (folder / ADAPTER).exists():
+            base = _read(folder / ADAPTER).get("base_model_name_or_path") or "its base model"
+            message = f"This is a LoRA or other PEFT adapter, which holds only changes to {base}. "
+            raise WorkbenchError(message + "Give it as the model of a run, which merges the two and checks the result.")
         config = dict(_read(folder / "config.json"))
         if {"architecture", "pretrained_cfg"} <= config.keys():
             return timm.as_transformers(config)

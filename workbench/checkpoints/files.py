@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from workbench.checkpoints.config import Config, saved_config
+from workbench.read_input import TextReader
 
 
 class ModelFiles:
@@ -21,6 +22,13 @@ class ModelFiles:
         from tokenizers import Tokenizer
 
         return Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+
+    @cached_property
+    def _reader(self) -> TextReader:
+        return TextReader(self.folder)
+
+    def text(self, tokens: np.ndarray) -> str:
+        return str(self._reader.tokenizer.decode(tokens.tolist(), skip_special_tokens=True))
 
     def word(self, token: float) -> str:
         if token < 0:
@@ -39,6 +47,9 @@ class Original(Protocol):
 
     def config(self) -> Config:
         """Return what the model says of its own sizes."""
+
+    def generation_settings(self) -> Config:
+        """Return the settings with which an encoder-decoder writes."""
 
     def weights(self, layer: str) -> dict[str, np.ndarray]:
         """Return the tensors of one part of a PyTorch model, by name."""

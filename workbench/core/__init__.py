@@ -11,6 +11,7 @@ from workbench.core.measurements import (
     Histogram,
     Latency,
     Layer,
+    Part,
     Point,
     Quality,
     Size,

@@ -83,10 +83,14 @@ def verdict(run: RunRecord) -> str:
     cause = "Compression" if run.recipe.quantizes or run.recipe.changes_model or run.cascade else "The fixed length"
     cause = cause if cause == "Compression" or run.recipe.lengths else "The float model"
     cause = "It" if run.mended else cause
+    if quality.drop < 0.05 * quality.point and quality.counts_errors:
+        return f"{matches} {cause} does not raise the {quality.metric} on this data."
     if quality.drop < 0.05 * quality.point:
         return f"{matches} {cause} loses no {quality.metric} on this data."
     if quality.unit == "%":
         return f"{matches} {cause} raises {quality.metric} by {quality.drop:.1f}%."
+    if quality.counts_errors:
+        return f"{matches} {cause} raises the {quality.metric} by {quality.drop:.1f} points."
     return f"{matches} {cause} costs {quality.loss}."
 
 
@@ -126,6 +130,8 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
         shape = latency.shape or f"{latency.batch_size} \u00d7 {latency.length}"
         threads = "threads" if latency.threads > 1 else "thread"
         setting = f"{shape} {latency.unit}".strip() + f", {latency.threads} {threads}"
+        if latency.new_tokens:
+            setting = f"to write {latency.new_tokens} tokens, on {latency.threads} {threads}"
         if run.cascade:
             setting = f"mean on real rows; {run.cascade.early:.0%} answered early"
         figures.append((milliseconds(latency.median_ms) + doubt, speedup_text(latency), setting))
@@ -133,7 +139,7 @@ def headlines(run: RunRecord) -> list[tuple[str, str, str]]:
     if quality:
         ends = sorted(quality.interval, key=quality.after)
         change = f"{quality.change(quality.drop)} (95% interval {' to '.join(map(quality.change, ends))})"
-        is_share = not (quality.own or quality.metric.startswith(("perplexity", "Spearman", "nDCG")))
+        is_share = not (quality.own or quality.metric.startswith(("perplexity", "Spearman", "nDCG", "chrF", "ROUGE")))
         value = quality.shown(quality.figure)
         if is_share:
             value += " %"
@@ -154,7 +160,9 @@ def small_print(run: RunRecord) -> list[str]:
         where = {SAMPLE: "the bundled sample", EXAMPLE: "the example inputs"}.get(rows.name, Path(rows.name).name)
         scored = f"{rows.queries:,} queries and {rows.count:,} documents" if rows.queries else f"{quality.rows:,} rows"
         lines.append(f"Scored on {scored} of {where}.")
-        if rows.name == SAMPLE and rows.labelled:
+        if rows.name == SAMPLE and quality.counts_errors:
+            lines.append("Its speech is synthetic and clear, so models make fewer errors than on real recordings.")
+        elif rows.name == SAMPLE and rows.labelled:
             lines.append("It is model-labelled and hard, so models score lower than on public sets.")
         others = [
             "{} {:.{digits}f} \u2192 {:.{digits}f}".format(name, *both[::-1], digits=3 if 0 < max(both) < 2 else 1)
@@ -170,6 +178,9 @@ def small_print(run: RunRecord) -> list[str]:
         lines.append(f"Timed over {timed}. 1,000 tokens of cache take {megabytes(1000 * speed.cache_bytes_per_token)}.")
     if run.cascade and run.latency:
         lines.append(cascade_text(run.cascade, run.latency))
+    for part in run.parts:
+        figures = f"{megabytes(part.size_bytes)}, takes {milliseconds(part.time_ms)} and is {part.error:.1f}% off"
+        lines.append(f"The {part.name} reads {figures}.")
     if run.timed_elsewhere:
         lines.append("It was timed on the machine that prepared this workspace, and not yet on this one.")
     check = run.verification

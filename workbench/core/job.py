@@ -38,6 +38,8 @@ class Source(Record):
     """The repairs that are applied to the model each time it is loaded."""
     tokenizer: "Source | None" = None
     """The source of the tokenizer, if it is not the model's own."""
+    prefix: str = Field(default="", exclude_if=lambda prefix: not prefix)
+    """What is put before every text, such as T5's instruction."""
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -55,7 +57,7 @@ class Source(Record):
 
     @property
     def cache_key(self) -> object:
-        return self.fingerprint, self.repairs, self.tokenizer
+        return self.fingerprint, self.repairs, self.tokenizer, self.prefix
 
 
 class Rows(Record):

@@ -4,6 +4,8 @@ from pydantic import Field
 
 from workbench.core.record import Record
 
+WORD_ERROR_RATE = "word error rate"
+
 
 class Size(Record):
     """Bytes of the exported file by part, and of the original's weights as float32."""
@@ -36,6 +38,8 @@ class Latency(Record):
     """What `length` counts."""
     shape: str = ""
     """The size of every axis, where the input is not a row of tokens."""
+    new_tokens: int = Field(default=0, exclude_if=lambda count: not count)
+    """How many tokens a call writes, for a model that answers by writing."""
     speedup_range: tuple[float, float] | None = None
     """The middle half of the speed-ups that single rounds gave."""
     export_ms: float | None = None
@@ -88,6 +92,18 @@ class Generation(Record):
         return self.model_copy(update=baseline | scaled)
 
 
+class Part(Record):
+    """One graph of a run that has several, such as its encoder."""
+
+    name: str
+    file: str
+    size_bytes: int
+    """The weights that it reads. Those that it shares with another part are stored once."""
+    time_ms: float
+    error: float
+    """How far its output is from the float part's on the same input, in percent."""
+
+
 class Quality(Record):
     """`drop` is positive when worse, and `interval` is its 95% confidence interval.
 
@@ -134,17 +150,26 @@ class Quality(Record):
         return "%" if self.metric == "perplexity" and not self.own else "points"
 
     @property
+    def counts_errors(self) -> bool:
+        """Whether the metric is in points, and fewer are better."""
+        return self.metric == WORD_ERROR_RATE and not self.own
+
+    @property
     def figure(self) -> float:
         return self.agreement if self.value is None else self.value
 
     def after(self, drop: float) -> float:
         """Return the figure that a model would have after losing `drop`."""
         baseline = 100 if self.baseline is None else self.baseline
-        return baseline * (1 + drop / 100) if self.unit == "%" else baseline - drop
+        if self.unit == "%":
+            return baseline * (1 + drop / 100)
+        return baseline + drop if self.counts_errors else baseline - drop
 
     def change(self, drop: float) -> str:
         """Format a drop as the change in the metric, so a worse accuracy has a minus and a worse perplexity a plus."""
-        return f"{drop:+z.1f}%" if self.unit == "%" else self.shown(-drop, "+")
+        if self.unit == "%":
+            return f"{drop:+z.1f}%"
+        return self.shown(drop if self.counts_errors else -drop, "+")
 
 
 class Verification(Record):

@@ -14,6 +14,7 @@ from workbench.core.measurements import (
     Change,
     Generation,
     Latency,
+    Part,
     Quality,
     Size,
     Training,
@@ -51,6 +52,7 @@ class RunRecord(Record):
     """A narrowed model's hidden width at its embeddings, and then at each sub-layer that has one of its own."""
     training: Training | None = None
     cascade: Cascade | None = None
+    parts: tuple[Part, ...] = ()
     weights: tuple[Weight, ...] = ()
     trials: tuple[Trial, ...] = ()
     mended: Mending | None = None

@@ -14,6 +14,7 @@ from workbench.core.card import finding_html, html_table
 from workbench.core.folders import files_in
 from workbench.core.job import SAMPLE
 from workbench.engine import digest
+from workbench.inputs.reader import Media
 from workbench.tasks import Task
 
 Data = Any
@@ -46,6 +47,12 @@ class ReadOptions(BaseModel, arbitrary_types_allowed=True):
     max_rows: int = 20_000
     example: Any = Field(default=None, exclude=True)
     """A module's example inputs by name, which its data must be like."""
+
+    @property
+    def media(self) -> Media:
+        """The kind of file, for a task whose examples are files."""
+        assert self.task.reader.media
+        return self.task.reader.media
 
 
 class Reading(NamedTuple):

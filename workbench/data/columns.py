@@ -212,8 +212,10 @@ def _assign_by_content(
         return len(several) > len(columns[index]) / 2 and sum(map(len, columns[index])) > 12 * len(set(columns[index]))
 
     texts = [index for index in free if prose(index) and _has_words(columns[index])]
-    if "text" not in roles:
-        worded = [index for index in free if _may_be_text(columns[index], wanted)]
+    worded = [index for index in free if _may_be_text(columns[index], wanted)]
+    if "text" not in roles and task.reader.text_comes_first and len(worded) == 2:
+        roles["text"] = worded[0]
+    elif "text" not in roles:
         ranked = sorted(texts or worded, key=size)[-2:]
         lopsided = len(ranked) == 2 and size(ranked[1]) > (3 if texts else 1.5) * size(ranked[0])
         # Two texts are a pair if they are alike in length and always there. Without prose, one column must stand out.

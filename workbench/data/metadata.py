@@ -1,4 +1,4 @@
-"""Reads pictures' labels from a table that lies beside or above them, such as metadata.csv."""
+"""Reads the labels of pictures or recordings from a table that lies beside or above them, such as metadata.csv."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,6 @@ from workbench.core import WorkbenchError
 from workbench.core.folders import Folder, plain_name
 from workbench.data import ReadOptions, splits
 from workbench.data.table import read_table
-from workbench.inputs.picture_files import PICTURE
 
 NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv")
 
@@ -17,7 +16,7 @@ NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "labels.csv")
 class Metadata:
     file: str
     columns: dict[str, dict[str, str]]
-    """For each column but that of the file names, its cell for each picture."""
+    """For each column but that of the file names, its cell for each file."""
     notes: list[str]
 
     def label_column(self, options: ReadOptions) -> str | None:
@@ -43,41 +42,42 @@ def find(folder: Folder, place: str) -> str | None:
 
 def read(folder: Folder, file: str, options: ReadOptions) -> Metadata:
     rows = [cells for _, cells in read_table(folder.files[file], options).rows]
-    pictures = _Pictures(folder, file)
+    files = _Files(folder, file, options.media.suffixes)
+    noun = options.media.noun
     width = len(rows[0])
-    named = max(range(width), key=lambda column: sum(bool(pictures.matching(row[column])) for row in rows))
-    header = [""] * width if PICTURE.search(rows[0][named]) else rows.pop(0)
+    named = max(range(width), key=lambda column: sum(bool(files.matching(row[column])) for row in rows))
+    header = [""] * width if options.media.suffixes.search(rows[0][named]) else rows.pop(0)
 
     found: dict[str, list[str]] = {}
     missing = []
     for row in rows:
-        picture = pictures.named_by(row[named], row)
-        if picture:
-            found[picture] = row
+        name = files.named_by(row[named], row)
+        if name:
+            found[name] = row
         else:
             missing.append(row[named])
     if not found:
-        raise WorkbenchError(f"No row of {file} names a picture of {folder.name}. Give it a column file_name.")
+        raise WorkbenchError(f"No row of {file} names a {noun} of {folder.name}. Give it a column file_name.")
     notes = []
     if missing:
-        notes.append(f"{len(missing):,} rows of {file} name no picture that is there, such as {missing[0]!r}.")
+        notes.append(f"{len(missing):,} rows of {file} name no {noun} that is there, such as {missing[0]!r}.")
     columns = {}
     for column, name in enumerate(header):
         if column != named:
-            columns[name or str(column + 1)] = {picture: row[column] for picture, row in found.items()}
+            columns[name or str(column + 1)] = {path: row[column] for path, row in found.items()}
     return Metadata(file, columns, notes)
 
 
-class _Pictures:
-    """The pictures below a table, which names each by its path from there or by the end of that path."""
+class _Files:
+    """The files below a table, which names each by its path from there or by the end of that path."""
 
-    def __init__(self, folder: Folder, table: str) -> None:
+    def __init__(self, folder: Folder, table: str, suffixes: re.Pattern[str]) -> None:
         self._table = table
         self._by_path: dict[str, str] = {}
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         place = table[: table.rfind("/") + 1]
         for name in folder.files:
-            if name.startswith(place) and PICTURE.search(name):
+            if name.startswith(place) and suffixes.search(name):
                 path = name.removeprefix(place).casefold()
                 self._by_path[path] = name
                 parts = name.casefold().split("/")
@@ -89,7 +89,7 @@ class _Pictures:
         return [self._by_path[path]] if path in self._by_path else self._by_ending.get(path, [])
 
     def named_by(self, cell: str, row: list[str]) -> str | None:
-        """Return the picture that a row is about. Among namesakes, another cell must name its split or its folder."""
+        """Return the file that a row is about. Among namesakes, another cell must name its split or its folder."""
         candidates = self.matching(cell)
         if len(candidates) < 2:
             return next(iter(candidates), None)
@@ -99,7 +99,7 @@ class _Pictures:
         if len(best) != 1:
             raise WorkbenchError(
                 f"{self._table} names {cell!r}, which may be {candidates[0]} or {candidates[1]}. "
-                "Give each picture's folder with its name."
+                "Give each file's folder with its name."
             )
         return best[0]
 

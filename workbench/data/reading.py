@@ -17,9 +17,9 @@ from workbench.data import (
     beir,
     is_folder,
     is_path,
+    media,
+    media_layout,
     name_of,
-    picture_layout,
-    pictures,
     splits,
 )
 from workbench.data.columns import Columns, find_columns
@@ -28,7 +28,7 @@ from workbench.inputs.labels import TAG, BadLabel, is_left_out, left_out_note, o
 from workbench.inputs.picture_files import thumbnail
 
 SHOWN = 8
-FOLDERS = {"collection": beir.read, "pictures": pictures.read}
+FOLDERS = {"collection": beir.read, "pictures": media.read, "sound": media.read}
 """The reader for each kind of folder that a task can name."""
 
 
@@ -40,8 +40,9 @@ def read(data: Data, options: ReadOptions) -> tuple[Examples, list[Finding]]:
 def read_with_splits(data: Data, options: ReadOptions) -> Reading:
     if is_folder(data):
         examples, notes, sheets = _folder(Path(data).expanduser(), options)
-    elif options.task.reader.folder == "pictures":
-        raise WorkbenchError(f"{options.task.name} reads a folder or a zip of pictures, and not {name_of(data)}.")
+    elif options.task.reader.media:
+        wanted = f"a folder or a zip of {options.media.noun}s"
+        raise WorkbenchError(f"{options.task.name} reads {wanted}, and not {name_of(data)}.")
     else:
         table = _table(data, options)
         examples = _examples(table, find_columns(table, options), options)
@@ -62,20 +63,20 @@ def _folder(path: Path, options: ReadOptions) -> tuple[Examples, list[str], list
         raise WorkbenchError(f"{path.name} is a folder or a zip, and {options.task.name} reads one file. Give that.")
     with opened(path) as folder:
         examples, notes = FOLDERS[options.task.reader.folder](folder, options)
-        sheets = picture_layout.find(folder, options).splits if options.task.reader.folder == "pictures" else []
+        sheets = media_layout.find(folder, options).splits if options.task.reader.media else []
     return examples, notes, sheets
 
 
 def _preview_folder(data: Data, options: ReadOptions) -> Preview:
     shown = Preview(task=options.task.name, header=[], rows=[], count=None, notes=[], problem=None)
-    if options.task.reader.folder == "pictures" and is_folder(data):
-        shown = _with_picture_choices(shown, Path(data).expanduser(), options)
+    if options.task.reader.media and is_folder(data):
+        shown = _with_choices(shown, Path(data).expanduser(), options)
     try:
         found, notes = read(data, options)
     except WorkbenchError as error:
         return shown.model_copy(update={"problem": str(error)})
     shown = shown.model_copy(update={"count": len(found.texts), "notes": [note.message for note in notes]})
-    return _with_pictures(shown, found, options) if found.folder else _with_collection(shown, found)
+    return _with_files(shown, found, options) if found.folder else _with_collection(shown, found)
 
 
 def _with_collection(shown: Preview, found: Examples) -> Preview:
@@ -86,31 +87,38 @@ def _with_collection(shown: Preview, found: Examples) -> Preview:
     return shown.model_copy(update={"header": ["Kind", "Text", "Relevant documents"], "rows": rows, "notes": notes})
 
 
-def _with_pictures(shown: Preview, found: Examples, options: ReadOptions) -> Preview:
+def _with_files(shown: Preview, found: Examples, options: ReadOptions) -> Preview:
     first = found.shuffled(SHOWN)
-    labels = [options.names[x] if options.names else f"class {x + 1}" for x in first.labels or ()] or [""] * SHOWN
+    labels = [_label_text(label, options.names) for label in first.labels or ()] or [""] * SHOWN
     rows = [[name, label] for name, label in zip(first.texts, labels, strict=False)]
-    thumbnails = [thumbnail(*file) for file in first.files()]
-    return shown.model_copy(update={"header": ["Picture", "Label"], "rows": rows, "pictures": thumbnails})
+    thumbnails = [thumbnail(*file) for file in first.files()] if options.task.reader.folder == "pictures" else []
+    header = [options.media.noun.capitalize(), "Label"]
+    return shown.model_copy(update={"header": header, "rows": rows, "pictures": thumbnails})
 
 
-def _with_picture_choices(shown: Preview, path: Path, options: ReadOptions) -> Preview:
+def _label_text(label: int | str, names: list[str]) -> str:
+    if isinstance(label, str):
+        return label
+    return names[label] if names else f"class {label + 1}"
+
+
+def _with_choices(shown: Preview, path: Path, options: ReadOptions) -> Preview:
     """Add the splits and labels that the user can choose among, as far as the folder can be read."""
     choices: dict[str, Any] = {"model_labels": options.names}
-    with suppress(WorkbenchError), opened(path) as folder:  # reading the pictures meets the same fault, and says so
-        layout = picture_layout.find(folder, options)
+    with suppress(WorkbenchError), opened(path) as folder:  # reading the files meets the same fault, and says so
+        layout = media_layout.find(folder, options)
         choices["sheets"] = layout.splits
-        choices["label_sources"] = pictures.label_sources(folder, layout, options)
-        written = pictures.written_labels(folder, layout, options)
+        choices["label_sources"] = media.label_sources(folder, layout, options)
+        written = media.written_labels(folder, layout, options)
         choices["columns"] = {"label": written.source}
-        choices["labels"] = pictures.offered_labels(written, options)
+        choices["labels"] = media.offered_labels(written, options)
         choices["left_out"] = [label for label in choices["labels"] if is_left_out(label, options.labels)]
     return shown.model_copy(update=choices)
 
 
 def preview(data: Data, options: ReadOptions) -> Preview:
     """Return as much as can be read, with any problem, so that the user can correct the columns and labels."""
-    if is_folder(data) or options.task.reader.folder == "pictures":
+    if is_folder(data) or options.task.reader.media:
         return _preview_folder(data, options)
     table = Table("", [])
     count = None

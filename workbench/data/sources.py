@@ -123,7 +123,7 @@ def is_at_hand(session: Session, rows: Rows, task: Task) -> bool:
     path = session.store.path_of(rows)
     if not path.exists():
         return False
-    folder = Examples.load(path).folder if task.reader.folder in ("pictures", "tensors") else None
+    folder = Examples.load(path).folder if task.reader.media or task.reader.folder == "tensors" else None
     return folder is None or folder.exists()
 
 

@@ -50,7 +50,7 @@ def explain(
     if first_case is cases[0] and first_problem.code == "shape-frozen":
         return mistranslated(target, first_problem.message)
     finding = cause(module, run, cases, problems, target, exported / target.file)
-    if finding.code != "shape-frozen":
+    if finding.code != "shape-frozen" or task.head.has_parts:
         return finding
 
     length = shape_of(cases[0][0])[1]

@@ -35,10 +35,11 @@ def rows_used(job: Job, recipe: Recipe) -> list[Finding]:
     uses = ["fitted"] if fitted else []
     if job.data.name == SAMPLE:
         uses.append("scored")
-    if uses and TASKS[job.task].reader.folder == "pictures":
+    media = TASKS[job.task].reader.media
+    if uses and media:
         count = job.calibration.count if uses == ["fitted"] else job.data.count
-        message = f"This run was {' and '.join(uses)} on the bundled sample. Its {count} pictures can show a broken "
-        message += "model, but they prove almost nothing about accuracy."
+        message = f"This run was {' and '.join(uses)} on the bundled sample. Its {count} {media.noun}s can show a "
+        message += "broken model, but they prove almost nothing about accuracy."
         return [Finding.info("bundled-sample", message, "Give a folder of a few hundred of your own as data.")]
     if uses:
         fix = f"Give your own as {'calibration' if uses == ['fitted'] else 'data'}, since other text can fare worse."

@@ -26,6 +26,8 @@ def obstacle(config: Config, task: Task) -> str | None:
 
 def with_default(recipe: Recipe, model: Source, task: Task) -> Recipe:
     """Return the recipe with a cache wherever one can be had, unless the user has chosen."""
+    if task.head.writes_answers:  # its decoder always has a cache, and there is nothing to choose
+        return recipe.model_copy(update={"kv_cache": False})
     if recipe.kv_cache is not None:
         return recipe
     possible = recipe.is_onnx_at_any_shape and not model.is_graph and not obstacle(saved_config(model.folder), task)

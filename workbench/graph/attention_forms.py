@@ -65,6 +65,8 @@ def match(softmax: ir.Node, value_product: ir.Node) -> Attention:
         _match_split(keys, key_axes, "keys"),
         _match_split(value_product.inputs[1], HEADS_FIRST, "values"),
     ]
+    if any(value.is_graph_output() for value in (keys, value_product.inputs[1])):
+        raise Unfused("their keys and values go into a cache")
     block.projections = [split.inputs[0] for split in splits]
     sizes = [_heads_and_size(split) for split in splits]
     block.heads, head_size = sizes[0]
@@ -152,6 +154,8 @@ def _match_split(value: ir.Value, axes: tuple[int, ...], name: str) -> ir.Node:
         value = transpose.inputs[0]
         if source(value, "Reshape"):
             return value.producer()
+    if value.is_graph_output():
+        raise Unfused("their keys and values go into a cache")
     if _is_rotated(value):
         raise Unfused(f"their {name} are rotated by position")
     raise Unfused(f"their {name} come from {_origin(value)}, and not straight from a projection split into heads")
@@ -193,6 +197,9 @@ def _sizes(shape: ir.Value) -> list[int]:
 
 
 def _width(value: ir.Value) -> int:
+    scaling = source(value, "Mul")
+    if scaling and _scalar(scaling.inputs[1]) is not None:  # Whisper scales its queries before it splits them
+        value = scaling.inputs[0]
     split = source(value, "Split")
     if split and is_constant(split.inputs[-1], 1):
         return int(read(split.inputs[-1])[value.index()])

@@ -24,14 +24,16 @@ def save_apart(model: ir.Model, folder: Path) -> None:
     ir.save(model, folder / MODEL, external_data=WEIGHTS, size_threshold_bytes=SMALL, max_workers=1)
 
 
-def save(model: ir.Model, folder: Path) -> list[str]:
-    """Write the model, as one file if it fits, and a weightless outline for Netron. Return the model's file names.
+def save(model: ir.Model, folder: Path, apart: bool = False) -> list[str]:
+    """Write the model and a weightless outline for Netron, and return the model's file names.
+
+    The model is one file if it fits, unless its weights are to lie `apart`.
 
     onnx.save would hold three copies of all weights. Serialised messages merge end to end, so the graph is written
     one tensor at a time instead.
     """
     weights = {name: value.const_value for name, value in model.graph.initializers.items()}
-    if sum(tensor.nbytes for tensor in weights.values()) > SINGLE_FILE_LIMIT:
+    if apart or sum(tensor.nbytes for tensor in weights.values()) > SINGLE_FILE_LIMIT:
         save_apart(model, folder)
         shutil.copyfile(folder / MODEL, folder / OUTLINE)
         return [MODEL, WEIGHTS]

@@ -17,6 +17,8 @@ Runner = Callable[[Batch], np.ndarray]
 """A model that is ready to run, in any format."""
 MASK = "attention_mask"
 """An input of this name is 1 at the positions that hold data, and 0 at those that only pad a row."""
+DECODER_IDS = "decoder_input_ids"
+"""An input of this name holds the start of an answer, for an encoder-decoder to go on from."""
 STRETCH = 12_000
 """Rows are regrouped only within this total length, which bounds the outputs that wait to be put back in order."""
 FAR_SHAPES = ((3,), (19, 5, 12, 19, 4), (67, 30, 8), (260,))
@@ -113,6 +115,10 @@ class Inputs(ABC):
             content = tuple(array.tobytes() for array in batch.values())
             by_content[content] = batch
         return list(by_content.values())
+
+    def completed(self, batch: Batch) -> Batch:
+        """Return a batch of raw examples with any further inputs that the model's graph takes."""
+        return batch
 
     def odd_batches(self) -> list[Batch]:
         """Return further batches to verify on, whose contents are unlike the examples'."""

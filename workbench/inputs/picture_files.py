@@ -2,25 +2,19 @@
 
 import base64
 import io
-import re
 
 import pillow_heif
 from PIL import Image, ImageOps
 
 from workbench.core import WorkbenchError
+from workbench.inputs.reader import Unreadable
 from workbench.read_input import NoGreyScale, as_seen
 
 MAX_PIXELS = 64_000_000
-MAX_BYTES = 200_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
-PICTURE = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|heif|p[pg]m)$", re.I)
 THUMBNAIL = 96
 
 pillow_heif.register_heif_opener()
-
-
-class Unreadable(WorkbenchError):
-    """The file is damaged, is in a format that Pillow lacks, or holds numbers that are no shades."""
 
 
 def decode(name: str, content: bytes, at_least: int | None = None) -> Image.Image:

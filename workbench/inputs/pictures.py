@@ -1,5 +1,6 @@
 """A picture, read with the model's own image processor."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -10,12 +11,13 @@ from workbench.checkpoints import Config, Original, read_config, timm
 from workbench.checkpoints.config import reads_pictures
 from workbench.core import Examples, Fault, Source, WorkbenchError, report
 from workbench.inputs.batches import Batch, FixedShape, Runner
-from workbench.inputs.reader import Answer, Encoding, Question, Reader, Signature, write_config
+from workbench.inputs.reader import Answer, Encoding, Media, Question, Reader, Signature, write_config
 from workbench.inputs.samples import Samples
 from workbench.read_input import pixel_values
 
 PIXELS = "pixel_values"
 PROCESSOR = "preprocessor_config.json"
+SUFFIXES = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|heif|p[pg]m)$", re.I)
 BUNDLED = Path(__file__).parents[1] / "samples"
 
 
@@ -63,6 +65,7 @@ class Picture(Reader):
     prompts = ("Picture", "")
     example = (str(BUNDLED / "pictures-evaluation" / "cat.jpg"), "")
     folder = "pictures"
+    media = Media("picture", SUFFIXES, "JPEG or PNG")
     most_rows = 2000
     trial_rows = 400
 
@@ -90,11 +93,10 @@ class Picture(Reader):
     def checks(self) -> list[tuple[str, str | None]]:
         return [(str(BUNDLED / "pictures-evaluation" / name), None) for name in ("cat.jpg", "rocket.jpg")]
 
-    def question(self, text: str, pair: str | None) -> Examples:
-        path = Path(text.strip(' "')).expanduser()
-        if not path.is_file():
-            raise WorkbenchError(f"There is no picture {text[:200]!r}. Give the path of one.")
-        return Examples(texts=[str(path.resolve())])
+    def check_file(self, name: str, content: bytes) -> None:
+        from workbench.inputs.picture_files import decode
+
+        decode(name, content, 8)
 
     def ask(self, run: Runner, model: Source, auto_class: str, question: Question) -> list[Answer]:
         path = Path(question.asked.texts[0])

@@ -1,6 +1,7 @@
 """What every kind of input provides."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +12,26 @@ import numpy as np
 from workbench.checkpoints import Config, Original, read_config
 from workbench.core import Examples, Finding, Source, WorkbenchError
 from workbench.inputs.batches import Batch, FixedShape, Inputs, Runner
+from workbench.read_input import PREFIX
 
 MAX_DERIVED = 5000
 Encoding = tuple[Inputs, list[Finding]]
 """A model's inputs, with notes on what was changed to make them."""
 Signature = Mapping[str, tuple[str, bool]]
 """For each input of an ONNX file, its type and whether all its axes are open."""
+
+
+class Unreadable(WorkbenchError):
+    """A picture or a recording is damaged, or in a form that cannot be read."""
+
+
+class Media(NamedTuple):
+    """A kind of file of which each is one example."""
+
+    noun: str
+    suffixes: re.Pattern[str]
+    formats: str
+    """The usual formats, for a message."""
 
 
 class Question(NamedTuple):
@@ -46,6 +61,9 @@ class Reader(ABC):
     example = ("The plot is thin, but the cast makes it sing.", "")
     folder = ""
     """The kind of data that a folder holds, if it may be one. `data.reading.FOLDERS` has a function for each."""
+    media: Media | None = None
+    """Set where each example is a file."""
+    takes_prefix = False
     reads_data = True
     """False where the model's own example is all that it is scored on."""
     most_rows = 20_000
@@ -58,6 +76,8 @@ class Reader(ABC):
     needs_pair = False
     long_pair = False
     """Whether the second text is the longer one, which helps to tell the columns apart."""
+    text_comes_first = False
+    """Whether the label is a text as well, so that only their order tells two unnamed columns apart."""
     by_word = False
     """Whether a file may hold one word on each line, as CoNLL's do."""
 
@@ -72,6 +92,9 @@ class Reader(ABC):
     def misfits(self, model: Source, signature: Signature) -> list[str]:
         """Return each reason why an ONNX file with these inputs cannot be fed."""
         return ["this kind of input is not given to ONNX files"]
+
+    def check_file(self, name: str, content: bytes) -> None:  # noqa: B027 - most examples are no files
+        """Raise Unreadable if this file of the data cannot be decoded."""
 
     def read_text(self, cell: str) -> str:
         """Return the text that a table's cell stands for."""
@@ -104,6 +127,11 @@ class Reader(ABC):
 
     def question(self, text: str, pair: str | None) -> Examples:
         """Return what the user typed as one example, or say what is missing."""
+        if self.media:
+            path = Path(text.strip(' "')).expanduser()
+            if not path.is_file():
+                raise WorkbenchError(f"There is no {self.media.noun} {text[:200]!r}. Give the path of one.")
+            text = str(path.resolve())
         needed = self.prompts if self.needs_pair else self.prompts[:1]
         if not text.strip() or (self.needs_pair and not (pair or "").strip()):
             raise WorkbenchError(f"Give the {' and the '.join(needed).lower()}.")
@@ -121,4 +149,11 @@ class Reader(ABC):
 
 
 def write_config(model: Source, files: Path) -> None:
-    (files / "config.json").write_text(json.dumps(read_config(model.folder), indent=2))
+    config = read_config(model.folder) | ({PREFIX: model.prefix} if model.prefix else {})
+    (files / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def add_to_config(files: Path, **settings: object) -> None:
+    """Add to the config that `write_config` has written."""
+    path = files / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | settings, indent=2))

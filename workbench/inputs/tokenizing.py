@@ -18,6 +18,7 @@ from workbench.inputs.tokens import KEY, Passages, Row, Tokens
 from workbench.read_input import chat_ids, uses_chat_template
 
 MAX_LENGTH = 4096
+SETTINGS = "tokenizer_config.json"
 CHUNK_ROWS = 128
 MAX_SPARE_TOKENS = 16
 """A tokenizer may have a few special tokens that the model lacks, as Gemma 3's has one for pictures."""
@@ -76,20 +77,30 @@ def save_tokenizer(model: Source, tokens: Any, folder: Path) -> None:
         backend.no_truncation()
         if tokens.accepted_length:
             backend.enable_truncation(tokens.accepted_length, direction=tokenizer.truncation_side)
-    tokenizer.save_pretrained(folder)
-    # Optimum needs transformers 4, which knows these settings by their earlier names.
-    file = folder / "tokenizer_config.json"
-    settings = json.loads(file.read_bytes())
-    # There a class such as Llama's also chooses its start and end tokens anew, where the plain one follows the file.
+    settings = _save_for_optimum(tokenizer, folder)
+    # In transformers 4, a class such as Llama's chooses its start and end tokens anew, where the plain one does not.
     # A class that gives token types is kept, because transformers.js tells by the class whether to give them.
     if settings.get("tokenizer_class") == "TokenizersBackend" or (backend and "token_type_ids" not in tokens.names):
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         settings = {name: value for name, value in settings.items() if name not in ("add_bos_token", "add_eos_token")}
-    if isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     settings |= {"model_input_names": tokens.names, "padding_side": tokenizer.padding_side}
     settings["truncation_side"] = tokenizer.truncation_side
-    file.write_text(json.dumps(settings, indent=2))
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
+
+
+def save_whole_tokenizer(model: Source, folder: Path) -> None:
+    """Write the tokenizer with its own class, which for Whisper and SigLIP does more than its files say."""
+    settings = _save_for_optimum(load_tokenizer(model), folder)
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=2))
+
+
+def _save_for_optimum(tokenizer: Any, folder: Path) -> dict[str, Any]:
+    """Write the tokenizer, and return its settings by their names in transformers 4, which Optimum needs."""
+    tokenizer.save_pretrained(folder)
+    settings = dict(json.loads((folder / SETTINGS).read_bytes()))
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    return settings
 
 
 def tokenize(model: Source, auto_class: str, reader: Tokenizes, examples: Examples) -> tuple[Tokens, int]:

@@ -7,6 +7,7 @@ import torch
 
 from workbench.checkpoints import Config, saved_config
 from workbench.core import Fault, Finding, Source
+from workbench.generation import original_answers
 from workbench.inputs import Batch, Inputs, Runner, shape_of
 from workbench.measure.verification import Case, error_of
 from workbench.models import patch_merging
@@ -41,6 +42,16 @@ class Original:
 
     def run(self, batch: Batch) -> np.ndarray:
         return self._runner(batch)
+
+    def answer(self, batch: Batch, timed: bool = False) -> np.ndarray:
+        """Return what a user gets: the output, or the tokens that an encoder-decoder writes."""
+        if not self.task.head.writes_answers:
+            return self.run(batch)
+        settings = original_answers.exactly(batch) if timed else {}
+        return original_answers.generate(self.module.model, batch, **settings).tokens
+
+    def generation_settings(self) -> Config:
+        return original_answers.settings_of(self.module.model)
 
     def example(self) -> Batch:
         """Return the inputs that came with a module, or random ones for a graph."""

@@ -28,7 +28,7 @@ def sharing_scores(pairs: OutputPairs, scorer: Scorer, examples: Examples, files
     for ours, theirs in pairs:
         yield ours, theirs
         kept_bytes += ours.nbytes + theirs.nbytes
-        if examples.queries or kept_bytes > MAX_KEPT_BYTES:
+        if examples.queries or not scorer.scores_part_way or kept_bytes > MAX_KEPT_BYTES:
             continue  # a query is scored against all documents, so part of them gives no figure
         kept.append((ours.copy(), theirs))
         done, rest = divmod(len(kept), rows_each)

@@ -10,13 +10,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from workbench.checkpoints import read_config
-from workbench.checkpoints.config import Config
+from workbench.checkpoints.config import ADAPTER, Config
 from workbench.core import Fault, Source, WorkbenchError, report
 from workbench.models import hub_names
 from workbench.models.fingerprints import CHAT_TEMPLATES
 from workbench.models.local import absent, graphs_in, local_source, main_graph
 
-CONFIGS = ["config.json", "adapter_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
+CONFIGS = ["config.json", ADAPTER, "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"]
 ADDITIONS = ["config_sentence_transformers.json", "config_setfit.json", "model_head.pkl"]
 """What sentence-transformers and SetFit keep beside an encoder. The pickle is fetched and hashed, and never loaded."""
 TOKENIZER_FILES = ["*.txt", "*.model", "*.codes", "*.jinja", "*.tiktoken", "*.spm", "*.tokenizer"]
@@ -75,6 +75,8 @@ def download(name: str, check: Callable[[Config], object] | None = None) -> Sour
         graph = PurePosixPath(place.path).name
     elif check is None:
         folder = beside_config
+    elif (folder / ADAPTER).exists():
+        model.fetch_adapter()
     else:
         model.require_present(beside_config)
         check(read_config(beside_config))
@@ -120,6 +122,13 @@ class _HubModel:
             if missing:
                 raise WorkbenchError(f"{self.name} lacks part of its weights: {missing}. Go online to fetch them.")
         return False
+
+    def fetch_adapter(self) -> None:
+        """Fetch an adapter's weights, with those of a base model or of dense steps that lie beside them."""
+        folder = self._fetch(self.place.folder, ["adapter_model.safetensors"])
+        if not (folder / "adapter_model.safetensors").exists():
+            self._fetch(self.place.folder, ["adapter_model.bin"])
+        self.fetch_checkpoint(folder)
 
     def choose_graph(self, folder: Path) -> str:
         from huggingface_hub import errors, get_cached_repo_tree

@@ -17,6 +17,7 @@ from workbench.pipeline.exporting import after_repair, export, quantize, verify
 from workbench.pipeline.generating import verify_cache
 from workbench.pipeline.loading import load
 from workbench.pipeline.measuring import explain_shortfalls, measure_quality, measure_size
+from workbench.pipeline.parts import measure_parts, verify_decoder
 from workbench.pipeline.rows import kept_apart
 from workbench.pipeline.timing import measure_latency
 from workbench.pipeline.transforming import transform
@@ -42,12 +43,14 @@ def stages(session: Session, run: Run) -> Iterator[Run]:
     run = verified.noted_on(model.noted_on(run, verified=True))
     yield run
     run = verify_cache(session, model, exported, run)
+    run = verify_decoder(session, model, exported, run)
 
     built = quantize(session, model, exported)
     built, run = cascading.add_cascade(session, model, built, run)
     run = measure_size(session, model, built, run)
     yield run
     run = measure_latency(session, model, built, run)
+    run = measure_parts(session, model, exported, built, run)
     yield run
     run = measure_quality(session, model, built, run)
     yield run

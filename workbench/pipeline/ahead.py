@@ -93,7 +93,8 @@ def prepare_calibration(settings: Settings, recipe: Recipe, session: Session) ->
 def prepare_ranking(settings: Settings, session: Session) -> None:
     """Rank the heads and neurons, unless the model is of a kind that people quantize and seldom prune."""
     model = _loaded(settings, session, INT8)
-    if not (model.job.model.is_graph or model.original.convolutional or model.task.head.writes_text):
+    head = model.task.head
+    if not (model.job.model.is_graph or model.original.convolutional or head.writes_text or head.has_parts):
         given = supply(session, _loaded(settings, session, PRUNED), Need.CALIBRATION)
         rank_units(session, given.fitting())
 

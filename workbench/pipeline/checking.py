@@ -41,7 +41,8 @@ def check_checkpoint(out: Path, source: Source, task: Task, original: Encoded) -
     inputs = task.inputs.load(original.folder)
     if task.reader.checks():
         compare = _compare_texts if inputs.unit == "tokens" else _compare_pictures
-        batches = compare(checkpoint, source, task, inputs, original.folder / "files")
+        read = compare(checkpoint, source, task, inputs, original.folder / "files")
+        batches = [(inputs.completed(theirs), inputs.completed(ours)) for theirs, ours in read]
     else:  # only the task knows how to read its examples, so both ways start from its inputs
         batches = [(inputs.example(), inputs.example())]
     if source.is_graph or pruned.is_pruned(source.folder):  # transformers has no class for these
@@ -78,12 +79,12 @@ def _compare_texts(
     positions = positions_of(transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False))
     batches: list[tuple[Batch, Batch]] = []
     for text, pair in task.reader.checks():
-        theirs = checkpoint.read_text(text, pair, positions)
+        theirs = checkpoint.read_text(source.prefix + text, pair, positions)
         if task.head.writes_text:  # transformers' own pipeline gives such a model no token types either
             theirs.pop("token_type_ids", None)
         saved = {name: np.array([values], np.int64) for name, values in script.read(text, pair).items()}
         _require_same_tokens("the saved script", saved, theirs, text)
-        loaded = checkpoint.read_text(text, pair, positions, tokenizer=client)
+        loaded = checkpoint.read_text(source.prefix + text, pair, positions, tokenizer=client)
         _require_same_tokens("the saved tokenizer", loaded, theirs, text)
         if shape_of(theirs)[1] <= LONGEST_RUN or not batches:
             batches.append((theirs, {name: saved[name] for name in inputs.axes if name in saved}))
@@ -91,7 +92,8 @@ def _compare_texts(
         text, pair = task.reader.checks()[1]
         scored = task.encode(source, Examples(texts=[text], pairs=[pair] if pair else None))[0]
         if len(scored.lengths) == 1:
-            _require_same_tokens("scoring", scored.batch([0]), checkpoint.read_text(text, pair, positions), text)
+            theirs = checkpoint.read_text(source.prefix + text, pair, positions)
+            _require_same_tokens("scoring", scored.batch([0]), theirs, text)
     return batches
 
 

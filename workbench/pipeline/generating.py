@@ -24,9 +24,7 @@ def verify_cache(session: Session, model: Model, exported: Written, run: Run) ->
     if not (exported.writes_text and run.verification):
         return run
     cases = probe_steps(session, model.weights, model.task, model.original)
-    found = compare_steps(session, exported, cases, model.job.threads)
-    checked = {"steps": found.steps, "max_error": max(found.max_error, run.verification.max_error)}
-    return run.replace(verification=run.verification.model_copy(update=checked)).with_findings(*cases.findings)
+    return compare_steps(session, exported, cases, model.job.threads).noted_on(run).with_findings(*cases.findings)
 
 
 @stage("Probing the cache", torch=True)
@@ -41,6 +39,11 @@ def probe_steps(out: Path, source: Source, task: Task, example: Encoded) -> Outp
 class Stepped(Output):
     steps: int
     max_error: float
+
+    def noted_on(self, run: Run) -> Run:
+        assert run.verification
+        checked = {"steps": self.steps, "max_error": max(self.max_error, run.verification.max_error)}
+        return run.replace(verification=run.verification.model_copy(update=checked))
 
 
 @stage("Verifying the cache")

@@ -92,15 +92,15 @@ def profile(out: Path, target: Target, built: Written, workload: Workload) -> Pr
     return target.profile(built.folder, workload.batch(), workload.threads, out)
 
 
-def view(run: Run, section: str | None) -> Path:
-    """Return the path of a run's ONNX graph for Netron, with its measurements, cut down to `section` if given."""
+def view(run: Run, section: str | None, file: str = Onnx.outline) -> Path:
+    """Return the path of one of a run's graphs for Netron, with its measurements, cut down to `section` if given."""
     from workbench.graph.view import write_view
 
     path = run.folder / MEASURED
     measured = json.loads(path.read_bytes()) if path.exists() else {}
     if not (measured or section):
-        return run.folder / Onnx.outline
-    out = run.folder / ".views" / digest(measured, section) / Onnx.outline
+        return run.folder / file
+    out = run.folder / ".views" / digest(measured, section) / file
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_view(run.folder / Onnx.outline, out, measured, section)
+    write_view(run.folder / file, out, measured, section)
     return out

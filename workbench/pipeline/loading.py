@@ -35,6 +35,8 @@ from workbench.targets import TARGETS, Target
 from workbench.tasks import TASKS, Task
 from workbench.workspace import Run, Session
 
+ONLY_QUANTIZED = "A model of several graphs can only be quantized, as ONNX at any shape."
+
 
 class Description(Encoded):
     """The original model. Its folder holds inputs to build any batch from, and the `files` that go with an export."""
@@ -102,6 +104,9 @@ def load(session: Session, job: Job, recipe: Recipe) -> Model:
     from_pytorch = cache.is_wanted(recipe) or recipe.rounding == "compensated"
     if job.model.is_graph and (target.name != "onnx" or recipe.changes_model or recipe.repairs or from_pytorch):
         raise WorkbenchError("An .onnx file can be quantized and timed, as ONNX. For more, give its PyTorch model.")
+    only_quantizes = recipe.is_onnx_at_any_shape and not (recipe.changes_model or recipe.rounding == "compensated")
+    if TASKS[job.task].head.has_parts and not only_quantizes:
+        raise WorkbenchError(f"{ONLY_QUANTIZED} Leave out pruning, compensation, the target and any fixed shape.")
     reason = target.unavailable()
     if reason:
         raise WorkbenchError(reason)

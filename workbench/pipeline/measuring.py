@@ -119,8 +119,8 @@ def explain_shortfalls(session: Session, model: Model, built: Written, run: Run)
         run = run.with_findings(outcomes.lost_to_length(run))
     elif expectations.loses_quality(run):
         layers: list[Layer] = []
-        few_pictures = model.task.reader.folder == "pictures" and model.job.data.name == SAMPLE  # they prove too little
-        too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_pictures
+        few_files = model.task.reader.media and model.job.data.name == SAMPLE  # they prove too little
+        too_slow = model.rounded or len(built.layers) > MANY_LAYERS or few_files
         with suppress(StageFailed):  # the loss is reported all the same
             if not (model.recipe.changes_model or model.recipe.cascade or too_slow):
                 layers = analyse_layers(session, model.job, model.recipe)
@@ -154,7 +154,7 @@ def answer(out: Path, source: Source, task: Task, data: Encoded, batch_size: int
 
     def run(batch: Batch) -> np.ndarray:
         with quick_products():
-            return original.run(batch)
+            return original.answer(batch)
 
     quality.save_outputs(run, task, task.inputs.load(data.folder), batch_size, out)
     return Output()
@@ -189,6 +189,8 @@ def score(
     del cases
     independent = batch_size == 1 and change is not None and change < FLOAT_NOISE
     groups = inputs.of_equal_length() if independent else inputs.in_order(batch_size)
+    if task.head.writes_answers:
+        run = target.load_answerer(task, built.folder, threads // lanes)
     both = quality.beside_saved(run, task, inputs, groups, lanes, reference.answers.folder)
     files = ModelFiles(reference.original.folder / "files")
     examples = reference.rows.load()

@@ -41,6 +41,8 @@ def mend(session: Session, request: Request, traced: Traced, max_drop: float) ->
     trace = record_of(request, traced)
     if not trace.layers:
         raise WorkbenchError("This file does not run, so there are no layers to restore. Run its original instead.")
+    if traced.model.task.head.has_parts and not request.run:
+        raise WorkbenchError("A model of several graphs is mended through its recipe. Trace its run, and not its file.")
     prospects = weigh(session, traced.both, traced.compared)
     steps = remedies.steps_in_order(trace, prospects.layers, prospects.file_bytes)
 
@@ -58,7 +60,7 @@ def mend(session: Session, request: Request, traced: Traced, max_drop: float) ->
             raise
 
     count = remedies.fewest(sum(step.is_needed for step in steps), len(steps), is_enough)
-    if request.run and request.run.generation and not request.run.recipe.removes_weights:
+    if request.run and (request.run.generation or request.run.parts) and not request.run.recipe.removes_weights:
         return _by_recipe(session, request, trace, steps[:count])
     in_float, afresh = ([trace.layers[index].name for index in indices] for indices in _layers_of(steps[:count]))
     subject = request.subject
@@ -87,7 +89,7 @@ def _verified(session: Session, traced: Traced, mended: Subject) -> exporting.Ve
 
 
 def _by_recipe(session: Session, request: Request, trace: TraceRecord, steps: list[Step]) -> Run:
-    """Mend a run with a key-value cache through its recipe, since the traced graph has that cache fixed as empty."""
+    """Mend a run with a key-value cache or several parts through its recipe, since the traced graph lacks those."""
     assert request.run
     recipe = request.run.recipe
     in_float, afresh = ([trace.layers[index].module for index in indices] for indices in _layers_of(steps))

@@ -1,5 +1,6 @@
 """Answers one question with the original and with a run. It is called in a worker, where both stay loaded."""
 
+import re
 from pathlib import Path
 
 from workbench.checkpoints import ModelFiles
@@ -20,9 +21,9 @@ def predict(
 
     example, _ = load_cases(folder / CASES)[0]
     files = ModelFiles(folder)
-    original = task.ask(Original(job.model, task).run, job.model, Question(asked, FixedShape(), example))
+    original = task.ask(Original(job.model, task).answer, job.model, Question(asked, FixedShape(), example))
     if KEPT.get("run folder") != folder:
-        KEPT.update({"run folder": folder, "run": target.load(folder, job.threads)})
+        KEPT.update({"run folder": folder, "run": target.load_answerer(task, folder, job.threads)})
     ours = task.ask(KEPT["run"], job.model, Question(asked, shape, example))
     both = list(task.scorer.completed(zip(ours, original, strict=True), files))
     ours = [output for output, _ in both]
@@ -31,6 +32,12 @@ def predict(
         name: task.scorer.describe(x, original, asked, files) for name, x in (("original", original), ("run", ours))
     }
     return answers, _cuts(job, task, shape, asked) if task.inputs.unit == "tokens" else []
+
+
+def words_of(answer: dict[str, float]) -> list[str]:
+    """Return the words of an encoder-decoder's answer, each with the space before it."""
+    (text,) = answer
+    return re.findall(r"\s*\S+", text)
 
 
 def _cuts(job: Job, task: Task, shape: FixedShape, asked: Examples) -> list[str]:

@@ -13,8 +13,8 @@ SHARE = 0.25
 MIN_SET_ASIDE = 30
 MAX_SET_ASIDE = 2000
 MIN_TEXTS_TO_DIVIDE = 2 * MIN_SET_ASIDE
-MIN_PICTURES_TO_DIVIDE = 30
-"""It is lower than for texts, because the bundled sample that would be used instead has only a few pictures."""
+MIN_FILES_TO_DIVIDE = 30
+"""It is lower than for texts, because the bundled sample that would be used instead has only a few files."""
 
 # The codes of the notes that are made here.
 FITTED_ON = "fitted-on"
@@ -158,14 +158,14 @@ def _bundled_sample(session: Session, job: Job, scored: Examples) -> Rows | None
 
 
 def _has_sample(task: Task) -> bool:
-    """Return whether the bundled texts or pictures can become this task's inputs. A module's tensors cannot."""
-    return task.inputs.unit == "tokens" or task.reader.folder == "pictures"
+    """Return whether the bundled texts or files can become this task's inputs. A module's tensors cannot."""
+    return task.inputs.unit == "tokens" or bool(task.reader.media)
 
 
 def _fewest_to_divide(task: Task) -> int:
     if not _has_sample(task):
         return 2
-    return MIN_PICTURES_TO_DIVIDE if task.reader.folder == "pictures" else MIN_TEXTS_TO_DIVIDE
+    return MIN_FILES_TO_DIVIDE if task.reader.media else MIN_TEXTS_TO_DIVIDE
 
 
 def _has_made_up_queries(scored: Examples) -> bool:

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from workbench import data
-from workbench.checkpoints import read_config, saved_config
+from workbench.checkpoints import Config, read_config, saved_config
 from workbench.core import Examples, Job, Recipe, Rows, Source, StageFailed, WorkbenchError
+from workbench.core.examples import well_formed
 from workbench.core.job import DERIVED, EXAMPLE, FITTING, SAMPLE, SET_ASIDE, TRAINING
 from workbench.data import Data, Preview, ReadOptions, sources
-from workbench.engine import machine
+from workbench.engine import digest, machine
 from workbench.measure import own_metric
-from workbench.models import hub, live, setfit
+from workbench.models import adapters, hub, live, setfit
 from workbench.models.fingerprints import fingerprint_by_times
 from workbench.models.local import local_source
 from workbench.pipeline.rows import kept_apart
@@ -55,6 +56,8 @@ class Settings:
     metric: Callable[..., float] | None = None
     trust: bool = False
     """Whether a pickle that comes with the model may be loaded, which can run any code."""
+    prefix: str | None = None
+    """What is put before every text, such as T5's instruction."""
     _loaders: dict[int, sources.Loader] = field(default_factory=dict, repr=False)
     _downloaded: dict[tuple[str, bool], Source] = field(default_factory=dict, repr=False)
 
@@ -75,6 +78,8 @@ class Settings:
             raise WorkbenchError("labels maps each of your labels to the model's name or id, as in {'refund': 0}.")
         if not isinstance(self.tokenizer or "", str | os.PathLike):
             raise WorkbenchError("tokenizer is a Hub name or a folder. Save yours with save_pretrained().")
+        if not isinstance(self.prefix, str | None):
+            raise WorkbenchError('prefix is what is put before every text, as in prefix="summarize: ".')
         if live.is_module(self.model):
             live.bind(self.model, self.example_inputs)
         elif inspect.isfunction(self.model):
@@ -93,15 +98,31 @@ class Settings:
             data.check(given, live.is_module(self.model))
 
     def source(self, session: Session, name: str, weights: bool = True) -> Source:
-        """Return the model with this name. A folder is read afresh each time, and the Hub is asked only once."""
+        """Return the model with this name. An adapter's weights are those of its base, with the adapter merged in."""
+        found = self._as_saved(session, name, weights, partial(find_task, model=name, name=self.task))
+        return self._merged(session, found) if weights and adapters.is_adapter(found.folder) else found
+
+    def _merged(self, session: Session, adapter: Source) -> Source:
+        name = adapters.base_name(adapter)
+        try:
+            base = self._as_saved(session, name, True, partial(adapters.require_float, name=name))
+        except WorkbenchError as error:
+            raise adapters.base_is_missing(adapter, name, error) from None
+        folder = session.store.folder / "uploads" / "merged" / digest(adapter, base)[:20]
+        if not folder.exists():
+            session.call("Merging the adapter", partial(adapters.merge, adapter, base, folder), torch=True)
+        return self.source(session, str(folder)).model_copy(update={"name": adapter.name})
+
+    def _as_saved(self, session: Session, name: str, weights: bool, check: Callable[[Config], object]) -> Source:
+        """A folder is read afresh each time, and the Hub is asked only once. `check` may refuse a download."""
         local = local_source(name, weights)
         if local:
             return local
         key = (name, weights)
         if key not in self._downloaded or not self._downloaded[key].folder.exists():
-            check = partial(find_task, model=name, name=self.task) if weights else None
+            download = partial(hub.download, name, check if weights else None)
             try:
-                self._downloaded[key] = session.call("Finding the model", partial(hub.download, name, check))
+                self._downloaded[key] = session.call("Finding the model", download)
             except StageFailed as failure:
                 raise WorkbenchError(f"Downloading {name} failed. {failure} Try again.") from None
         return self._downloaded[key]
@@ -110,6 +131,8 @@ class Settings:
         self.check()
         if isinstance(self.model, str):
             model = self.source(session, self.model.strip(), weights)
+            if adapters.is_adapter(model.folder):  # its task and its labels are known only once it is merged
+                model = self.source(session, model.name)
             if setfit.is_setfit(model.folder) and not self._embedder_alone():
                 model = self._with_setfit_head(session, self.source(session, model.name))
         else:
@@ -123,7 +146,16 @@ class Settings:
         task = self._task(session, model)
         if not task.reader.reads_data and (self.data is not None or self.calibration is not None):
             raise WorkbenchError(f"{model.name} has no tokenizer and known task to read data with. Leave data out.")
+        if self.spaced_prefix and not task.reader.takes_prefix:
+            raise WorkbenchError(f"The task {task.name} takes no prefix. Leave it out, or put it into the texts.")
+        model = model.model_copy(update={"prefix": self.spaced_prefix})
         return model, task
+
+    @property
+    def spaced_prefix(self) -> str:
+        """The prefix with one space after it, which is easily left out."""
+        prefix = well_formed(self.prefix or "")
+        return prefix.strip() and (prefix if prefix[-1].isspace() else f"{prefix} ")
 
     def _embedder_alone(self) -> bool:
         return bool(self.task) and task_named(self.task) in HEADLESS
@@ -287,7 +319,7 @@ class Settings:
             raise WorkbenchError(f"This run's {source.name} is no longer at hand. Run the recipe on it again.")
         model = self._found_again(session, source, self.model, weights=True)
         tokenizer = source.tokenizer and self._found_again(session, source.tokenizer, self.tokenizer, False)
-        return model.model_copy(update={"tokenizer": tokenizer})
+        return model.model_copy(update={"tokenizer": tokenizer, "prefix": source.prefix})
 
     def _as_read_for(self, job: Job) -> "Settings":
         """Return settings that read the bench's present data in the way that this job's was read."""

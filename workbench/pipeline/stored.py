@@ -50,6 +50,7 @@ def _has_settings(run: Run, settings: Settings) -> bool:
     return (
         job.model.name == settings.model.strip()
         and (job.model.tokenizer and job.model.tokenizer.name) == tokenizer
+        and job.model.prefix == settings.spaced_prefix
         and (job.batch_size, job.length, job.threads) == (settings.batch_size, settings.length, threads)
         and (not settings.task or task_named(settings.task).name == job.task)
         and job.metric == own_metric.identify(settings.metric)

@@ -83,7 +83,7 @@ def _example_of(session: Session, job: Job) -> dict[str, Any]:
 def task_of_file(session: Session, path: Path, job: Job) -> Task | None:
     """Return the task to compare by, if the file is a pretrained model's encoder with or without its pooling."""
     task = TASKS[job.task]
-    if task not in HEADLESS and not task.head.predicts_tokens:
+    if task.head.has_parts or (task not in HEADLESS and not task.head.predicts_tokens):
         return None
     try:
         name = session.call("Reading the graph", partial(_headless_task, path, task))

@@ -16,7 +16,7 @@ import numpy as np
 from workbench.core import Job, Latency, Source, StageFailed
 from workbench.doctor import outcomes
 from workbench.engine import machine
-from workbench.inputs import Batch, Encoded, Runner, shape_of, shape_text
+from workbench.inputs import DECODER_IDS, Batch, Encoded, Runner, shape_of, shape_text
 from workbench.measure import timing
 from workbench.measure.cascade import evenly, typical_batches
 from workbench.pipeline.exporting import export
@@ -45,7 +45,7 @@ def measure_latency(
     workload = Workload.of(session, model)
     target = model.target
     threads = model.job.threads
-    ours = partial(target.load, built.folder, threads)
+    ours = partial(target.load_answerer, model.task, built.folder, threads, timed=True)
     pytorch = partial(_original, model.job.model, model.task)
     alike = [] if afresh else same_setting([*session.store.runs(), *unstored], run, workload)
     earlier = alike[-1].latency if alike else None
@@ -63,7 +63,7 @@ def measure_latency(
     # PyTorch is loaded to time the writing anyway, and a float export is as large.
     exported = None if built.writes_text else _float_export(session, model)
     if exported:
-        rival = partial(target.load, exported.folder, threads)
+        rival = partial(target.load_answerer, model.task, exported.folder, threads, timed=True)
         if not (earlier and earlier.export_ms):
             base = duel("Timing the original", rival, pytorch, torch=True)
             earlier = _latency(base, workload, earlier, pytorch_ms)
@@ -129,7 +129,7 @@ def _float_export(session: Session, model: Model) -> Written | None:
 def _original(source: Source, task: Task) -> Runner:
     from workbench.measure.original import Original
 
-    return Original(source, task).run
+    return partial(Original(source, task).answer, timed=True)
 
 
 def _duel(
@@ -187,5 +187,6 @@ def _latency(duel: timing.Duel, workload: Workload, scale: Latency | None, rival
         length=length,
         threads=workload.threads,
         shape=shape_text(workload.batch()),
+        new_tokens=workload.batch()[DECODER_IDS].shape[1] if workload.task.head.writes_answers else 0,
         unit=workload.task.inputs.unit,
     )

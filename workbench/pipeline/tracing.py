@@ -205,6 +205,7 @@ def prepare(out: Path, source: Source, original: Source, task: Task, described: 
     from workbench.graph.edit import tidy
     from workbench.graph.first_token import keeps_first_token
     from workbench.quantize.recognition import already_quantized, how_quantized
+    from workbench.targets.onnx.writing import write_parts
 
     inputs = task.inputs.load(described.folder)
     model, left_out = unpack(source.folder / source.file, out)
@@ -212,6 +213,8 @@ def prepare(out: Path, source: Source, original: Source, task: Task, described: 
     notes = left_out + fit_ends(model, original.folder, task, inputs.example())
     tidy(model)
     ir.save(model, out / files.MODEL)
+    if task.head.writes_answers:  # it is scored by what its parts write
+        write_parts(out, task.head, described)
     (out / NAMES).write_text(json.dumps({value.name: name for value, name in given.items()}))
     return Subject(
         scheme=how_quantized(model.graph),

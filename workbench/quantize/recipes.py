@@ -140,6 +140,8 @@ def _left_in_float(model: ir.Model, given: set[ir.Value], recipe: Recipe) -> lis
     if heaviest == "Conv" and recipe.quantize != "fp16" and any(map(is_nested, edit.convolutions(model.graph))):
         fix = "INT8 convolutions need fixed ranges, and calibration cannot watch those inside a branch or a loop."
         repairs.append(Repair(label="Store the weights as float16", changes={"quantize": "fp16"}))
+    elif heaviest == "Conv" and not heavy_convolutions(model.graph):
+        fix = "Convolutions that hold so small a share of the weights stay in float."
     elif heaviest == "Conv" and recipe.quantize in ("int8-dynamic", "int4-weights"):
         fix = (
             "Only static INT8 quantizes convolutions. "

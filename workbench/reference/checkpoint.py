@@ -79,6 +79,8 @@ class Checkpoint:
             outputs.pop("pooler_output", None)
         if "start_logits" in outputs:
             outputs["span_logits"] = np.stack([outputs["start_logits"], outputs["end_logits"]], -1)
+        if "image_embeds" in outputs and "text_embeds" in outputs:
+            outputs["embeddings"] = np.stack([outputs["image_embeds"], outputs["text_embeds"]], 1)
         if "last_hidden_state" in outputs and "input_ids" in inputs:
             outputs["sentence_embedding"] = self.sentences.embed(outputs["last_hidden_state"][0])[None]
             outputs.setdefault("logits", outputs["sentence_embedding"])  # where the last dense step is a head

@@ -41,6 +41,8 @@ class Scorer(ABC):
     """Whether the examples are their own labels, as text is for a language model."""
     rows_for_pair = 1
     """How many outputs `score` is given for an example that has two texts."""
+    scores_part_way = True
+    """Whether the first rows alone give a fair, provisional figure."""
     shares = True
     """Whether `describe` gives shares from 0 to 1."""
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.core import Change, Quality
+from workbench.core.measurements import WORD_ERROR_RATE
 from workbench.scoring.scorer import MAX_CHANGES, Scored
 
 TEMPERATURE = 2.0
@@ -70,7 +71,9 @@ def summarise(marks: Iterable[RowScore], metrics: dict[str, Metric], unlabelled:
         def lost(rows: np.ndarray) -> float:
             after = metrics[main_metric](ours[rows])
             before = metrics[main_metric](theirs[rows])
-            return 100 * (after / before - 1) if main_metric == "perplexity" else before - after
+            if main_metric == "perplexity":
+                return 100 * (after / before - 1)
+            return after - before if main_metric == WORD_ERROR_RATE else before - after
 
         value, baseline = figures.pop(main_metric)
         drop = lost(np.arange(len(kept)))

@@ -153,7 +153,7 @@ class Target(ABC):
         Its source is copied into every saved folder. So it imports all that it uses, and nothing of this package.
         """
 
-    def saved_code(self, recipe: Recipe) -> dict[str, bytes]:
+    def saved_code(self, recipe: Recipe, task: Task) -> dict[str, bytes]:
         """Return the code that a saved folder needs to load the model, by file name."""
         source = textwrap.dedent(inspect.getsource(self.load_saved)).removeprefix("@staticmethod\n")
         return {LOADER: (LOADER_OPENING + source).encode()}
@@ -164,6 +164,13 @@ class Target(ABC):
 
     def load(self, folder: Path, threads: int) -> Runner:
         return self.open(folder / self.file, threads)
+
+    def load_answerer(self, task: Task, folder: Path, threads: int, timed: bool = False) -> Runner:
+        """Return a function that gives what a user gets: the output, or the tokens that an encoder-decoder writes.
+
+        If it is to be `timed`, every answer is written to one length.
+        """
+        return self.load(folder, threads)
 
     def load_export(self, exported: Written, fuse: bool, threads: int) -> tuple[Runner, list[Finding]]:
         """Return the float model as `quantize` will find it, with notes on what was done to it."""

@@ -12,6 +12,8 @@ from workbench.tasks.modules import ANY_MODEL, MODULE_WITH_DATA
 from workbench.tasks.pictures import IMAGE_CLASSIFICATION, IMAGE_EMBEDDINGS
 from workbench.tasks.regression import POOLED_REGRESSION, REGRESSION
 from workbench.tasks.task import Task
+from workbench.tasks.towers import IMAGE_TEXT
+from workbench.tasks.writing import SPEECH_TO_TEXT, TEXT_TO_TEXT
 
 TASKS: dict[str, Task] = {
     task.name: task
@@ -28,6 +30,9 @@ TASKS: dict[str, Task] = {
         FEATURE_EXTRACTION,
         IMAGE_CLASSIFICATION,
         IMAGE_EMBEDDINGS,
+        IMAGE_TEXT,
+        TEXT_TO_TEXT,
+        SPEECH_TO_TEXT,
         ANY_MODEL,
         MODULE_WITH_DATA,
     )
@@ -70,7 +75,7 @@ def find_task(config: Config, model: str, name: str | None) -> Task:
     for_checkpoints = ", ".join(task.name for task in TASKS.values() if task.head.auto_class)
     raise WorkbenchError(
         f"{model} is a {kind}, a kind that has no task here. "
-        f"The tasks, for models that answer in one forward pass, are {for_checkpoints}. "
+        f"The tasks are {for_checkpoints}. "
         "Any other model can be given in Python, as a module with example_inputs."
     )
 

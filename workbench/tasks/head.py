@@ -2,11 +2,24 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.checkpoints import POOLING, Config, Original, read_config, sentence_files
 from workbench.core import Finding, Source
 from workbench.scoring import Tensor
+
+
+class Cut(NamedTuple):
+    """One part of a model, as a graph that is cut out of the whole one.
+
+    Both dicts lead from a tensor's name in the whole graph to its name in the part.
+    """
+
+    name: str
+    file: str
+    takes: dict[str, str]
+    """The tensors that it may start from. Only those that it needs become its inputs."""
+    gives: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,10 @@ class Head:
     predicts_tokens = False
     """Whether it gives a logit for each word of the vocabulary."""
     writes_text = False
+    writes_answers = False
+    """Whether it is an encoder-decoder, which is scored and timed on the whole answers that it writes."""
+    has_parts = False
+    """Whether it is used as several graphs, which `cuts` names."""
     follows_steps = False
     """Whether the export carries out the steps that a sentence-transformers folder lists after its transformer."""
     needs_trust = False
@@ -52,6 +69,10 @@ class Head:
         steps = self.steps(read_config(model.folder))
         if steps:
             sentence_files.write(model, original, steps, files)
+        return []
+
+    def cuts(self, tensors: list[str]) -> list[Cut]:
+        """Return the parts, given the names of the whole graph's tensors."""
         return []
 
     def adapt(self, model: Any, folder: Path) -> None:

@@ -142,7 +142,9 @@ class App(w.HBox):
     def _follow_model(self) -> None:
         settings = self.bench.settings
         self.controls.keep_float = tuple(self.screen.kept_in_float(self.bench.model_name))
-        self.controls.follow_model(config_at_hand(settings.model), settings.task, listed_kind(settings.model))
+        kind = listed_kind(settings.model)
+        self.controls.follow_model(config_at_hand(settings.model), settings.task, kind)
+        show(self.inputs.prefix, self.controls.takes_prefix or settings.prefix or kind == "answers")
 
     def _after_inputs(self, reads_differently: bool) -> None:
         self.activity.forget_complaint()

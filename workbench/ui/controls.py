@@ -14,6 +14,7 @@ from workbench.engine import machine
 from workbench.generation import cache
 from workbench.pipeline import cascading
 from workbench.pipeline.defaults import safe_sparsity
+from workbench.pipeline.loading import ONLY_QUANTIZED
 from workbench.pipeline.transforms import TRANSFORMS, merging
 from workbench.pipeline.transforms.distilling import Distillation
 from workbench.pipeline.transforms.narrowing import Narrowing, hidden_width, obstacle
@@ -48,11 +49,12 @@ class Choice(w.VBox):
 
     @property
     def value(self) -> Any:
-        return self.kind.value if self.on.value else "none"
+        return self.kind.value if self.on.value and not self.on.disabled else "none"
 
-    def update(self) -> None:
-        self.kind.disabled = not self.on.value
-        self.about.value = self._kinds[self.value][1] if self.value in self._kinds else self._off
+    def update(self, obstacle: str | None = None) -> None:
+        self.on.disabled = bool(obstacle)
+        self.kind.disabled = bool(obstacle) or not self.on.value
+        self.about.value = obstacle or (self._kinds[self.value][1] if self.value in self._kinds else self._off)
 
 
 class Option(w.VBox):
@@ -227,6 +229,13 @@ class Controls(w.VBox):
         self.update()
 
     def update(self) -> None:
+        obstacle = ONLY_QUANTIZED if self._task.head.has_parts else None
+        self.target.disabled = self.lengths.disabled = self.rounding.control.disabled = bool(obstacle)
+        if obstacle:
+            self.target.value = "onnx"
+            self.lengths.value = ""
+            self.rounding.control.value = "auto"
+        self.prune.update(obstacle)
         target = self.target.value
         lacking = [offer.fit(target) for offer in self._offers]
         about = TARGETS[target].about + (" Dynamic INT8 only." if any(lacking) else "") + self._why_unavailable
@@ -239,7 +248,6 @@ class Controls(w.VBox):
         )
         self.block.enable(self.prune.value == "block")
         self.quantize.update()
-        self.prune.update()
         self.options["fuse"].enable(target == "onnx")
         self._start_sparsity()
         self.sparsity.disabled = self.prune.value == "none"
@@ -255,7 +263,7 @@ class Controls(w.VBox):
         self.cache.enable(at_any_shape)
         self.cascade.update(self._cannot_cascade or (None if at_any_shape else NEEDS_ONNX))
         show(self.rounding, self.quantize.value == "int4-weights")
-        smaller = self.prune.on.value or self.width.value
+        smaller = self.prune.value != "none" or self.width.value
         self.distill.update(None if smaller else "Wins back what pruning or narrowing loses.")
         for name in ("per_channel", "reduce_range", "smooth"):
             self.options[name].enable(self.quantize.value in INT8)
@@ -270,6 +278,10 @@ class Controls(w.VBox):
         self._starting_sparsity = safe_sparsity(self._task, self.prune.kind.value)
         if untouched:
             self.sparsity.value = self._starting_sparsity
+
+    @property
+    def takes_prefix(self) -> bool:
+        return self._task.reader.takes_prefix
 
     def for_search_too(self) -> dict[str, Any]:
         """Return the choices that a search follows as well. Unless it is unticked, a model gets a cache if it can."""

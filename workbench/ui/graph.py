@@ -68,7 +68,9 @@ class Graph(w.VBox):
             show(pane, run)
             path = run and _outline(run)
             is_cut = bool(run and section in _sections(run))
-            if run and _has_sections(run):
+            if run and is_cut and section in _parts(run):
+                path = view(run, None, section)
+            elif run and _has_sections(run):
                 path = view(run, section if is_cut else None)
             frame.path, frame.link = (str(path), publish(path)) if path else ("", "")
             whole = ". It is shown whole, as it cannot be cut to that layer." if section and not is_cut else ""
@@ -80,7 +82,8 @@ class Graph(w.VBox):
     def _offer_sections(self, run: Run | None) -> None:
         names = _sections(run) if run else []
         text = [TEXT] if run and run.number and TARGETS[run.recipe.target].listing else []
-        options = [WHOLE, *text, *((".".join(name.split(".")[-2:]), name) for name in names)]
+        parts = _parts(run) if run else {}
+        options = [WHOLE, *text, *((parts.get(name) or _short(name, bool(parts)), name) for name in names)]
         chosen = self.section.value
         self.filling = True
         if tuple(options) != self.section.options:
@@ -88,6 +91,11 @@ class Graph(w.VBox):
         self.section.disabled = len(options) == 1
         self.section.value = chosen if chosen in [value for _, value in options] else ""
         self.filling = False
+
+
+def _short(section: str, has_parts: bool) -> str:
+    """Where there are parts, the end of a path alone would not say which it is in."""
+    return ".".join(section.split(".")[-3 if has_parts else -2 :])
 
 
 def _hint_for(run: Run | None) -> str:
@@ -106,7 +114,12 @@ def _sections(run: Run) -> list[str]:
     from workbench.graph.view import sections  # onnx takes a moment, which an empty panel need not wait
 
     outline = _outline(run)
-    return sections(outline) if outline and _has_sections(run) else []
+    return [*_parts(run), *sections(outline)] if outline and _has_sections(run) else []
+
+
+def _parts(run: Run) -> dict[str, str]:
+    """Return the name of each part, by its file."""
+    return {part.file: f"the {part.name}" for part in run.parts if part.file in run.files}
 
 
 def _has_sections(run: Run) -> bool:

@@ -32,9 +32,13 @@ MODELS = {
     "Chat": ("HuggingFaceTB/SmolLM2-135M-Instruct", 538),
     "Pictures": ("microsoft/resnet-50", 102),
     "Picture embeddings": ("facebook/dinov2-small", 88),
+    "Translation": ("google-t5/t5-small", 242),
+    "Speech": ("openai/whisper-tiny", 151),
+    "Picture search": ("google/siglip-base-patch16-224", 813),
 }
 """The models on offer, by use, each with the megabytes of its float32 weights."""
 KINDS = {"Next word": "writes", "Chat": "writes", "Pictures": "pictures", "Picture embeddings": "pictures"}
+KINDS |= {"Translation": "answers", "Picture search": "pictures"}
 FileKind = tuple[int, str, str]
 """The most bytes to upload, what the file is, and what to do with a larger one."""
 DATA = MAX_BYTES, "CSV, TSV, JSON, Parquet, xlsx, text, or a folder as a zip", "Give a sample of it, or type its path."
@@ -101,7 +105,7 @@ def listed_models() -> dict[str, str]:
 
 
 def listed_kind(model: object) -> str | None:
-    """Return "writes", "pictures" or "text" for a listed model, which is known before it is downloaded."""
+    """Return "writes", "answers", "pictures" or "text" for a listed model, which needs no download to tell."""
     return next((KINDS.get(use, "text") for use, (name, _) in MODELS.items() if name == model), None)
 
 
@@ -136,6 +140,8 @@ class Inputs(w.VBox):
         tasks = [("from the model", ""), *((name, name) for name in TASKS if TASKS[name].head.auto_class)]
         self.task = w.Dropdown(options=tasks, description="Task")
         self.tokenizer = w.Text(description="Tokenizer", placeholder="the model's own")
+        self.prefix = w.Text(description="Prefix", placeholder="translate English to German:", continuous_update=False)
+        self.prefix.tooltip = "It is put before every text."
         self.trust = w.Checkbox(settings.trust, description="Trust this model", indent=False)
         trusting = [self.trust, hint("Needed for a SetFit model, whose head can run code as it loads.")]
         fitting = [self.calibration, hint("Pruning and INT8 are fitted on this. It needs no labels.")]
@@ -143,13 +149,13 @@ class Inputs(w.VBox):
         about_timing = hint("Latency is timed with these. Length 0 is the data's median.")
         self.advanced = [self.task, self.tokenizer, *trusting, *fitting, *timing, about_timing]
         about = hint("The file or folder that quality is scored on.")
-        super().__init__([heading("Model"), self.model, self.other, self.data, about])
+        super().__init__([heading("Model"), self.model, self.other, self.prefix, self.data, about])
         self._fill()
         on_change(self._change_model, self.model, self.other)
         on_change(self._change_data, self.task)
         self.data.observe(lambda _: self._change_data(), "edits")
         self.calibration.observe(lambda _: self._apply(), "edits")
-        on_change(self._apply, self.tokenizer, self.trust, *timing)
+        on_change(self._apply, self.tokenizer, self.prefix, self.trust, *timing)
 
     def remember(self) -> None:
         self._remembered.store()
@@ -161,6 +167,7 @@ class Inputs(w.VBox):
         self.data.value = settings.data
         self.calibration.value = settings.calibration
         self.tokenizer.value = str(settings.tokenizer or "")
+        self.prefix.value = settings.prefix or ""
         self.trust.value = settings.trust
         with suppress(WorkbenchError, traitlets.TraitError):  # a task that is not on offer stays as Python gave it
             self.task.value = task_named(settings.task).name if settings.task else ""
@@ -189,6 +196,7 @@ class Inputs(w.VBox):
         settings.data = self.data.value
         settings.calibration = self.calibration.value
         settings.tokenizer = self.tokenizer.value.strip(' "') or None
+        settings.prefix = self.prefix.value or None
         settings.batch_size = self.batch_size.value
         settings.threads = None if self.threads.value == machine.cpu_count() else self.threads.value
         settings.trust = self.trust.value

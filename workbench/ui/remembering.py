@@ -16,7 +16,7 @@ from workbench.ui.widgets import on_change
 
 READING: dict[str, type] = {"columns": dict, "labels": dict, "sheet": str, "header_row": int, "encoding": str}
 """How one file is read for one model, with the type that each setting is stored as."""
-PER_MODEL = {"data": str, "calibration": str, "task": str, "tokenizer": str} | READING
+PER_MODEL = {"data": str, "calibration": str, "task": str, "tokenizer": str, "prefix": str} | READING
 ALL = {"model": str, "batch_size": int, "length": int, "threads": int} | PER_MODEL
 """Trust is left out, so that no file in a workspace can grant it."""
 
@@ -65,6 +65,7 @@ class RememberedSettings:
         """Give the model the data that it last had. A new one keeps the present files, to be read afresh."""
         settings = self._settings
         settings.model = model
+        settings.prefix = None
         forget_reading(settings)
         earlier = self._used.get(_name(model))
         if earlier:

@@ -11,6 +11,7 @@ from workbench.core import WorkbenchError
 from workbench.core.card import html_table, picture_html
 from workbench.core.job import SAMPLE
 from workbench.inputs.documents import TextsTogether
+from workbench.pipeline.predicting import words_of
 from workbench.tasks import ANY_MODEL, TASKS
 from workbench.ui.activity import Activity, answer_in
 from workbench.ui.inputs import FileField
@@ -18,7 +19,7 @@ from workbench.ui.widgets import button, heading, hint, on_change, show, styled
 from workbench.workspace import Run
 
 MAX_ANSWERS = 6
-PICTURE = 50_000_000, "A JPEG, PNG or WebP picture", "Scale it down."
+MEDIA = 50_000_000, "A picture or a recording", "Give a smaller one, or type its path."
 
 
 class TryIt(w.VBox):
@@ -31,7 +32,7 @@ class TryIt(w.VBox):
         self._example_of = ""
         """The task whose example was last put in the boxes."""
         self._filling = False
-        self.file = FileField("", None, bench.store.folder / "uploads", activity, PICTURE)
+        self.file = FileField("", None, bench.store.folder / "uploads", activity, MEDIA)
         self.text = self.file.path
         self.pair = w.Text(continuous_update=False)
         self.text.continuous_update = False
@@ -59,7 +60,7 @@ class TryIt(w.VBox):
         self.text.placeholder, self.pair.placeholder = task.reader.prompts
         show(self.text, task.reader.prompts[0])
         show(self.pair, task.reader.prompts[1])
-        show(self.file.upload, task.reader.folder == "pictures")
+        show(self.file.upload, task.reader.media)
         show(self.ask, run)
         self.title.value = self.changes.value = ""
         if run is None:
@@ -68,9 +69,9 @@ class TryIt(w.VBox):
         if not run.number or run.quality is None:
             self.about.value = "This run is in progress. A question is answered as soon as it ends."
             return
-        given = {"": "made-up inputs like its example", "Picture": "the picture at this path"}.get(
-            task.reader.prompts[0], "what you type"
-        )
+        given = "what you type" if task.reader.prompts[0] else "made-up inputs like its example"
+        if task.reader.media:
+            given = f"the {task.reader.media.noun} at this path"
         self.about.value = escape(
             f"The original and {run.name} both answer {given}. The first answer takes a few seconds."
         )
@@ -110,10 +111,11 @@ class TryIt(w.VBox):
         task = TASKS[run.job.task]
         reader = task.reader
         is_picture = reader.folder == "pictures"
-        text = str(self.file.value or "") if is_picture else self.text.value
+        text = str(self.file.value or "") if reader.media else self.text.value
         pair = self.pair.value
         if reader.prompts[0] and not text.strip():
-            raise WorkbenchError("Type a picture's path, or upload one." if is_picture else "Type a text first.")
+            media = reader.media
+            raise WorkbenchError(f"Type a {media.noun}'s path, or upload one." if media else "Type a text first.")
         # A model that gives one score may also rate single texts, but then it is scored on such data.
         ranks_passages = isinstance(reader, TextsTogether) and (run.job.data.queries or run.job.data.name == SAMPLE)
         if ranks_passages and not pair.strip():
@@ -128,10 +130,13 @@ class TryIt(w.VBox):
         above = "".join(f"<div><b>{escape(note)}</b></div>" for note in notes)
         if is_picture:
             above += _picture(text)
-        self.answers.value = above + _side_by_side(answers, task.scorer.shares)
+        if task.head.writes_answers:
+            self.answers.value = above + written(*(words_of(side) for side in answers.values()), unit="word")
+        else:
+            self.answers.value = above + _side_by_side(answers, task.scorer.shares)
 
 
-def written(*sides: list[str]) -> str:
+def written(*sides: list[str], unit: str = "token") -> str:
     """Return the two texts side by side, with the first token at which they part marked."""
     apart = next((at for at, (a, b) in enumerate(zip_longest(*sides)) if a != b), None)
     cells = (
@@ -139,7 +144,7 @@ def written(*sides: list[str]) -> str:
         for side in sides
     )
     row = "".join(f'<td style="width:50%;white-space:pre-wrap;vertical-align:top">{cell}</td>' for cell in cells)
-    note = "They agree on every token." if apart is None else f"They part at token {apart + 1}, which is marked."
+    note = f"They agree on every {unit}." if apart is None else f"They part at {unit} {apart + 1}, which is marked."
     table = f'<table style="width:100%"><tr><th>Original</th><th>This run</th></tr><tr>{row}</tr></table>'
     return f'<div class="tex2jax_ignore mathjax_ignore">{table}{note}</div>'
 

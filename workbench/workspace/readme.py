@@ -38,6 +38,11 @@ def text(run: RunRecord, layout: str) -> str:
     placeholders = "Below, `folder` is the path of this folder, or its name on the Hub."
     if _takes_pictures(run):
         placeholders += " `picture` is the path of a picture."
+    if task_of(run).reader.folder == "sound":
+        placeholders += " `sound` is a recording as a NumPy array, with 16,000 samples a second."
+    if run.parts:
+        placeholders = placeholders.replace(", or its name on the Hub", "")
+        placeholders += " Its graphs all read `model.onnx.data`, so copy or download the whole folder."
     recipe = run.recipe.model_dump_json(exclude_defaults=True)
     parts = [
         f"# {_plain(name)}: {_plain(run.label)}",
@@ -93,6 +98,13 @@ def _optimum(run: RunRecord, layout: str, kind: str, pipeline: str, question: st
     if task_of(run).head.writes_text and not run.generation:
         options += ", use_cache=False"
     reader = "image_processor" if _takes_pictures(run) else "tokenizer"
+    readers = f"{reader}=folder"
+    if task_of(run).reader.folder == "sound":
+        readers += ", feature_extractor=folder"
+    if run.job.model.prefix:
+        question = f"{run.job.model.prefix!r} + {question}"
+    if task_of(run).head.writes_answers:  # the pipelines have beams by default, which the figures are not for
+        question += ', generate_kwargs={"num_beams": 1}' if task_of(run).reader.media else ", num_beams=1"
     asking = f"print(ask({question}))"
     if _is_multi_label(run):
         every_label = f'top_k={_label_count(run)}, function_to_apply="sigmoid"'
@@ -100,7 +112,7 @@ def _optimum(run: RunRecord, layout: str, kind: str, pipeline: str, question: st
     return (
         f"from optimum.onnxruntime import ORTModelFor{kind}\nfrom transformers import pipeline\n\n"
         f"model = ORTModelFor{kind}.from_pretrained(folder{options})\n"
-        f'ask = pipeline("{pipeline}", model=model, {reader}=folder)\n{asking}'
+        f'ask = pipeline("{pipeline}", model=model, {readers})\n{asking}'
     )
 
 
@@ -130,7 +142,14 @@ def _script(run: RunRecord) -> str:
         f"pip install {runtime}{readers}",
         "python run_model.py  # checks the saved answers on this machine, and times the model",
     ]
-    if _takes_pictures(run):
+    if _takes_pictures(run) and run.parts:
+        lines += ["", "pip install transformers pillow sentencepiece protobuf"]
+        lines += ["python run_model.py picture.jpg --classes cat dog"]
+    elif task_of(run).reader.folder == "sound":
+        lines += ["", "pip install transformers soundfile soxr", "python run_model.py speech.wav"]
+    elif run.parts:
+        lines += ['python run_model.py "A text"']
+    elif _takes_pictures(run):
         lines += ["", "pip install transformers pillow pillow-heif", "python run_model.py picture.jpg"]
     elif run.generation:
         lines += ['python run_model.py "Once upon a time" --new-tokens 100', ""]

@@ -45,6 +45,7 @@ class Run(RunRecord):
             "calibration": calibration,
             "trust": task.head.needs_trust,
             "tokenizer": job.model.tokenizer and job.model.tokenizer.name,
+            "prefix": job.model.prefix,
             **job.data.options,
             "batch_size": job.batch_size if job.batch_size != 1 else None,
             "length": job.length,

@@ -1,12 +1,14 @@
 """Runs the model in this folder, checks it against its saved answers, and times it on this machine.
 
-README.md says what to install. load_model.py loads the model, and read_input.py reads a text or a picture.
+README.md says what to install. load_model.py loads the model, and read_input.py reads what you give it.
 
 python run_model.py "A text"
 python run_model.py "A first text" --pair "A second text"
 python run_model.py picture.jpg  (for this, pip install transformers pillow, and pillow-heif for HEIC)
 python run_model.py "A prompt" --new-tokens 100  (for a language model with a key-value cache)
 python run_model.py "A message" --chat  (for this, pip install transformers jinja2)
+python run_model.py speech.wav  (for this, pip install transformers soundfile soxr)
+python run_model.py picture.jpg --classes cat dog  (for CLIP or SigLIP)
 """
 
 import argparse
@@ -26,7 +28,9 @@ FOLDER = Path(__file__).parent
 RECIPE = json.loads((FOLDER / "recipe.json").read_bytes())
 ABOUT = json.loads((FOLDER / "export.json").read_bytes())
 READ = runpy.run_path(str(FOLDER / "read_input.py"))
-GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if ABOUT["writes_text"] else {}
+WRITES_ANSWERS = ABOUT["task"] in ("text-to-text", "speech-to-text")
+GENERATE = runpy.run_path(str(FOLDER / "generate.py")) if ABOUT["writes_text"] or WRITES_ANSWERS else {}
+GRAPHS = FOLDER if (FOLDER / "model.onnx").exists() else FOLDER / "onnx"
 TOLERANCE = 0.05
 """Of the largest output. Integer kernels round a little differently from one processor to the next."""
 LONGEST_ANSWER = 30
@@ -44,6 +48,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("--pair", nargs="+")
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--chat", action="store_true", help="give the prompt as a message, by the chat template")
+    parser.add_argument("--classes", nargs="+", default=["cat", "dog"], help="for CLIP or SigLIP to choose among")
     return parser.parse_args()
 
 
@@ -129,6 +134,42 @@ def write(session: Any, prompt: str, count: int, chat: bool) -> None:
     )
 
 
+def write_answer(asked: str) -> None:
+    """Answer a text or a recording with an encoder-decoder, and say how fast that went."""
+    reader = READ["TextReader"](FOLDER)
+    if ABOUT["task"] == "speech-to-text":
+        from transformers import AutoFeatureExtractor
+
+        windows = READ["sound_features"](asked, AutoFeatureExtractor.from_pretrained(FOLDER))
+        batches = [{"input_features": window[None]} for window in windows]
+    else:
+        row = reader.read(asked)
+        if len(row["input_ids"]) == reader.limit:
+            print(f"warning: only the first {reader.limit} tokens of the text are read.")
+        batches = [{name: np.array([values], np.int64) for name, values in row.items()}]
+    answerer = GENERATE["Answerer"](GRAPHS)
+    start = timeit.default_timer()
+    answers = [answerer.write(batch)[0] for batch in batches]
+    seconds = timeit.default_timer() - start
+    written = [tokens[tokens >= 0].tolist() for tokens in answers]
+    print("text:", " ".join(reader.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in written))
+    print(f"{sum(map(len, written))} tokens in {seconds:.2f} s. Each was the likeliest, with no beams or sampling.")
+
+
+def choose_class(path: Path, classes: list[str]) -> None:
+    """Embed a picture with one tower and a caption for each class with the other, and print their cosines."""
+    import onnxruntime
+    from transformers import AutoTokenizer
+
+    config = json.loads((FOLDER / "config.json").read_bytes())
+    captions = READ["caption_tokens"](AutoTokenizer.from_pretrained(FOLDER), classes, config)
+    (picture,) = onnxruntime.InferenceSession(GRAPHS / "vision_model.onnx").run(None, process(path, config))
+    (texts,) = onnxruntime.InferenceSession(GRAPHS / "text_model.onnx").run(None, captions)
+    cosines = texts @ picture[0]
+    print("cosines:", ", ".join(f"{name} {cosine:.3f}" for name, cosine in zip(classes, cosines, strict=True)))
+    print("answer:", classes[cosines.argmax()])
+
+
 def answer(run: Callable[[Inputs], Any], texts: list[str], example: Inputs) -> Inputs:
     """Print the model's answer to a text or a picture, and return the inputs to time it with."""
     has_picture = (FOLDER / "preprocessor_config.json").exists() and "pixel_values" in example and bool(sys.argv[1:])
@@ -184,6 +225,13 @@ def main() -> None:
     for warning in ABOUT["warnings"]:
         print("warning:", warning)
 
+    reads_file = ABOUT["task"] in ("speech-to-text", "image-text")
+    if reads_file and not Path(texts[0]).is_file():
+        sys.exit(f"There is no file {texts[0]}. Give the path of one." if sys.argv[1:] else 0)
+    if WRITES_ANSWERS:
+        return write_answer(" ".join(texts))
+    if reads_file:
+        return choose_class(Path(texts[0]), given.classes)
     if GENERATE:
         return write(run.session, " ".join(texts), given.new_tokens, given.chat)
     inputs = answer(run, texts, cases["0"])

@@ -17,6 +17,7 @@ from workbench import read_input
 from workbench.core import RunRecord, Source, WorkbenchError
 from workbench.core.files import NESTED, nested_name
 from workbench.targets import TARGETS
+from workbench.tasks import task_of
 from workbench.workspace import readme
 from workbench.workspace.shared_files import shared_file
 from workbench.workspace.shared_record import shared
@@ -35,7 +36,9 @@ SAVED_PATH = re.compile(r"((onnx|\d+_\w+)/)?[^/\\]+")
 EXPORT = ".exported.json"
 PRUNED = ".pruned.json"
 
-DATA_FILE = re.compile(r"\w[\w.-]*\.(json|txt|model|codes|jinja|tiktoken|npz)|(model|graph)\.(?!py|so\b)[\w.]+")
+DATA_FILE = re.compile(
+    r"\w[\w.-]*\.(json|txt|model|codes|spm|jinja|tiktoken|npz)|\w+_model(_merged)?\.onnx|(model|graph)\.(?!py|so\b)[\w.]+"
+)
 Files = dict[str, Path | bytes]
 """Each file of a folder by its path there, as a file to copy or as its content."""
 
@@ -103,17 +106,18 @@ def _runnable_files(run: RunRecord) -> Files:
         "checked_length": run.verification and run.verification.longest,
         "checked_shape": run.verification and run.verification.largest,
         "writes_text": run.generation is not None,
+        "task": run.job.task,
         "pads_itself": target.max_lengths > 1,
         "warnings": [f"{finding.message} {finding.fix}" for finding in cautions],
     }
     files: Files = {nested_name(path.name): path for path in paths}
-    files |= target.saved_code(run.recipe)
+    files |= target.saved_code(run.recipe, task_of(run))
     return files | {RECIPE: run.recipe.to_json().encode(), ABOUT: json.dumps(about, indent=2).encode()}
 
 
 def _for_the_hub(files: Files) -> Files:
     """Put the graph in onnx/. Optimum looks for the generation settings only beside it, and others only at the top."""
-    placed = {f"onnx/{name}" if name.startswith("model.onnx") else name: content for name, content in files.items()}
+    placed = {f"onnx/{name}" if ".onnx" in name else name: content for name, content in files.items()}
     if GENERATION in files:
         placed[f"onnx/{GENERATION}"] = files[GENERATION]
     return placed

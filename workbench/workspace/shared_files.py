@@ -15,7 +15,7 @@ SETTINGS = re.compile(r".*config.*\.json")
 PATH_KEY = re.compile(r"(^|[_.])(path|file|dir|folder|checkpoint|model|name|source)(_|$)")
 LOADED_FROM = re.compile(r"_?name_or_path|.*_file")
 """Settings that say where a file once was. A loader fills them in again, and would be misled by a shortened one."""
-ANSWER_KEYS = ("id2label", "label2id", "prompts", "prompt", "chat_template")
+ANSWER_KEYS = ("id2label", "label2id", "prompts", "prompt", "chat_template", "source_prefix")
 """Settings that are part of the model's questions and answers, whatever they look like."""
 
 

@@ -25,6 +25,8 @@ class Levers:
     has_word_table: bool = True
     """Whether it has one that its last layer does not share."""
     can_prune: bool = True
+    writes: bool = False
+    """Whether it answers token by token, so that its speed also depends on the bytes of its weights."""
     can_train: bool = True
     can_cascade: bool = False
     width: int = 0
@@ -46,7 +48,8 @@ class Levers:
             block_weights=block_weights,
             convolutional=convolutional,
             has_word_table=not (model.task.head.is_tied(config) or reads_pictures or convolutional),
-            can_prune=not (job.model.is_graph or convolutional),
+            can_prune=not (job.model.is_graph or convolutional or model.task.head.has_parts),
+            writes=model.task.head.writes_answers,
             can_train=model.task.inputs.unit == "tokens",
             can_cascade=block_weights >= FEWEST_FOR_CASCADE and not (job.metric or cascading.obstacle_of(model)),
             width=width if width >= MIN_WIDTH else 0,
@@ -69,6 +72,11 @@ def quantizations(levers: Levers, objective: str) -> list[Recipe]:
         tables = ("int2", "auto") if levers.has_word_table else ("auto",)
         boldest = [Recipe(quantize="int4-weights", embeddings=each) for each in tables]
     return list(dict.fromkeys([*boldest, levers.int8.replace(embeddings=table), levers.int8]))
+
+
+def for_writing() -> list[Recipe]:
+    """Return the precisions of which any may write fastest, by the model and the processor."""
+    return [Recipe(quantize=kind) for kind in ("int8-dynamic", "int4-weights")]
 
 
 def fallbacks(levers: Levers, objective: str, worst_layers: list[str]) -> list[Recipe]:

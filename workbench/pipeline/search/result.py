@@ -77,6 +77,8 @@ def _explore(trials: Trials, notes: list[Finding]) -> None:
     if job.model.is_graph:
         message = "An ONNX file cannot be pruned, so this search covers quantization alone."
         notes.append(Finding.info("search", message, "Give its PyTorch model to try pruning too."))
+    elif model.task.head.has_parts:
+        notes.append(Finding.info("search", "For a model of several graphs, the search covers quantization alone."))
     elif levers.convolutional:
         message = "Convolutions have no heads or neurons to prune, so this search covers quantization alone."
         notes.append(Finding.info("search", message))
@@ -181,7 +183,8 @@ class Race(Output):
 @stage("Racing", timed=True)
 def race_runs(out: Path, entrants: list[tuple[Target, str]], workload: Workload, seconds: float) -> Race:
     """Time stored runs against each other. An entrant is a target and a run's folder."""
-    calls = [partial(target.load(Path(folder), workload.threads), workload.batch()) for target, folder in entrants]
+    loaded = [target.load_answerer(workload.task, Path(path), workload.threads, True) for target, path in entrants]
+    calls = [partial(answer, workload.batch()) for answer in loaded]
     times = timing.race(calls, seconds)
     return Race(slowdowns=[timing.speedup(times[0], each) for each in times])
 

@@ -32,6 +32,9 @@ about a tenth of the time. It is not measured, so that a resumed search makes th
 
 def explore(trials: Trials, levers: Levers, with_cascade: bool) -> None:
     base = quantize(trials, levers)
+    if levers.writes and trials.runs:
+        for recipe in candidates.for_writing():
+            trials.attempt(recipe)
     if base is None or not levers.can_prune:
         return
     if levers.most_merged and trials.goal.objective == "latency":

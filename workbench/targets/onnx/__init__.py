@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core import Finding, Recipe, Repair
-from workbench.generation import loop
+from workbench.generation import answering, loop
+from workbench.generation.original_answers import exactly
 from workbench.inputs import Batch, Inputs, Runner
 from workbench.targets.base import ExportRequest, Fitted, Profile, Target, Written
+from workbench.tasks import Task
 
 CALIBRATION_LENGTH = {"int8-dynamic": 1000, "int8-static": 4000}
 """How much calibration data each mode needs. Outliers show in every example, but a fixed range needs more."""
@@ -49,7 +51,7 @@ class Onnx(Target):
 
     def export(self, out: Path, request: ExportRequest) -> Written:
         from workbench.graph.files import save_apart
-        from workbench.targets.onnx.writing import adopt
+        from workbench.targets.onnx.writing import adopt, write_parts
 
         if request.weights.is_graph:
             save_apart(adopt(request.weights, request.task), out)
@@ -60,6 +62,12 @@ class Onnx(Target):
             source = shared(request.weights, request.task).model
             save_apart(Decoder(source, request.options["fuse_attention"]).model, out)
             return Written(writes_text=True)
+        elif request.task.head.writes_answers:
+            from workbench.models.loading import shared
+            from workbench.targets.onnx.encoder_decoder import to_joined_graph
+
+            save_apart(to_joined_graph(shared(request.weights, request.task), request.inputs()), out)
+            write_parts(out, request.task.head, request.example)
         else:
             from workbench.models.loading import shared
             from workbench.targets.onnx.export import to_graph
@@ -84,7 +92,7 @@ class Onnx(Target):
     def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
         from workbench.targets.onnx.writing import write
 
-        return write(out, exported, recipe, fitted)
+        return write(out, exported, recipe, fitted, request)
 
     @staticmethod
     def load_saved(folder: Path, threads: int | None = None) -> Runner:
@@ -116,11 +124,19 @@ class Onnx(Target):
         vars(run)["session"] = session  # for writing token by token
         return run
 
-    def saved_code(self, recipe: Recipe) -> dict[str, bytes]:
-        code = super().saved_code(recipe)
+    def saved_code(self, recipe: Recipe, task: Task) -> dict[str, bytes]:
+        code = super().saved_code(recipe, task)
         if recipe.kv_cache:
             code["generate.py"] = Path(loop.__file__).read_bytes()
+        elif task.head.writes_answers:
+            code["generate.py"] = Path(answering.__file__).read_bytes()
         return code
+
+    def load_answerer(self, task: Task, folder: Path, threads: int, timed: bool = False) -> Runner:
+        if not task.head.writes_answers:
+            return self.load(folder, threads)
+        answerer = answering.Answerer(folder, threads)
+        return lambda batch: answerer.write(batch, **(exactly(batch) if timed else {}))
 
     def open(self, path: Path, threads: int) -> Runner:
         from workbench.graph.runtime import open_session, runner

@@ -30,7 +30,7 @@ def to_graph(module: TaskModule, example: Batch, axes: Axes) -> ir.Model:
     module.names = list(example)
     shapes = {module.output: module.run(example).shape}
     shapes |= {name: array.shape for name, array in module.further_outputs(example).items()}
-    axes = axes | {name: _open_axes(module, name, axes[module.names[0]], len(shape)) for name, shape in shapes.items()}
+    axes = {name: _open_axes(module, name, axes[module.names[0]], len(shape)) for name, shape in shapes.items()} | axes
     outputs = list(shapes)
     names: dict[str, Any] = {"input_names": module.names, "output_names": outputs, "dynamic_axes": axes}
     graph_only: dict[str, Any] = {"export_params": False, "do_constant_folding": False}

@@ -1,5 +1,6 @@
 """Turns a float graph into the file to ship. Nothing here needs PyTorch."""
 
+import shutil
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from workbench.core import Fault, Finding, Recipe, Source
+from workbench.engine import Output
 from workbench.generation.loop import PAST
-from workbench.graph import files, foreign, subgraphs
+from workbench.graph import files, foreign, merged_decoder, parts, subgraphs
 from workbench.graph.adapt import ADAPTED
 from workbench.graph.clean import clean
 from workbench.graph.edit import tidy
@@ -18,8 +20,9 @@ from workbench.quantize.calibrate import load_ranges
 from workbench.quantize.merging import merge_products
 from workbench.quantize.recipes import quantize
 from workbench.quantize.recognition import already_quantized, how_quantized, scored_against_itself
-from workbench.targets.base import Fitted, Written
-from workbench.tasks import Task
+from workbench.targets.base import ExportRequest, Fitted, Written
+from workbench.tasks import Head, Task
+from workbench.tasks.writing import SETTINGS
 
 CAME_QUANTIZED = "workbench.came_quantized"
 MISFIT = "workbench.misfit"
@@ -86,7 +89,16 @@ def _is_untried(node: ir.Node) -> bool:
     return bool(node.domain) and node.op_type not in ITS_OPERATORS
 
 
-def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
+def write_parts(out: Path, head: Head, described: Output) -> list[str]:
+    """Cut the parts out of the whole graph in `out`, and return their files. A decoder gets its settings beside it."""
+    names = parts.write(out, parts.cuts_of(head, out))
+    if head.writes_answers:
+        shutil.copyfile(described.folder / "files" / SETTINGS, out / SETTINGS)
+        names.append(merged_decoder.write(out))
+    return names
+
+
+def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted, request: ExportRequest) -> Written:
     """Quantize the float graph as the recipe says, and write the file to ship."""
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
@@ -98,12 +110,16 @@ def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted) -> Writt
         merge_products(model.graph)
         tidy(model)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
-    names = tuple(files.save(model, out))
+    head = request.task.head
+    names = files.save(model, out, apart=head.has_parts)
+    if head.has_parts:
+        names += write_parts(out, head, request.example)
+        parts.keep_outputs(out, (head.output, *head.also_gives))
     oldest = oldest_runtime(model)
     return Written(
         operators=operators,
         layers=layers,
-        files=names,
+        files=tuple(names),
         findings=findings,
         oldest_runtime=oldest,
         writes_text=exported.writes_text,

@@ -1,4 +1,4 @@
-"""Reads a folder of pictures: with a subfolder for each class, with a metadata.csv, or with no labels at all."""
+"""Reads a folder of pictures or recordings: with a subfolder for each class, a metadata.csv, or no labels at all."""
 
 import re
 import zlib
@@ -8,18 +8,19 @@ from typing import Any
 
 from workbench.core import Examples, WorkbenchError, track
 from workbench.core.folders import Folder
-from workbench.data import SUBFOLDERS, ReadOptions, metadata, picture_layout
-from workbench.data.picture_layout import Layout
+from workbench.data import SUBFOLDERS, ReadOptions, media_layout, metadata
+from workbench.data.media_layout import Layout
 from workbench.inputs.labels import MAX_OFFERED, NUMBER, BadLabel, is_left_out, is_mapped, left_out_note, lookup, offer
-from workbench.inputs.picture_files import MAX_BYTES, Unreadable, decode
+from workbench.inputs.reader import Unreadable
 
+MAX_BYTES = 200_000_000
 MAX_NAMED = 10
 WITHOUT_LABELS = "To score without labels, choose none as the label in the Data tab, or give columns={'label': None}."
 
 
 @dataclass
 class Written:
-    """The pictures' labels as the user wrote them."""
+    """The files' labels as the user wrote them."""
 
     source: str | None = None
     """A column of the metadata, or SUBFOLDERS."""
@@ -32,17 +33,17 @@ class Written:
 
 
 def read(folder: Folder, options: ReadOptions) -> tuple[Examples, list[str]]:
-    """Return the pictures' names. Each is decoded once here, so that an unreadable one is named before the run."""
-    layout = picture_layout.find(folder, options)
+    """Return the files' names. Each is decoded once here, so that an unreadable one is named before the run."""
+    layout = media_layout.find(folder, options)
     written = written_labels(folder, layout, options)
     examples, label_notes = _labelled(folder, layout.names, written, options)
     notes = [*layout.notes, *written.notes, *label_notes]
     count = len(examples.texts)
     if count > options.max_rows and options.role == "evaluation":
-        notes.append(f"Only a seeded sample of {options.max_rows:,} of the {count:,} pictures is used.")
+        notes.append(f"Only a seeded sample of {options.max_rows:,} of the {count:,} {options.media.noun}s is used.")
     if count > options.max_rows or options.role == "calibration":
         examples = examples.shuffled(options.max_rows)
-    examples, skipped = _readable(folder, examples)
+    examples, skipped = _readable(folder, examples, options)
     return examples, notes + skipped
 
 
@@ -51,7 +52,12 @@ def label_sources(folder: Folder, layout: Layout, options: ReadOptions) -> list[
     file = metadata.find(folder, layout.place)
     if file:
         return list(metadata.read(folder, file, options).columns)
-    return [SUBFOLDERS] if layout.subfolders() else []
+    return [SUBFOLDERS] if _classes(layout, options) else []
+
+
+def _classes(layout: Layout, options: ReadOptions) -> dict[str, str]:
+    """Return each file's subfolder, unless labels are texts: recordings are sorted by speaker, not by what is said."""
+    return {} if options.task.scorer.long_labels else layout.subfolders()
 
 
 def written_labels(folder: Folder, layout: Layout, options: ReadOptions) -> Written:
@@ -59,7 +65,7 @@ def written_labels(folder: Folder, layout: Layout, options: ReadOptions) -> Writ
         return Written()
     file = metadata.find(folder, layout.place)
     if not file:
-        subfolders = layout.subfolders()
+        subfolders = _classes(layout, options)
         return Written(SUBFOLDERS, subfolders) if subfolders else Written()
     table = metadata.read(folder, file, options)
     column = table.label_column(options)
@@ -101,7 +107,7 @@ def _doubtful_numbers(written: Written, options: ReadOptions) -> list[str]:
 
 
 def _labelled(folder: Folder, names: list[str], written: Written, options: ReadOptions) -> tuple[Examples, list[str]]:
-    """Return the pictures that have a label, or all of them if none has, with notes on those that are left out."""
+    """Return the files that have a label, or all of them if none has, with notes on those that are left out."""
     left_out = [value for value in written.values if is_left_out(value, options.labels)]
     cells = {name: cell for name, cell in written.cells.items() if cell not in left_out}
     if not cells:
@@ -120,30 +126,32 @@ def _labelled(folder: Folder, names: list[str], written: Written, options: ReadO
     except BadLabel as bad:
         raise WorkbenchError(f"{kept[bad.index]} of {folder.name} has {bad} {WITHOUT_LABELS}") from None
     notes = []
+    noun = options.media.noun
     if len(written.cells) < len(names):
-        notes.append(f"{len(names) - len(written.cells):,} pictures of {folder.name} have no label, and were skipped.")
+        notes.append(f"{len(names) - len(written.cells):,} {noun}s of {folder.name} have no label, and were skipped.")
     if left_out:
-        notes.append(left_out_note(len(written.cells) - len(cells), f"{len(names):,} pictures", left_out))
+        notes.append(left_out_note(len(written.cells) - len(cells), f"{len(names):,} {noun}s", left_out))
     return Examples(texts=kept, labels=labels), notes
 
 
-def _readable(folder: Folder, examples: Examples) -> tuple[Examples, list[str]]:
-    """Return the pictures that can be decoded, with their checksums, and a note that names the others."""
+def _readable(folder: Folder, examples: Examples, options: ReadOptions) -> tuple[Examples, list[str]]:
+    """Return the files that can be decoded, with their checksums, and a note that names the others."""
     checksums: dict[int, int] = {}
     causes = []
+    noun = options.media.noun
     for row, name in enumerate(track(examples.texts)):
         with folder.open(name) as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
-            raise WorkbenchError(f"{name} is larger than {MAX_BYTES // 10**6} MB. Scale it down, or leave it out.")
+            raise WorkbenchError(f"{name} is larger than {MAX_BYTES // 10**6} MB. Make it smaller, or leave it out.")
         try:
-            decode(name, content, 8)
+            options.task.reader.check_file(name, content)
             checksums[row] = zlib.crc32(content)
         except Unreadable as error:
             causes.append(str(error))
     listed = " ".join(causes[:MAX_NAMED])
     if not checksums:
-        raise WorkbenchError(f"No picture of {folder.name} can be read: {causes[0]}")
-    notes = [f"{len(causes):,} of the {len(examples.texts):,} pictures were skipped: {listed}"] if causes else []
+        raise WorkbenchError(f"No {noun} of {folder.name} can be read: {causes[0]}")
+    notes = [f"{len(causes):,} of the {len(examples.texts):,} {noun}s were skipped: {listed}"] if causes else []
     found = {"folder": folder.path, "checksums": list(checksums.values())}
     return examples.take(list(checksums)).model_copy(update=found), notes

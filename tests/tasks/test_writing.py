@@ -1,0 +1,203 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import sacrebleu
+import soundfile
+import tiny
+import torch
+
+import workbench as wb
+from workbench.checkpoints import ModelFiles
+from workbench.core import Examples, Fault
+from workbench.data import ReadOptions
+from workbench.data.reading import read
+from workbench.generation import answer_checks, original_answers
+from workbench.generation.answering import Answerer
+from workbench.read_input import read_sound, sound_windows
+from workbench.tasks import TASKS
+
+INT8 = wb.Recipe(quantize="int8-dynamic")
+TEXTS = ["the film is good", "a dull story with no end and a bad cast", "i like it", "the food was cold and late"]
+TEXT = TASKS["text-to-text"]
+SPEECH = TASKS["speech-to-text"]
+
+
+def written_by(model, text):
+    batch = tiny.tokenizer()(text, return_tensors="pt", return_token_type_ids=False)
+    return tiny.tokenizer().decode(model.generate(**batch, num_beams=1)[0], skip_special_tokens=True)
+
+
+def script(run, folder, *arguments, layout="flat"):
+    command = [sys.executable, run.save(folder, layout=layout) / "run_model.py", *arguments]
+    return subprocess.check_output(command, text=True)
+
+
+def test_t5_is_verified_scored_tried_traced_and_saved(open_bench, tmp_path):
+    model = tiny.writing("t5", tmp_path / "model", num_beams=4)
+    references = [written_by(model, f"a review: {text}") for text in TEXTS]
+    (tmp_path / "data.csv").write_text(
+        "en;de\n" + "".join(f'{a};"{b}"\n' for a, b in zip(TEXTS, references, strict=True))
+    )
+    bench = open_bench(tmp_path / "model", data=tmp_path / "data.csv", prefix="a review:")
+    exact = bench.run()
+    assert (exact.job.task, exact.quality.metric, exact.quality.value, exact.quality.changed) == (
+        TEXT.name,
+        "chrF",
+        100,
+        0,
+    )
+    assert exact.verification.steps > 50
+    assert "num_beams=4" in tiny.finding(exact.findings, "generation-settings").message
+    assert "prefix='a review: '" in exact.to_python()
+    assert "".join(bench.generate(exact, TEXTS[0])["run"]) == references[0]
+    assert f"text: {references[1]}" in script(exact, tmp_path / "out", TEXTS[1], layout="hub")
+
+    run = bench.run(INT8)
+    assert [part.error for part in exact.parts] == pytest.approx([0, 0, 0], abs=0.01)
+    assert all(part.error > 0.05 and part.time_ms > 0 for part in run.parts)
+    graphs = [onnx.load(run.folder / part.file, load_external_data=False).graph for part in run.parts]
+    places = [
+        {str(x.external_data) for x in graph.initializer if tuple(x.dims) in ((600, 64), (64, 600))} for graph in graphs
+    ]
+    assert len(places[0]) == 1
+    assert places[0] <= places[1] == places[2]  # the word table is stored once
+    assert not any(
+        "EncDecAttention.k." in x.name for x in graphs[2].initializer
+    )  # later steps take those keys ready-made
+    assert {layer.name.partition(".")[0] for layer in bench.layers(run)} >= {"encoder", "decoder"}
+    assert bench.trace(exact).suspects == ()
+    with pytest.raises(wb.WorkbenchError, match="can only be quantized"):
+        bench.run(wb.Recipe(prune="structured"))
+
+
+SETTINGS = [
+    {"forced_bos_token_id": 7, "forced_eos_token_id": 3, "no_repeat_ngram_size": 2, "min_length": 9},
+    {
+        "repetition_penalty": 1.7,
+        "suppress_tokens": list(range(100, 400)),
+        "begin_suppress_tokens": list(range(400, 590)),
+    },
+    {"eos_token_id": list(range(3, 200)), "min_new_tokens": 4, "bad_words_ids": [[x] for x in range(300, 600)]},
+]
+
+
+@pytest.mark.parametrize("family", ["bart", pytest.param("marian", marks=pytest.mark.slow)])
+def test_the_loop_follows_the_settings_and_the_checks_can_fail(open_bench, tmp_path, family):
+    model = tiny.writing(family, tmp_path / "model")
+    answerer = Answerer(open_bench(tmp_path / "model", max_rows=3).run().folder)
+    batch = dict(tiny.tokenizer()(TEXTS, padding=True, return_tensors="np", return_token_type_ids=False))
+    plain = original_answers.generate(model, batch, with_margins=True, max_new_tokens=answer_checks.STEPS)
+    for settings in SETTINGS:
+        expected = original_answers.generate(model, batch, **settings).tokens
+        np.testing.assert_array_equal(answerer.write(batch, **settings), expected)
+        assert not np.array_equal(expected[:, : answer_checks.STEPS], plain.tokens)
+
+    answerer.settings["suppress_tokens"] = [int(plain.tokens[0, 0])]
+    with pytest.raises(Fault, match="not followed here"):
+        answer_checks.check_answers(answerer, (batch | {"margins": plain.margins}, plain.tokens), 1e-3)
+
+    batch["decoder_input_ids"] = np.arange(32).reshape(4, 8) + 9
+    logits = model(**{name: torch.tensor(x) for name, x in batch.items()}).logits.detach().numpy()
+    assert answer_checks.check_steps(answerer, (batch, logits), 1e-3) < 1e-3
+    step = answerer.later_step
+    answerer.later_step = lambda known: {"logits": step(known)["logits"]}  # the cache stops growing
+    with pytest.raises(Fault, match="With its cache"):
+        answer_checks.check_steps(answerer, (batch, logits), 1e-3)
+
+
+def tone(seconds, rate, pitch=300):
+    return 0.3 * np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate)
+
+
+LANGUAGES = [{"forced_decoder_ids": [[1, None], [2, 13]]}, pytest.param({"language": "german"}, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("settings", LANGUAGES)
+def test_whisper_hears_all_of_each_recording(open_bench, tmp_path, settings):
+    tiny.writing("whisper", tmp_path / "model", **settings)
+    data = tmp_path / "data"
+    (data / "ann").mkdir(parents=True)
+    soundfile.write(data / "ann" / "short.WAV", np.column_stack([tone(0.5, 44100)] * 2), 44100)
+    soundfile.write(data / "long.flac", tone(2.5, 8000, 500), 8000)
+    soundfile.write(data / "small.mp3", tone(0.5, 22050, 900), 22050)
+    (data / "broken.wav").write_text("no sound")
+    rows = ["file_name,transcription", "ann/short.wav,good", "long.flac,a long one", "small.mp3,bad", "broken.wav,no"]
+    (data / "metadata.csv").write_text("\n".join(rows))
+    bench = open_bench(tmp_path / "model", data=data)
+    run = bench.run()
+    assert (run.quality.metric, run.quality.rows, run.quality.changed) == ("word error rate", 3, 0)
+    notes = " ".join(finding.message for finding in run.findings)
+    assert "1 of the recordings are longer" in notes
+    assert "broken.wav cannot be read as sound" in notes
+    (text,) = bench.predict(run, data / "long.flac")["original"]
+    assert len(text.split()) > 30  # more than one window can give
+    assert f"text: {text}" in script(run, tmp_path / "out", data / "long.flac")
+    assert bench.preview().header == ["Recording", "Label"]
+
+
+@pytest.mark.slow
+def test_a_search_tries_each_precision(open_bench, tmp_path):
+    tiny.writing("bart", tmp_path / "model")
+    texts = tiny.sample("calibration").texts[:40]
+    run = open_bench(tmp_path / "model", data=texts).search(100)
+    assert run.ok
+    assert {trial.label.split()[0] for trial in run.trials} >= {"int8-static", "int8-dynamic", "int4-weights"}
+
+
+def test_a_recording_is_the_same_at_any_rate_and_is_divided_at_a_pause(tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.column_stack([2 * tone(1, 48000), np.zeros(48000)]), 48000)
+    np.testing.assert_allclose(read_sound(tmp_path / "a.wav", 16000)[200:-200], tone(1, 16000)[200:-200], atol=2e-3)
+    samples = np.concatenate([tone(24, 1000), np.zeros(400), tone(40, 1000)])
+    windows = sound_windows(samples, 1000, 30_000)
+    assert 24_000 < len(windows[0]) < 24_400
+    assert max(map(len, windows)) <= 30_000
+    np.testing.assert_array_equal(np.concatenate(windows), samples)
+
+
+def test_missing_audio_libraries_are_named(monkeypatch, tmp_path):
+    (tmp_path / "a.wav").touch()
+    monkeypatch.setattr("workbench.inputs.sound.find_spec", lambda name: None)
+    with pytest.raises(wb.WorkbenchError, match=r"\[audio\]"):
+        read(tmp_path, ReadOptions(task=SPEECH))
+
+
+def scored(task, folder, ours, theirs, sources, references):
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({}))
+    sides = [[task.scorer.trim(np.array(tokenizer(text).input_ids), 0, None) for text in x] for x in (ours, theirs)]
+    return task.scorer.score(
+        zip(*sides, strict=True), Examples(texts=sources, labels=references), ModelFiles(folder)
+    ).quality
+
+
+def test_the_scores_are_those_of_the_field(tmp_path):
+    ours = ["the film is not", "it was good"]
+    theirs = ["the film is good", "it was good"]
+    references = ["The film is good.", "It was very good!"]
+    quality = scored(TEXT, tmp_path, ours, theirs, references, references)
+    assert (quality.metric, quality.value) == ("chrF", pytest.approx(sacrebleu.corpus_chrf(ours, [references]).score))
+    quality = scored(TEXT, tmp_path, ours, theirs, ["long " * 50] * 2, references)
+    assert (quality.metric, quality.value) == ("ROUGE-L", pytest.approx(100 * (3 / 4 + 6 / 7) / 2))
+    quality = scored(SPEECH, tmp_path, ours, theirs, ["a.wav", "b.wav"], references)
+    assert (quality.value, quality.baseline, quality.drop) == (25, 12.5, 12.5)
+    assert (quality.change(quality.drop), quality.after(quality.drop)) == ("+12.5", 25)
+    assert scored(SPEECH, tmp_path, ours, theirs, ["a.wav", "b.wav"], None).agreement == 87.5
+
+
+def test_only_a_task_that_takes_a_prefix_is_given_one(open_bench, trained):
+    with pytest.raises(wb.WorkbenchError, match="takes no prefix"):
+        open_bench(trained, prefix="summarize: ").run()
+
+
+@pytest.mark.parametrize("header", ["", "English,German\n", "source,target\n"])
+def test_the_first_of_two_columns_is_the_source(tmp_path, header):
+    rows = "The cat sleeps on the warm roof.,Die Katze schläft auf dem warmen Dach des alten Hauses.\n"
+    rows += "We walk to the lake every day.,Wir gehen jeden Tag zum See hinunter.\n"
+    (tmp_path / "data.csv").write_text(header + rows, encoding="utf-8")
+    examples, _ = read(tmp_path / "data.csv", ReadOptions(task=TEXT))
+    assert (examples.texts[0][:7], examples.labels[0][:9]) == ("The cat", "Die Katze")
