@@ -119,7 +119,8 @@ def _load_unmerged(adapter: Source, base: Source, scratch: Path) -> Any:
     except (RuntimeError, ValueError, KeyError) as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise WorkbenchError(f"{mismatch} {cause}. {fix}") from error
-    unexpected = [name for name in report.unexpected_keys if ".original_module." not in name]  # a replaced layer's copy
+    copies = {"original_module", "modules_to_save"}  # peft saves a table that was resized and trained under these too
+    unexpected = [name for name in report.unexpected_keys if copies.isdisjoint(name.split("."))]
     for names, what in ((unexpected, "have no place in it"), (report.missing_keys, "are missing")):
         if names:
             raise WorkbenchError(f"{mismatch} {len(names)} of its tensors {what}, such as {names[0]}. {fix}")

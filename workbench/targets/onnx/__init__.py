@@ -92,7 +92,7 @@ class Onnx(Target):
     def quantize(self, out: Path, request: ExportRequest, exported: Written, recipe: Recipe, fitted: Fitted) -> Written:
         from workbench.targets.onnx.writing import write
 
-        return write(out, exported, recipe, fitted, request)
+        return write(out, exported, recipe, fitted, request if request.task.head.has_parts else None)
 
     @staticmethod
     def load_saved(folder: Path, threads: int | None = None) -> Runner:

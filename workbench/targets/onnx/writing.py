@@ -98,8 +98,13 @@ def write_parts(out: Path, head: Head, described: Output) -> list[str]:
     return names
 
 
-def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted, request: ExportRequest) -> Written:
-    """Quantize the float graph as the recipe says, and write the file to ship."""
+def write(
+    out: Path, exported: Written, recipe: Recipe, fitted: Fitted, in_parts: ExportRequest | None = None
+) -> Written:
+    """Quantize the float graph as the recipe says, and write the file to ship.
+
+    `in_parts` is the request of a model that also ships a graph for each of its parts.
+    """
     model, _ = float_graph(exported, recipe.fuse)
     files.part_spans(model.graph)
     rounded = fitted.rounded.folder if fitted.rounded else None
@@ -110,10 +115,10 @@ def write(out: Path, exported: Written, recipe: Recipe, fitted: Fitted, request:
         merge_products(model.graph)
         tidy(model)
     operators = Counter(node.op_type for node in model.graph.all_nodes())
-    head = request.task.head
-    names = files.save(model, out, apart=head.has_parts)
-    if head.has_parts:
-        names += write_parts(out, head, request.example)
+    names = files.save(model, out, apart=in_parts is not None)
+    if in_parts:
+        head = in_parts.task.head
+        names += write_parts(out, head, in_parts.example)
         parts.keep_outputs(out, (head.output, *head.also_gives))
     oldest = oldest_runtime(model)
     return Written(
