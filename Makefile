@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
-# Set TORCH_INDEX to PyTorch's CPU index to keep pip from fetching CUDA on Linux; see the README.
+# Set TORCH_INDEX to PyTorch's CPU index to keep pip from fetching CUDA on Linux; see docs/how-to/install.md.
 TORCH_INDEX ?=
 
-.PHONY: lab test test-slow lint
+.PHONY: lab test test-slow lint docs
 
 lab: .venv/installed
 	$(BIN)/workbench
@@ -20,8 +20,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/mkdocs build
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --no-deps -c constraints.txt torch --index-url $(TORCH_INDEX))
-	$(BIN)/python -m pip install -c constraints.txt -e ".[audio,dev,tvm]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[audio,dev,docs,tvm]"
 	touch $@

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and the commands on its how-to pages run as they are written."""
+"""The manual's links lead somewhere, and its examples run as they are written."""
 
 import json
 import os
@@ -8,10 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import tiny
 import torch
 import transformers
+from openpyxl import Workbook
 
 from workbench.data import SAMPLES
 
@@ -37,14 +40,19 @@ def test_links_and_named_files_exist():
         assert not [name for name in re.findall(r"`(workbench/\S+\.py)`", prose(page)) if not (ROOT / name).exists()]
 
 
-def follow(page, folder):
-    """Run each block of a page, and return what it printed and its exit status."""
-    blocks = re.findall(
-        r"```(sh|python)\n(.*?)```", (ROOT / "docs" / "how-to" / page).read_text(encoding="utf-8"), re.S
-    )
+def examples(path):
+    return re.findall(r"```(sh|python)\n(.*?)```", path.read_text(encoding="utf-8"), re.S)
+
+
+def run(kind, code, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    commands = (["sh", "-ec", code] if kind == "sh" else [sys.executable, "-c", code] for kind, code in blocks)
-    return [subprocess.run(x, cwd=folder, env=environment, capture_output=True, text=True) for x in commands]
+    command = ["sh", "-ec", code] if kind == "sh" else [sys.executable, "-c", code]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def follow(page, folder):
+    """Run each block of a how-to, and return what it printed and its exit status."""
+    return [run(kind, code, folder) for kind, code in examples(ROOT / "docs" / "how-to" / page)]
 
 
 @pytest.mark.slow
@@ -57,16 +65,20 @@ def test_speed_up_a_classifier(trained, tmp_path):
     assert "search result" in done[1].stdout and "saved answers match" in done[2].stdout
 
 
+def write_collection(folder):
+    texts = dict(enumerate(tiny.sample("evaluation").texts[:120]))
+    queries = {key: " ".join(texts[key].split()[:8]) for key in range(60)}
+    (folder / "qrels").mkdir(parents=True)
+    for name, rows in (("corpus", texts), ("queries", queries)):
+        lines = (json.dumps({"_id": f"{name}{key}", "text": text}) for key, text in rows.items())
+        (folder / f"{name}.jsonl").write_text("\n".join(lines))
+    (folder / "qrels" / "test.tsv").write_text("".join(f"queries{x}\tcorpus{x}\t1\n" for x in queries))
+
+
 @pytest.mark.slow
 def test_shrink_an_embedder(tmp_path):
     tiny.save(tiny.build("bert", transformers.AutoModel, initializer_range=0.05), tmp_path / "my-embedder")
-    texts = dict(enumerate(tiny.sample("evaluation").texts[:120]))
-    queries = {key: " ".join(texts[key].split()[:8]) for key in range(60)}
-    (tmp_path / "my-collection" / "qrels").mkdir(parents=True)
-    for name, rows in (("corpus", texts), ("queries", queries)):
-        lines = (json.dumps({"_id": f"{name}{key}", "text": text}) for key, text in rows.items())
-        (tmp_path / "my-collection" / f"{name}.jsonl").write_text("\n".join(lines))
-    (tmp_path / "my-collection/qrels/test.tsv").write_text("".join(f"queries{x}\tcorpus{x}\t1\n" for x in queries))
+    write_collection(tmp_path / "my-collection")
     done = follow("embedder.md", tmp_path)
     assert [x.stderr[-500:] for x in done if x.returncode] == []
     assert "nDCG@10" in done[0].stdout and "[index]" in done[0].stdout and "saved answers match" in done[2].stdout
@@ -93,3 +105,107 @@ def test_find_out_why_an_export_is_wrong(trained, tmp_path):
     assert [x.stderr[-500:] for x in (in_python, mended, exported) if x.returncode] == []
     assert "The export matches PyTorch." in mended.stdout and (tmp_path / "mended/model.onnx").exists()
     assert "shape-frozen" in pasted.stdout
+
+
+BENCH = 'import workbench as wb\nbench = wb.Workbench("my/model", max_rows=30)\n'
+RUN = BENCH + 'run = bench.run(wb.Recipe(prune="structured"))\n'
+TAKEN_AS_GIVEN = {
+    "README.md": "",
+    "docs/tutorial.md": "",
+    "docs/how-to/speech.md": "",
+    "docs/cascade.md": BENCH,
+    "docs/data.md": BENCH,
+    "docs/design.md": """
+from pathlib import Path
+import workbench as wb
+from workbench.core import Source
+from workbench.engine import Output, stage
+from workbench.pipeline.loading import load
+from workbench.tasks import Task
+bench = wb.Workbench("my/model", max_rows=30)
+working = bench.working()
+session = working.__enter__()
+model = load(session, bench.settings.job(session), wb.Recipe().resolved())
+""",
+    "docs/doctor.md": RUN + """
+repair = wb.Repair(label="Use FP16", changes={"quantize": "fp16"})
+finding = wb.Finding.warning("not-smaller", "A cause.", "A cure.", repairs=(repair,))
+""",
+    "docs/encoder-decoders.md": "",
+    "docs/language.md": "",
+    "docs/narrowing.md": BENCH,
+    "docs/pictures.md": """
+import torch
+import workbench as wb
+images = torch.randn(8, 3, 8, 8)
+model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2)).eval()
+test_loader = train_loader = torch.utils.data.DataLoader(list(zip(images, [0, 1] * 4)), batch_size=4)
+""",
+    "docs/pruning.md": RUN,
+    "docs/recipes.md": BENCH,
+    "docs/retrieval.md": "",
+    "docs/runs.md": RUN,
+    "docs/search.md": BENCH,
+    "docs/serving.md": "",
+    "docs/tasks.md": BENCH,
+    "docs/tvm.md": BENCH.replace("my/model", "my/distilbert"),
+}  # fmt: skip
+"""For each page with examples, the code that its reader has run already."""
+NOT_HERE = {"benchmarks.md", "hosting.md", "install.md", "classifier.md", "embedder.md", "wrong-export.md"}
+"""The first three measure or set up a machine, and the others have the tests above."""
+NEEDS_THE_NETWORK = r"^(make|pip install|hf upload) .*"
+
+
+def test_no_page_has_examples_that_are_never_run():
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES if page.name not in NOT_HERE and examples(page)}
+    assert pages == set(TAKEN_AS_GIVEN)
+
+
+@pytest.fixture(scope="module")
+def readers_files(trained, tmp_path_factory):
+    """A folder with each file that the examples name. A tiny model stands in for each Hub name."""
+    folder = tmp_path_factory.mktemp("reader")
+    for name in ("my/model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
+        shutil.copytree(trained, folder / name)
+    tiny.save(tiny.build("distilbert"), folder / "my/distilbert")
+    tiny.save(tiny.build("bert", transformers.AutoModel), folder / "sentence-transformers/all-MiniLM-L6-v2")
+    tiny.seeing("resnet", folder / "microsoft/resnet-50")
+    tiny.towers("siglip", folder / "google/siglip-base-patch16-224")
+    tiny.writing("t5", folder / "google-t5/t5-small")
+    tiny.writing("whisper", folder / "openai/whisper-tiny")
+    writer = tiny.save(
+        tiny.build("llama", transformers.AutoModelForCausalLM), folder / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    )
+    (writer / "chat_template.jinja").write_text("{{ messages[0].content }}")
+
+    texts = tiny.sample("evaluation").texts
+    shutil.copyfile(SAMPLES / "reviews-evaluation.tsv", folder / "dev.tsv")
+    (folder / "my-text.txt").write_text("\n".join(texts))
+    (folder / "pairs.csv").write_text("source,reference\na good film,a fine film\nthe plot is thin,a thin story\n")
+    tickets = Workbook()
+    for row in [("Body", "Team"), *zip(texts, ["refund", "POSITIVE"] * 5, strict=False)]:
+        tickets.active.append(row)
+    tickets.save(folder / "tickets.xlsx")
+    write_collection(folder / "my-collection")
+    for number, picture in enumerate(sorted(SAMPLES.rglob("*.jpg"))):
+        (folder / f"my-pictures/class {number % 2}").mkdir(parents=True, exist_ok=True)
+        shutil.copy(picture, folder / f"my-pictures/class {number % 2}")
+    shutil.copyfile(picture, folder / "cat.jpg")
+    (folder / "recordings").mkdir()
+    for name in ("call-1.wav", "call-2.mp3"):
+        soundfile.write(folder / "recordings" / name, np.sin(np.arange(8000) / len(name)) / 2, 16_000)
+    described = re.search(r"```text\n(.*?)```", (ROOT / "docs/how-to/speech.md").read_text(encoding="utf-8"), re.S)
+    (folder / "recordings" / "metadata.csv").write_text(described[1])
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TAKEN_AS_GIVEN)
+def test_the_examples_of_a_page(page, readers_files, tmp_path):
+    shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
+    blocks = examples(ROOT / page)
+    python = TAKEN_AS_GIVEN[page] + "\n".join(code for kind, code in blocks if kind == "python")
+    shell = re.sub(NEEDS_THE_NETWORK, "", "\n".join(code for kind, code in blocks if kind == "sh"), flags=re.M)
+    no_failed_run = "\nassert all(run.ok for run in bench.runs), bench.runs" * ("bench" in python)
+    for done in (run("python", python + no_failed_run, tmp_path), run("sh", shell, tmp_path)):
+        assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]

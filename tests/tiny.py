@@ -113,6 +113,19 @@ def writing(family, folder, **generation):
     return model
 
 
+def towers(family, folder):
+    torch.manual_seed(0)
+    text = BERT | {"vocab_size": VOCABULARY, "max_position_embeddings": 20, "eos_token_id": 3}
+    vision = BERT | {"image_size": 32, "patch_size": 8}
+    model = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    )
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    for part in (model, processor, tokenizer()):
+        part.save_pretrained(folder)
+    return model.eval(), processor
+
+
 def one_of_each_head():
     heads = ("SequenceClassification", "TokenClassification", "QuestionAnswering", "MaskedLM")
     models = {head: build("bert", getattr(transformers, f"AutoModelFor{head}")) for head in heads}

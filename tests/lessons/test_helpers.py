@@ -7,43 +7,9 @@ import pytest
 
 import workbench as wb
 from workbench import lessons
+from workbench.lessons import cases, number_formats
 
 WEIGHT = np.random.default_rng(0).normal(size=(16, 64))
-
-
-def quantizer(rounding, peak):
-    return lambda values, bits: (rounding(values / (scale := peak(values) / (2 ** (bits - 1) - 1))), scale)
-
-
-@pytest.mark.parametrize(
-    ("name", "answer", "hint"),
-    [
-        ("grid", (4 / 256, 64), "255 steps"),
-        ("grid", (4 / 255, 63.75), "round it"),
-        ("grid", "a mistake", "two numbers"),
-        ("quantizer", quantizer(np.trunc, lambda x: abs(x).max()), "cuts the fraction off"),
-        ("quantizer", quantizer(np.round, np.max), "np.abs"),
-        ("latency", np.mean, "slow calls"),
-        ("latency", np.min, "fastest calls"),
-        ("smoothing", lambda x, weight, factors: (x / factors, weight / factors), "must grow"),
-        ("magnitude", lambda weight, share: weight * (weight > np.quantile(weight, share)), "absolute values"),
-        ("importance", lambda x, weight: np.linalg.norm(weight, axis=0), "Use x too"),
-        ("refit", lambda x, weight, kept: weight[:, kept], "old weights"),
-        ("softmax", lambda scores, mask: scores.softmax(-1), "left the mask out"),
-        ("padding", lambda ids, n: (np.pad(ids, (0, n - len(ids))), np.ones(n)), "all ones"),
-        ("download", lambda partial, source: source.read_bytes(), "has already"),
-        ("dequantizer", lambda integers, scale, zero: integers * scale, "left the zero point out"),
-        ("folding", lambda weight, count: weight, "Three transposes"),
-        ("rows", 4, "halve it twice"),
-        ("compensation", lambda w, step, _: np.round(w / step[:, None]) * step[:, None], "plain rounding"),
-        ("cache", 6 * 768 * 4, "a key and a value"),
-        ("narrowing", lambda x, width: x, "all the directions"),
-        ("step", lambda w, x, wanted, rate: w + rate * (x @ w.T - wanted).T @ x / len(x), "uphill"),
-    ],
-)
-def test_the_hint_fits_the_mistake(name, answer, hint):
-    verdict = lessons.check(name, answer)
-    assert verdict.right is False and hint in verdict.text.partition("Hint: ")[2]
 
 
 def test_a_symmetric_grid_has_a_zero_point_of_zero():
@@ -64,6 +30,10 @@ def test_a_function_is_tried_on_the_model(open_bench, trained):
     assert before + before[5:-4] in lessons.try_on_model(bench, lambda weight: weight, "*.layer.*").text
     ruined = lessons.try_on_model(bench, lambda weight, x: 0 * weight * x[0], "classifier", tokens=50).text
     assert before in ruined and before + before[5:-4] not in ruined
+    doubtful = lessons.try_on_model(
+        bench, lambda weight: weight, "classifier", needs=lessons.check("rows", 4), what="Mine"
+    )
+    assert "has not passed its check" in doubtful.text and f"Mine: {doubtful.text}" in lessons.measured().text
     assert "Not answered" in lessons.try_on_model(bench, lambda weight: None, "*").text
     assert "ZeroDivisionError" in lessons.try_on_model(bench, lambda weight: 1 / 0, "*").text
 
@@ -96,3 +66,38 @@ def test_on_a_small_machine_the_kernel_draws_without_loading_matplotlib(tmp_path
     assert "median 1.00, least 0.00.</b><svg" in subprocess.check_output(
         [sys.executable, "-c", code], env=small, text=True
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    {"float32": 0xBF000000, "float16": 0xB800, "bfloat16": 0xBF00, "FP8": 0xF6, "INT8": 0xC0, "NF4": 2}.items(),
+)
+def test_the_bits_of_minus_a_half_in_a_group_that_reaches_one(name, bits):
+    codes, values = number_formats.stored(np.array([[-0.5, *[1] * 63]]), name)
+    assert codes[0, 0] == bits and values[0, 1] == pytest.approx(1)
+
+
+def test_nf4_has_the_published_values():
+    levels = number_formats.normal_float_levels()
+    np.testing.assert_allclose(
+        levels[[0, 1, 6, 7, 8, 14, 15]], [-1, -0.69619, -0.09105, 0, 0.07958, 0.72296, 1], atol=1e-5
+    )
+
+
+def test_a_name_decides_the_faults(bench, tmp_path):
+    def faults(name):
+        return [(case.node, case.cause) for case in lessons.broken_files(bench, name, tmp_path / "clinic")]
+
+    assert faults("Ada") == faults(" ada ") != faults("Grace")
+
+
+@pytest.mark.slow
+@pytest.mark.pretrained
+def test_every_fault_of_the_clinic_can_be_found_and_mended(tmp_path, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", len(cases.FAULTS))
+    bench = wb.Workbench(lessons.SMALL, max_rows=60, workspace=tmp_path / "runs")
+    for case in lessons.broken_files(bench, "Grace", tmp_path):
+        trace = bench.trace_file(case.file)
+        blamed = max(trace.layers, key=lambda layer: layer.added)
+        assert lessons.check("diagnosis", (blamed.name, trace.suspects[0].cause), case, trace).right
+        assert lessons.check("mended", trace.mend(), case).right

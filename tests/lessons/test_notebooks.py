@@ -23,14 +23,25 @@ def scores(text):
     return [float(x) for x in re.findall(r"goes from [\d.]+ to (\d+\.\d)", text)]
 
 
+def figure(text, unit):
+    return float(re.findall(rf"Measured here: (\S+) {unit}", text)[-1])
+
+
 CLAIMS = {
-    "01": lambda text: min(scores(text)[0], scores(text)[3]) > scores(text)[2] + 10,  # 8 bits, groups, and 3 bits
-    "02": lambda text: float(re.search(r"here: (\d) of the five", text)[1]) < 4,
-    "03": lambda text: float(re.search(r"your smoothing, it is ([\d.]+)%", text)[1]) < 5,
-    "04": lambda text: scores(text)[1] < scores(text)[2] < scores(text)[3],  # at random, by importance, refitted
-    "05": lambda text: "The model exports." in text and "The trace runs on a text of 48 tokens." in text,
-    "07": lambda text: scores(text)[1] < scores(text)[0],  # the perplexity with and without compensation
-    "08": lambda text: float(re.search(r"here: (\S+) points won back", text)[1]) > 2,
+    "01": lambda text: min(scores(text)[0], scores(text)[2]) > scores(text)[1] + 10,  # 8 bits, groups, and 3 bits
+    "02": lambda text: float(re.search(r"output's error is ([\d.]+)%", text)[1]) < 5,
+    "03": lambda text: (
+        figure(text, "percent of change from the neighbours") > 1
+        and figure(text, "percent of change with a scale for each token") < 0.001
+        and figure(text, "percent with your smoothing") < 5
+        and figure(text, "of the five") < 4
+    ),
+    "04": lambda text: scores(text)[-3] < scores(text)[-2] < scores(text)[-1],  # at random, by importance, refitted
+    "05": lambda text: figure(text, "points of overlap after your mending") > 99,
+    "07": lambda text: scores(text)[-1] < scores(text)[0],  # the perplexity with and without compensation
+    "08": lambda text: figure(text, "percent of the loss at 3 bits came back") > 10,
+    "09": lambda text: figure(text, "points won back") > 2,
+    "10": lambda text: "The model exports." in text and "The trace runs on a text of 48 tokens." in text,
 }
 """What each lesson says that its student will see. Lesson 6's search depends on the machine's speed."""
 

@@ -6,7 +6,6 @@ import onnxruntime
 import pytest
 import tiny
 import torch
-import transformers
 from PIL import Image
 
 import workbench as wb
@@ -19,22 +18,9 @@ PICTURES = sorted(SAMPLES.rglob("*.jpg"))
 CLASSES = ["bad film", "good", "story"]
 
 
-def towers(family, folder):
-    torch.manual_seed(0)
-    text = tiny.BERT | {"vocab_size": tiny.VOCABULARY, "max_position_embeddings": 20, "eos_token_id": 3}
-    vision = tiny.BERT | {"image_size": 32, "patch_size": 8}
-    model = transformers.AutoModel.from_config(
-        transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    )
-    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
-    for part in (model, processor, tiny.tokenizer()):
-        part.save_pretrained(folder)
-    return model.eval(), processor
-
-
 @pytest.mark.parametrize("family", ["clip", pytest.param("siglip", marks=pytest.mark.slow)])
 def test_both_towers_are_exported_and_scored_on_named_classes(open_bench, tmp_path, family):
-    model, processor = towers(family, tmp_path / "model")
+    model, processor = tiny.towers(family, tmp_path / "model")
     labels = np.arange(len(PICTURES)) % 3
     for path, label in zip(PICTURES, labels, strict=True):
         folder = tmp_path / "data" / CLASSES[label].replace(" ", "_")
@@ -76,7 +62,7 @@ def test_a_model_whose_two_towers_have_turned_together_needs_new_vectors(tmp_pat
 
 
 def test_numbered_classes_need_names(open_bench, tmp_path):
-    towers("clip", tmp_path / "model")
+    tiny.towers("clip", tmp_path / "model")
     for name, path in zip(("0", "1"), PICTURES, strict=False):
         (tmp_path / "data" / name).mkdir(parents=True)
         (tmp_path / "data" / name / path.name).write_bytes(path.read_bytes())

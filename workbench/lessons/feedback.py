@@ -14,6 +14,11 @@ from workbench.engine import WORKERS, memory
 from workbench.engine.worker import Worker
 from workbench.targets import TARGETS
 
+SKIPPED = "Not answered yet, so this cell did nothing. It needs your answer to the exercise above."
+NOT_USED = "Your answer has not passed its check, so the cell did not go on with it."
+MEASURED: dict[str, str] = {}
+"""A sentence on each thing that this notebook has measured, by what it is."""
+
 
 class Unanswered(Exception):
     """The student's answer is still None."""
@@ -30,9 +35,9 @@ class Verdict:
     def then(self, work: Callable[..., Any], *inputs: Any) -> "Verdict":
         """If the answer is right, go on to attempt work(*inputs), and return both verdicts in one."""
         if not self.right:
-            return self
+            return Verdict(f"{self.text}\n{NOT_USED}", False) if self.right is False else self
         outcome = attempt(work, *inputs)
-        return Verdict(f"{self.text} {outcome.text}", outcome.right)
+        return Verdict(f"{self.text} The cell went on with your answer. {outcome.text}", outcome.right)
 
     def _repr_html_(self) -> str:
         colour = {True: "var(--jp-success-color1,green)", False: COLOURS["warning"], None: COLOURS["info"]}[self.right]
@@ -57,9 +62,40 @@ class Answer:
         return result
 
 
+def note(measured: float, unit: str) -> Verdict:
+    """Return a sentence on what was measured, and keep it for the end of the lesson."""
+    MEASURED[unit] = f"Measured here: {measured:.3g} {unit}."
+    return Verdict(MEASURED[unit])
+
+
 def reveal(guess: object, measured: float, unit: str) -> Verdict:
+    """Return a prediction beside what was measured, and keep both for the end of the lesson."""
     said = "You made no prediction" if guess is None else f"You predicted {guess}"
-    return Verdict(f"{said}. Measured here: {measured:.3g} {unit}.")
+    MEASURED[unit] = f"{said}. {note(measured, unit)}"
+    return Verdict(MEASURED[unit])
+
+
+def measured() -> Verdict:
+    """Return all that this notebook has measured so far."""
+    return Verdict("\n".join(MEASURED.values()) or "Nothing has been measured yet. Run the cells above first.")
+
+
+def passed(verdict: Verdict) -> bool:
+    """Return whether a cell may go on with the student's answer, and print whether it does."""
+    print({True: "This uses your answer, which passed its check.", False: NOT_USED, None: SKIPPED}[verdict.right])
+    return bool(verdict.right)
+
+
+def made_with(answer: Verdict | None, result: str, what: str = "") -> Verdict:
+    """Return a result with a sentence on whose code gave it. With `what`, it is kept for the end of the lesson."""
+    is_doubtful = answer is not None and not answer.right
+    if is_doubtful:
+        result += " This used your own answer, which has not passed its check, so the figure may mislead."
+    elif answer is not None:
+        result += " This used your answer."
+    if what:
+        MEASURED[what] = f"{what}: {result}"
+    return Verdict(result, False if is_doubtful else None)
 
 
 def progress(stage: str, fraction: float | None = None) -> None:

@@ -16,26 +16,29 @@ from workbench.core import ExamplesFile, Quality, Recipe, StageFailed
 from workbench.core.progress import report
 from workbench.engine import WORKERS, memory
 from workbench.engine.worker import KEPT
-from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict, progress
+from workbench.lessons.feedback import SKIPPED, Answer, Unanswered, Verdict, made_with, progress
 from workbench.measure import quality
 from workbench.pipeline import measuring
 from workbench.pipeline.loading import Model, load
 
 Change = Callable[..., np.ndarray]
+BATCH_TOKENS = 128
+"""A language model gives a whole vocabulary for each token, so small batches save much memory."""
 MAX_REUSED_BYTES = 550e6
 """On a small machine, a worker that earlier runs have left larger than this is replaced by a fresh one."""
 
 
 def try_on_model(
-    bench: Bench, change: Change, layers: str, *, tokens: int = 0, needs: Verdict | None = None
+    bench: Bench, change: Change, layers: str, *, tokens: int = 0, needs: Verdict | None = None, what: str = ""
 ) -> Verdict:
     """Return the model's score when each weight whose layer matches the pattern `layers` is `change(weight)`.
 
     With `tokens`, it is `change(weight, x)`, where x is what enters that layer for so many tokens of calibration text.
     `needs` is the verdict on the exercise that `change` relies on. Nothing is done until that has been answered.
+    `what` names the experiment, for the list at the end of the lesson.
     """
     if needs and needs.right is None:
-        return NOT_ANSWERED
+        return Verdict(SKIPPED)
     with bench.working(progress) as session:
         job = bench.settings.job(session)
         model = load(session, job, Recipe().resolved())
@@ -51,11 +54,12 @@ def try_on_model(
         finally:
             progress("")
     if found is None:
-        return NOT_ANSWERED
+        return Verdict(SKIPPED)
     count, scored = found
     before = 100 if scored.baseline is None else scored.baseline
     changed = f"{count} weight matrices" if count > 1 else "one weight matrix"
-    return Verdict(f"With {changed} changed, the {scored.metric} goes from {before:.1f} to {scored.figure:.1f}.")
+    result = f"With {changed} changed, the {scored.metric} goes from {before:.1f} to {scored.figure:.1f}."
+    return made_with(needs, result, what)
 
 
 def _score_changed(
@@ -90,9 +94,15 @@ def _score_changed(
                 return None
             del inputs
     memory.give_back()
+    return len(layers), score(module, model, rows, original)
+
+
+def score(module: Any, model: Model, rows: ExamplesFile, original: Path) -> Quality:
+    """Return the quality of a changed PyTorch model, against the original's saved answers."""
+    task = model.task
     data = task.inputs.load(model.data.folder)
-    both = quality.beside_saved(module.run, task, data, data.by_length(), 1, original)
-    return len(layers), task.scorer.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
+    both = quality.beside_saved(module.run, task, data, data.by_length(BATCH_TOKENS), 1, original)
+    return task.scorer.score(both, rows.load(), ModelFiles(model.original.folder / "files")).quality
 
 
 def _record_inputs(module: Any, layers: dict[str, Any], inputs: Any, folder: Path) -> None:
@@ -101,7 +111,7 @@ def _record_inputs(module: Any, layers: dict[str, Any], inputs: Any, folder: Pat
         for name, layer in layers.items():
             file = stack.enter_context((folder / name).open("wb"))
             stack.enter_context(layer.register_forward_pre_hook(lambda _, x, file=file: x[0].numpy().tofile(file)))
-        groups = inputs.of_equal_length()
+        groups = inputs.of_equal_length(BATCH_TOKENS)
         for index, group in enumerate(groups):
             report("Reading calibration text", index / len(groups))
             module.run(inputs.batch(group))

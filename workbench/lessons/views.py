@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from workbench.bench import Bench
-from workbench.core import WorkbenchError
+from workbench.core import TraceRecord, WorkbenchError
 from workbench.core.card import html_table
 from workbench.data import SAMPLES
-from workbench.lessons.feedback import NOT_ANSWERED, Answer, Unanswered, Verdict, progress
-from workbench.ui.figures import BLUE, figure, sparing_memory, to_svg
+from workbench.lessons.feedback import MEASURED, SKIPPED, Answer, Unanswered, Verdict, progress
+from workbench.ui.figures import BLUE, ORANGE, figure, sparing_memory, to_svg
 from workbench.workspace import Run
 
 
@@ -78,8 +78,26 @@ def train_layer(step: Callable[..., np.ndarray], x: np.ndarray, weight: np.ndarr
             losses.append(np.square(kept @ student.T - wanted).mean())
             student = Answer(step)(student, kept, wanted, rate)
     except Unanswered:
-        return NOT_ANSWERED
+        return Verdict(SKIPPED)
     except Exception as error:
         return Verdict(f"Your function led to {type(error).__name__}: {error}", False)
     caption = f"In {steps} of your steps, the loss went from {losses[0]:.3g} to {losses[-1]:.3g}."
+    MEASURED["training one layer"] = caption
     return View(caption, _falling(np.arange(steps), np.array(losses), "steps"))
+
+
+@sparing_memory
+def _by_layer(built_up: list[float], added: list[float]) -> str:
+    with figure(7, 2.2) as drawing:
+        axes = drawing.subplots()
+        axes.plot(built_up, color=BLUE, label="built_up: the error as the file runs")
+        axes.bar(range(len(added)), added, color=ORANGE, label="added: the error if its input is right")
+        axes.set(xlabel="the layer's place in trace.layers", ylabel="error, %")
+        drawing.legend(loc="outside lower right", ncols=2)
+        return to_svg(drawing)
+
+
+def errors(trace: TraceRecord) -> View:
+    """Return the plot of a trace's two errors at each layer, without its verdict."""
+    plot = _by_layer([layer.built_up for layer in trace.layers], [layer.added for layer in trace.layers])
+    return View(f"The errors at the {len(trace.layers)} layers of {Path(trace.subject).name}.", plot)

@@ -12,8 +12,8 @@ PATTERNS = {
     "other": r"(?i)norm|\bln_",
     "convolutions": r"conv(olution|\d*)$|(?<=\.)downsample\.0$",
     "attention": r"(?i)attention|attn",
-    "embeddings": r"(?i)embeddings|embed_|\bw[tp]e\b",
-    "feed-forward": r"ffn|mlp|intermediate|feed_forward|\bfc\d|\d\.output\.dense",
+    "embeddings": r"(?i)embeddings|embed_|token_embedding|\bshared$|\bw[tp]e\b",
+    "feed-forward": r"ffn|mlp|intermediate|feed_forward|DenseRelu|\bfc\d|\d\.output\.dense",
 }
 PARTS = ("embeddings", "attention", "feed-forward", "convolutions", "other")
 

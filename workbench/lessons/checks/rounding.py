@@ -1,0 +1,143 @@
+"""The checks on grids, scales and rounding."""
+
+from typing import Any
+
+import numpy as np
+
+from workbench.lessons import experiments
+from workbench.lessons.checks import Hint, exercise, hint_for, on_each, random, same
+from workbench.lessons.experiments import relative_error, round_trip
+from workbench.lessons.feedback import Answer
+
+MOST_BITS = 4.5
+
+
+@exercise
+def grid(answer: Answer) -> Hint:
+    """Give two numbers, as (scale, zero_point)."""
+    scale, zero = map(float, answer())
+    if scale in (round(4 / 255, 3), int(4e5 / 255) / 1e5):  # it was worked out by hand, and written short
+        scale = 4 / 255
+    if same(zero, 4 / 255):
+        return "The two are the wrong way round. Give the scale first."
+    return hint_for(
+        scale, 4 / 255, "The scale is the width of the range, divided by the number of steps.",
+        (4 / 256, "256 integers have only 255 steps between them."),
+        (3 / 255, "The range starts at -1 and not at 0, so it is 4 wide."),
+        (255 / 4, "That is upside down. The scale is the size of one step."),
+        (0.02, "That is rounded too far. Give two more digits, or write the division itself."),
+    ) or hint_for(
+        zero, 64, "The scale is right. For the zero point, count the steps from -1 up to 0.",
+        (63.75, "The zero point is one of the integers, so round it."),
+        (63, "Round to the nearest integer, and not down."),
+        (-64, "The integer 0 stands for -1, so the zero point lies above it."),
+    )  # fmt: skip
+
+
+@on_each((random(99), 8), (random(50) - 2, 4), (random(70) + 1, 3), (random(6, 9) / 100, 2), (np.array([-0.3]), 5))
+def quantizer(answer: Answer, values: np.ndarray, bits: int) -> Hint:
+    """Return two things: an array of integers, and one number for the scale."""
+    integers, scale = answer(values, bits)
+    if np.size(scale) > 1:
+        return "Return the integers first, and then one scale for all the values, even if they are a matrix."
+    top = 2 ** (bits - 1) - 1
+    peak = np.abs(values).max()
+    steps = values / (peak / top)
+    return hint_for(
+        np.squeeze(scale), peak / top, "The largest absolute value should become the largest integer.",
+        (values.max() / top, "The value that is furthest from zero can be negative. Use np.abs."),
+        (peak / (top + 1), "The largest integer is one less than 2 ** (bits - 1)."),
+        (peak / (2**bits - 1), "Half of the integers are negative, so the largest is 2 ** (bits - 1) - 1."),
+        (peak / 127, "That suits 8 bits only. Work out the largest integer from `bits`."),
+        (top / peak, "The scale is upside down. It is the size of one step."),
+    ) or hint_for(
+        integers, np.rint(steps), "The scale is right. Divide the values by it, and round.",
+        (steps, "Those are not whole numbers yet. Round them with np.round."),
+        (np.trunc(steps), "Converting to int cuts the fraction off. Round to the nearest integer first."),
+        (np.trunc(steps + 0.5), "Adding a half and cutting off is wrong for negative values. Use np.round."),
+        (np.floor(steps), "Rounding down moves every value the same way. Round to the nearest integer."),
+        (np.rint(steps) * peak / top, "Return the integers themselves, before they are multiplied by the scale."),
+    )  # fmt: skip
+
+
+@exercise
+def settings(answer: Answer, weight: np.ndarray) -> Hint:
+    """Give a dict whose keys are among bits, clip, symmetric, per_channel and group."""
+    chosen: dict[str, Any] = {"bits": 8, "group": 0, "clip": 1} | dict(answer())
+    if chosen["bits"] != round(chosen["bits"]):
+        return "An integer has a whole number of bits. The half bit is for the scales."
+    if chosen["bits"] < 2:
+        return "A symmetric grid of one bit has only the integer 0. Use at least two bits."
+    if not 0 < chosen["clip"] <= 1:
+        return "clip is the share of the range that the grid covers, so it lies above 0 and is at most 1."
+    if chosen["group"] and (chosen["group"] < 0 or weight.shape[1] % chosen["group"]):
+        return f"The groups must divide a row of {weight.shape[1]:,} weights evenly. Use a size from the slider."
+    chosen |= {name: int(chosen[name]) for name in ("bits", "group")}
+    ours, cost = round_trip(weight, **chosen)
+    error = relative_error(ours, weight)
+    allowed = 0.8 * relative_error(round_trip(weight, 4, per_channel=True)[0], weight)
+    if cost > MOST_BITS:
+        return f"That takes {cost:.2f} bits a weight. Use fewer bits, or larger groups, which need fewer scales."
+    if not error <= allowed:
+        return f"The error is {error:.1f}%, and may be at most {allowed:.1f}%. Spend the bits that are left on groups."
+    return None
+
+
+@on_each((random(5, 8) * [[1], [9], [0.1], [3], [1]],), (random(6, 6) - 2,), (random(1, 7),))
+def token_scales(answer: Answer, x: np.ndarray) -> Hint:
+    """Return a column of scales. np.abs(x).max(axis=1, keepdims=True) gives each row's largest absolute value."""
+    right = np.abs(x).max(1, keepdims=True) / 127
+    return hint_for(
+        answer(x), right, "Each row's largest absolute value should become 127.",
+        (right[:, 0], "The numbers are right. Keep them as a column with keepdims=True, so that x / scales works."),
+        (right.max(), "That is one scale for the whole batch. Take the largest value of each row, with axis=1."),
+        (np.abs(x).max(0, keepdims=True) / 127, "That is a scale for each channel. A token is a row, so use axis=1."),
+        (x.max(1, keepdims=True) / 127, "The value that is furthest from zero can be negative. Use np.abs."),
+        (right * 127 / 255, "The grid is symmetric, so the largest integer is 127."),
+        (right * 127, "That is the largest value. Divide it by the largest integer."),
+    )  # fmt: skip
+
+
+@on_each(
+    (random(5, 8), random(3, 8), 1 + np.abs(random(8))),
+    (random(4, 4), random(4, 4).T, np.array([1, 50, 0.5, 2])),
+    (random(1, 3), random(2, 3), np.ones(3)),
+)
+def smoothing(answer: Answer, x: np.ndarray, weight: np.ndarray, factors: np.ndarray) -> Hint:
+    """Return two arrays, x and the weight. In both, a channel is a column, so they broadcast with the factors."""
+    smooth, heavy = answer(x, weight, factors)
+    return hint_for(
+        smooth, x / factors, "Divide each column of x by its factor.",
+        (x * factors, "That makes the outliers larger. Divide x by the factors."),
+        (weight * factors, "The two are the wrong way round. Return x first."),
+    ) or hint_for(
+        heavy, weight * factors, "x is right. Now change the weight so that x @ weight.T is what it was.",
+        (weight / factors, "You divided both, so the product shrinks twice. The weight must grow."),
+        (weight, "With the weight as it was, the layer's output shrinks. Multiply the weight by the factors."),
+    )  # fmt: skip
+
+
+@on_each(
+    (random(5, 12), random(40, 12) @ random(12, 12)), (random(7, 7), random(30, 7) + 2), (random(3, 1), random(9, 1))
+)
+def compensation(answer: Answer, weight: np.ndarray, x: np.ndarray) -> Hint:
+    """Return the rounded weight. errors[:, :i] @ shares[:i, i] is what the earlier columns pass on to column i."""
+    step = np.abs(weight).max(1) / 7
+    shares = experiments.shares(x)
+
+    def rounded(sign: int, from_wanted: bool = True) -> np.ndarray:
+        result = np.zeros_like(weight)
+        errors = np.zeros_like(weight)
+        for i, column in enumerate(weight.T):
+            wanted = column + sign * errors[:, :i] @ shares[:i, i]
+            result[:, i] = np.rint(wanted / step).clip(-7, 7) * step
+            errors[:, i] = (wanted if from_wanted else column) - result[:, i]
+        return result
+
+    return hint_for(
+        answer(weight, step, shares), rounded(1),
+        "Column i should be its own weights, plus each earlier column's error times shares[that column, i].",
+        (rounded(0), "That is plain rounding to nearest. Store each error, and add errors[:, :i] @ shares[:i, i]."),
+        (rounded(-1), "A sign is wrong, so the errors grow. An error is what you wanted minus what you got."),
+        (rounded(1, False), "Measure the error from `wanted`, which includes what was passed on to this column."),
+    )  # fmt: skip

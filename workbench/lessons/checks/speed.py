@@ -1,0 +1,85 @@
+"""The checks on integer products, timing and the key-value cache."""
+
+import numpy as np
+
+from workbench.lessons.checks import Hint, exercise, hint_for, name_in, on_each, same
+from workbench.lessons.feedback import Answer
+from workbench.workspace import Run
+
+CALLS = 200
+
+
+def _integers(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).integers(-127, 128, shape).astype(np.int8)
+
+
+@on_each(
+    (_integers(3, 8), _integers(5, 8), 0.5, 0.3),
+    (_integers(4, 4), _integers(4, 4).T, 0.02, 0.007),
+    (np.full((1, 3000), 127, np.int8), np.full((2, 3000), -127, np.int8), 0.1, 0.2),
+)
+def product(answer: Answer, x: np.ndarray, weight: np.ndarray, x_scale: float, weight_scale: float) -> Hint:
+    """Return an array with a row for each token and a column for each output. The product is x @ weight.T."""
+    sums = x.astype(np.int32) @ weight.astype(np.int32).T
+    scale = x_scale * weight_scale
+    return hint_for(
+        answer(x, weight, x_scale, weight_scale), sums * scale, "Multiply the integers, and then by both scales.",
+        (sums.astype(np.int8) * scale, "The sums overflow 8 bits. Widen both arrays with astype(np.int32) first."),
+        (sums.astype(np.int16) * scale, "Sums of many products overflow 16 bits too. Use np.int32."),
+        (sums, "Those are the integer sums. Multiply them by both scales, to get back to real values."),
+        (sums * x_scale, "The weights were divided by their scale too. Multiply by both scales."),
+        (sums * weight_scale, "The activations were divided by their scale too. Multiply by both scales."),
+        (sums / scale, "Quantizing divided by the scales, so multiply by them."),
+    )  # fmt: skip
+
+
+@exercise
+def operator(answer: Answer, dynamic: Run, static: Run) -> Hint:
+    """Give the operator's name in quotes."""
+    name = name_in(answer()).replace(" ", "").replace("_", "")
+    ours, others = ({*map(str.casefold, x.operators)} for x in (dynamic, static))
+    if name not in ours:
+        return "The dynamic graph has no operator of that name. Print dynamic.operators to see them all."
+    if name == "abs":
+        return "That one only drops the signs. The operator after it finds each token's largest value."
+    if name == "matmulinteger":
+        return "That one multiplies the integers, so their scale is known by then. Look further up."
+    if name in others:
+        return "The static graph has that operator too. Look for one that only the dynamic graph needs."
+    return None if name == "reducemax" else "That one is not it. Which operator finds each token's largest value?"
+
+
+@on_each((10, 0), (0.4, 1), (75, 2))
+def latency(answer: Answer, typical: float, seed: int) -> Hint:
+    """Return one number."""
+    rng = np.random.default_rng(seed)
+    times = typical * (1 + 0.1 * rng.normal(size=CALLS))
+    times[:3] *= [9, 4, 2]
+    times[CALLS - 1 - seed :: -25] *= 8  # another program gets in the way now and then
+    given = float(answer(times))
+    if abs(given / typical - 1) < 0.05:
+        return None
+    if not np.isfinite(given):
+        return f"That gives {given}. There are {CALLS} times, so do not leave out more than that."
+    if same(given, times.mean()):
+        return "A few slow calls pull the mean up. Use a statistic that ignores how slow the slowest are."
+    if same(given, times.min()):
+        return "That is the luck of the fastest call. A user waits for a typical one."
+    if np.isclose(given, times, rtol=1e-9).any():
+        return "That is one single call, which may be lucky or slow. Sort the times, and look at the middle."
+    if typical < given < 2 * typical:
+        return "Slow calls come later too, and not only at the start. They pull a mean up, but not a median."
+    return "That is far from most of the times. Work the figure out from the times that you are given."
+
+
+@exercise
+def cache(answer: Answer) -> Hint:
+    """Give one number, in bytes."""
+    right = 2 * 6 * 768 * 4
+    return hint_for(
+        float(answer()), right, "Count two vectors in each layer, and four bytes for each number in them.",
+        (right / 2, "Each token leaves a key and a value, which makes two vectors."),
+        (right / 4, "That counts numbers. Each takes four bytes."),
+        (right / 6, "That is one layer. Each of the six has its own cache."),
+        (right * 8, "That counts bits. A byte has eight of them."),
+    )  # fmt: skip
