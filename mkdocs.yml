@@ -20,6 +20,8 @@ plugins:
             show_root_full_path: false
             show_source: false
             show_bases: false
+            show_labels: false
+            show_signature_annotations: true
             show_if_no_docstring: true
             separate_signature: true
             merge_init_into_class: true

@@ -1,8 +1,8 @@
 """Rehearses Binder without Docker, on Linux, as root. It needs micromamba, Chromium, `ip` and the dev environment.
 
 `build` makes the environment, and runs postBuild as the user nobody. `drive` starts Jupyter as that user under
-/user/x/, on one CPU and with no network, and runs every notebook in order in Chromium, with the earlier kernels open.
-Each lesson runs with its exercises skipped, and then with its worked answers.
+/user/x/, on one CPU and with no network, and runs every notebook in order in Chromium.
+Each lesson runs with its exercises skipped, and then with its worked answers. Its kernel is then shut down, as it asks.
 """
 
 import argparse
@@ -116,6 +116,8 @@ def inside():
                 page.wait_for_timeout(3000)
                 page.screenshot(path=folder / f"{path.stem}.png")
                 page.set_viewport_size({"width": 1366, "height": 768})
+                if path.name != lab.NOTEBOOK.name:
+                    page.evaluate("() => jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     finally:
         server.terminate()
 

@@ -15,8 +15,13 @@ import tiny
 import torch
 import transformers
 from openpyxl import Workbook
+from PIL import Image
 
+from workbench.core import Recipe, Source
 from workbench.data import SAMPLES
+from workbench.engine import Output, stage
+from workbench.pipeline.loading import load
+from workbench.tasks import Task
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("notebooks/*.md"), *ROOT.glob("notebooks/*.ipynb")]
@@ -47,7 +52,7 @@ def examples(path):
 def run(kind, code, folder):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     command = ["sh", "-ec", code] if kind == "sh" else [sys.executable, "-c", code]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
 
 
 def follow(page, folder):
@@ -115,18 +120,6 @@ TAKEN_AS_GIVEN = {
     "docs/how-to/speech.md": "",
     "docs/cascade.md": BENCH,
     "docs/data.md": BENCH,
-    "docs/design.md": """
-from pathlib import Path
-import workbench as wb
-from workbench.core import Source
-from workbench.engine import Output, stage
-from workbench.pipeline.loading import load
-from workbench.tasks import Task
-bench = wb.Workbench("my/model", max_rows=30)
-working = bench.working()
-session = working.__enter__()
-model = load(session, bench.settings.job(session), wb.Recipe().resolved())
-""",
     "docs/doctor.md": RUN + """
 repair = wb.Repair(label="Use FP16", changes={"quantize": "fp16"})
 finding = wb.Finding.warning("not-smaller", "A cause.", "A cure.", repairs=(repair,))
@@ -151,8 +144,8 @@ test_loader = train_loader = torch.utils.data.DataLoader(list(zip(images, [0, 1]
     "docs/tvm.md": BENCH.replace("my/model", "my/distilbert"),
 }  # fmt: skip
 """For each page with examples, the code that its reader has run already."""
-NOT_HERE = {"benchmarks.md", "hosting.md", "install.md", "classifier.md", "embedder.md", "wrong-export.md"}
-"""The first three measure or set up a machine, and the others have the tests above."""
+NOT_HERE = {"benchmarks.md", "hosting.md", "install.md", "design.md", "classifier.md", "embedder.md", "wrong-export.md"}
+"""The first three measure or set up a machine, and the others have tests of their own."""
 NEEDS_THE_NETWORK = r"^(make|pip install|hf upload) .*"
 
 
@@ -168,7 +161,13 @@ def readers_files(trained, tmp_path_factory):
     for name in ("my/model", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
         shutil.copytree(trained, folder / name)
     tiny.save(tiny.build("distilbert"), folder / "my/distilbert")
-    tiny.save(tiny.build("bert", transformers.AutoModel), folder / "sentence-transformers/all-MiniLM-L6-v2")
+    embedder = tiny.save(tiny.build("bert", transformers.AutoModel), folder / "sentence-transformers/all-MiniLM-L6-v2")
+    steps = [
+        {"path": path, "type": f"sentence_transformers.models.{path or 'Transformer'}"} for path in ("", "Pooling")
+    ]
+    (embedder / "modules.json").write_text(json.dumps(steps))
+    (embedder / "Pooling").mkdir()
+    (embedder / "Pooling/config.json").write_text('{"word_embedding_dimension": 64, "pooling_mode_mean_tokens": true}')
     tiny.seeing("resnet", folder / "microsoft/resnet-50")
     tiny.towers("siglip", folder / "google/siglip-base-patch16-224")
     tiny.writing("t5", folder / "google-t5/t5-small")
@@ -187,10 +186,10 @@ def readers_files(trained, tmp_path_factory):
         tickets.active.append(row)
     tickets.save(folder / "tickets.xlsx")
     write_collection(folder / "my-collection")
-    for number, picture in enumerate(sorted(SAMPLES.rglob("*.jpg"))):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(80, 32, 32, 3), dtype=np.uint8)):
         (folder / f"my-pictures/class {number % 2}").mkdir(parents=True, exist_ok=True)
-        shutil.copy(picture, folder / f"my-pictures/class {number % 2}")
-    shutil.copyfile(picture, folder / "cat.jpg")
+        Image.fromarray(pixels).save(folder / f"my-pictures/class {number % 2}/{number}.png")
+    Image.fromarray(pixels).save(folder / "cat.jpg")
     (folder / "recordings").mkdir()
     for name in ("call-1.wav", "call-2.mp3"):
         soundfile.write(folder / "recordings" / name, np.sin(np.arange(8000) / len(name)) / 2, 16_000)
@@ -206,6 +205,18 @@ def test_the_examples_of_a_page(page, readers_files, tmp_path):
     blocks = examples(ROOT / page)
     python = TAKEN_AS_GIVEN[page] + "\n".join(code for kind, code in blocks if kind == "python")
     shell = re.sub(NEEDS_THE_NETWORK, "", "\n".join(code for kind, code in blocks if kind == "sh"), flags=re.M)
+    shell = shell.replace("workbench search", "workbench search --time-budget 30")
     no_failed_run = "\nassert all(run.ok for run in bench.runs), bench.runs" * ("bench" in python)
     for done in (run("python", python + no_failed_run, tmp_path), run("sh", shell, tmp_path)):
         assert done.returncode == 0, done.stdout[-1000:] + done.stderr[-2000:]
+
+
+@pytest.mark.slow
+def test_the_stage_that_the_design_shows(bench):
+    definition, call = examples(ROOT / "docs" / "design.md")[0][1].rsplit("\n\n", 1)
+    with bench.working() as session:
+        model = load(session, bench.settings.job(session), Recipe().resolved())
+        names = {"Path": Path, "Source": Source, "Task": Task, "Output": Output, "stage": stage}
+        names |= {"session": session, "model": model, "__name__": "__main__"}
+        exec(definition, names)
+        assert eval(call, names) == tiny.build("bert").num_parameters()
