@@ -7,8 +7,11 @@ import pytest
 from workbench.debugger.formats import weight_bits
 
 
-@pytest.mark.parametrize(("divisor", "is_two_bits"), [([1, 4, 16, 64], True), ([8], False), (2, False)])
-def test_only_the_unpacking_of_a_two_bit_table_counts_as_two_bits(divisor, is_two_bits):
-    constant = ir.val("divisor", const_value=ir.tensor(np.array(divisor, np.float32)))
-    division = ir.node("Div", [ir.val("x"), constant])
-    assert (weight_bits([division, ir.node("Floor", division.outputs)]) == 2) == is_two_bits
+@pytest.mark.parametrize(
+    ("operator", "operand", "bits"),
+    [("Div", [1, 4, 16, 64], 2), ("Mul", 1 / 16, 4), ("Div", [8], 32), ("Div", 16, 32), ("Mul", 0.5, 32)],
+)
+def test_only_the_unpacking_of_a_table_counts_as_fewer_bits(operator, operand, bits):
+    constant = ir.val("operand", const_value=ir.tensor(np.array(operand, np.float32)))
+    shift = ir.node(operator, [ir.val("x"), constant])
+    assert weight_bits([shift, ir.node("Floor", shift.outputs)]) == bits

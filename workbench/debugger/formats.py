@@ -28,8 +28,8 @@ def weight_bits(nodes: list[ir.Node]) -> int:
     for node in nodes:
         if node.op_type in ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"):
             widths.append(node.attributes.get_int("bits", 4))
-        elif node.op_type == "Floor":  # it unpacks an embedding table with several weights in each byte
-            widths.append(2 if _splits_two_bit_digits(node) else 4)
+        elif node.op_type == "Floor":
+            widths.append(_unpacked_bits(node))
         elif node.op_type == "Cast" and node.attributes.get_int("to") in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
             widths.append(16)
         elif node.op_type in ROUNDS and is_constant(node.inputs[0]):  # as after training with quantization
@@ -40,12 +40,20 @@ def weight_bits(nodes: list[ir.Node]) -> int:
     return min(bits for bits in EXPLAINED if bits >= min(widths))
 
 
-def _splits_two_bit_digits(floor: ir.Node) -> bool:
-    """Any other division that is rounded down, as for position buckets, must not excuse a 2-bit table's error."""
-    division = source(floor.inputs[0], "Div")
-    if division is None or not is_constant(division.inputs[1], 1):
-        return False
-    return np.array_equal(read(division.inputs[1]), DIGIT_VALUES)
+def _unpacked_bits(floor: ir.Node) -> int:
+    """Return the width of the weights that this node takes out of a packed embedding table, or 32 if it takes none.
+
+    Anything else that is rounded down, such as a position's bucket, must not excuse a coarse table's error.
+    """
+    for bits, operator, constant in ((2, "Div", DIGIT_VALUES), (4, "Mul", np.array([1 / 16]))):
+        shift = source(floor.inputs[0], operator)
+        if (
+            shift is not None
+            and is_constant(shift.inputs[1])
+            and np.array_equal(read(shift.inputs[1]).ravel(), constant)
+        ):
+            return bits
+    return 32
 
 
 def coarsest_int8_error(weight: np.ndarray) -> float:
