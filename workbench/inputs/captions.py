@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.checkpoints import Config, Original, read_config
+from workbench.checkpoints import Config, Original
 from workbench.core import Examples, Source, WorkbenchError
 from workbench.inputs.batches import MASK, Axes, Batch, Runner
 from workbench.inputs.pictures import BUNDLED, PIXELS, Picture, Pictures, processed
-from workbench.inputs.reader import Answer, Encoding, Question, Signature
-from workbench.read_input import PREFIX, caption_tokens
+from workbench.inputs.reader import Answer, Encoding, Question, Signature, config_with_prefix
+from workbench.read_input import caption_tokens
 
 EVERYDAY_THINGS = (
     "cat", "cup of coffee", "person", "rocket", "coin", "dog", "bird", "fish", "car", "building", "tree", "flower",
@@ -49,8 +49,7 @@ class Captioned(Pictures):
 def _rows(model: Source, pictures: Iterable[Batch], classes: Sequence[str]) -> Iterator[Batch]:
     from workbench.inputs.tokenizing import load_tokenizer
 
-    config = read_config(model.folder) | ({PREFIX: model.prefix} if model.prefix else {})
-    tokens = caption_tokens(load_tokenizer(model), classes, config)
+    tokens = caption_tokens(load_tokenizer(model), classes, config_with_prefix(model))
     for row, picture in enumerate(pictures):
         yield picture | {name: values[row] for name, values in tokens.items()}
 

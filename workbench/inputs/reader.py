@@ -148,9 +148,12 @@ class Reader(ABC):
         return answers
 
 
+def config_with_prefix(model: Source) -> Config:
+    return read_config(model.folder) | ({PREFIX: model.prefix} if model.prefix else {})
+
+
 def write_config(model: Source, files: Path) -> None:
-    config = read_config(model.folder) | ({PREFIX: model.prefix} if model.prefix else {})
-    (files / "config.json").write_text(json.dumps(config, indent=2))
+    (files / "config.json").write_text(json.dumps(config_with_prefix(model), indent=2))
 
 
 def add_to_config(files: Path, **settings: object) -> None:

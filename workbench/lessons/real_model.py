@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from workbench.pipeline import measuring
 from workbench.pipeline.loading import Model, load
 
 Change = Callable[..., np.ndarray]
+Found = TypeVar("Found")
 BATCH_TOKENS = 128
 """A language model gives a whole vocabulary for each token, so small batches save much memory."""
 MAX_REUSED_BYTES = 550e6
@@ -39,31 +40,40 @@ def try_on_model(
     """
     if needs and needs.right is None:
         return Verdict(SKIPPED)
-    with bench.working(progress) as session:
-        job = bench.settings.job(session)
-        model = load(session, job, Recipe().resolved())
-        original = measuring.answer(session, job.model, model.task, model.data, None).folder
-        work = partial(_score_changed, model, Answer(change), layers, tokens, session.file_of(job.data), original)
-        if memory.limit() < memory.SMALL_MACHINE:  # nobody knows how much memory the student's function takes
-            WORKERS.light.close()
-            WORKERS.torch.shrink(MAX_REUSED_BYTES)
-        try:
-            found = session.call("Trying your function", work, torch=True)
-        except StageFailed as failure:
-            return Verdict(f"On the real model, your function led to {failure}", False)
-        finally:
-            progress("")
+    found = on_real_model(bench, "Trying your function", partial(_score_changed, Answer(change), layers, tokens))
+    if isinstance(found, Verdict):
+        return found
     if found is None:
         return Verdict(SKIPPED)
     count, scored = found
-    before = 100 if scored.baseline is None else scored.baseline
+    before = scored.after(0)
     changed = f"{count} weight matrices" if count > 1 else "one weight matrix"
     result = f"With {changed} changed, the {scored.metric} goes from {before:.1f} to {scored.figure:.1f}."
     return made_with(needs, result, what)
 
 
+def on_real_model(bench: Bench, title: str, work: Callable[[Model, ExamplesFile, Path], Found]) -> Found | Verdict:
+    """Return what `work` gives in a worker, or a verdict if it fails.
+
+    It is given the model, the rows to score on, and the folder of the original's answers to them.
+    """
+    with bench.working(progress) as session:
+        job = bench.settings.job(session)
+        model = load(session, job, Recipe().resolved())
+        original = measuring.original_answers(session, model).folder
+        if memory.limit() < memory.SMALL_MACHINE:  # nobody knows how much memory the student's function takes
+            WORKERS.light.close()
+            WORKERS.torch.shrink(MAX_REUSED_BYTES)
+        try:
+            return session.call(title, partial(work, model, session.file_of(job.data), original), torch=True)
+        except StageFailed as failure:
+            return Verdict(f"On the real model, your function led to {failure}", False)
+        finally:
+            progress("")
+
+
 def _score_changed(
-    model: Model, change: Answer, pattern: str, tokens: int, rows: ExamplesFile, original: Path
+    change: Answer, pattern: str, tokens: int, model: Model, rows: ExamplesFile, original: Path
 ) -> tuple[int, Quality] | None:
     import torch
 

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.bench import Bench
-from workbench.core import ExamplesFile, Recipe, StageFailed
+from workbench.core import ExamplesFile
 from workbench.core.progress import report
-from workbench.engine import WORKERS, memory
-from workbench.lessons.feedback import SKIPPED, Verdict, made_with, progress, reveal
-from workbench.lessons.real_model import score
-from workbench.pipeline import measuring
-from workbench.pipeline.loading import Model, load
+from workbench.lessons.feedback import SKIPPED, Verdict, made_with, reveal
+from workbench.lessons.real_model import on_real_model, score
+from workbench.pipeline.loading import Model
 
 STEP_TOKENS = 384
 RATE = 0.003
@@ -37,26 +35,16 @@ def train_rounded(
     """Return the model's score with its layers rounded to so many bits, before and after training on so many tokens."""
     if needs.right is None:
         return Verdict(SKIPPED)
-    with bench.working(progress) as session:
-        job = bench.settings.job(session)
-        model = load(session, job, Recipe().resolved())
-        original = measuring.original_answers(session, model).folder
-        if memory.limit() < memory.SMALL_MACHINE:
-            WORKERS.light.close()
-        work = partial(_train, model, straight_through, bits, tokens, session.file_of(job.data), original)
-        try:
-            found = session.call("Training", work, torch=True)
-        except StageFailed as failure:
-            return Verdict(f"On the real model, your function led to {failure}", False)
-        finally:
-            progress("")
+    found = on_real_model(bench, "Training", partial(_train, straight_through, bits, tokens))
+    if isinstance(found, Verdict):
+        return found
     result = f"The {found.metric} is {found.rounded:.1f} after rounding, and {found.trained:.1f} after training."
     won_back = 100 * (found.trained - found.rounded) / max(100 - found.rounded, 1e-9)
     result += f" {reveal(guess, won_back, f'percent of the loss at {bits} bits came back')}"
     return made_with(needs, result)
 
 
-def _train(model: Model, estimator: Any, bits: int, tokens: int, rows: ExamplesFile, original: Path) -> Scores:
+def _train(estimator: Any, bits: int, tokens: int, model: Model, rows: ExamplesFile, original: Path) -> Scores:
     import torch
     from torch.nn.utils import parametrize
 
